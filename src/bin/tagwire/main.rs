@@ -1,0 +1,3 @@
+//! The `tagwire` command.
+
+fn main() {}

@@ -1,0 +1,52 @@
+//! The number types that vectors of messages and reductions are made of.
+
+/// A plain number: any integer or float type, and `half`'s `f16` and `bf16` with the feature `half`.
+///
+/// The trait is sealed. Elements travel in the machine's own byte order.
+pub trait Element: Copy + Send + Sync + 'static + Sealed {}
+
+/// Keeps [`Element`] closed, and tells the types apart at run time.
+pub trait Sealed: bytemuck::Pod {
+    #[doc(hidden)]
+    const TYPE: ElementType;
+}
+
+macro_rules! elements {
+    ($($(#[$gate:meta])* $variant:ident = $code:literal: $type:ty,)*) => {
+        /// An [`Element`] type as a value. The numbers are part of the wire format.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum ElementType {
+            $($variant = $code,)*
+        }
+
+        $(
+            $(#[$gate])*
+            impl Sealed for $type {
+                const TYPE: ElementType = ElementType::$variant;
+            }
+            $(#[$gate])*
+            impl Element for $type {}
+        )*
+    };
+}
+
+elements! {
+    U8 = 1: u8,
+    U16 = 2: u16,
+    U32 = 3: u32,
+    U64 = 4: u64,
+    U128 = 5: u128,
+    Usize = 6: usize,
+    I8 = 7: i8,
+    I16 = 8: i16,
+    I32 = 9: i32,
+    I64 = 10: i64,
+    I128 = 11: i128,
+    Isize = 12: isize,
+    F32 = 13: f32,
+    F64 = 14: f64,
+    #[cfg(feature = "half")]
+    F16 = 15: half::f16,
+    #[cfg(feature = "half")]
+    Bf16 = 16: half::bf16,
+}
