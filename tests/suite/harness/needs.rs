@@ -1,0 +1,35 @@
+//! Lets a test say that this machine cannot run it.
+
+use std::{env, io::Write, os::unix::fs::PermissionsExt, thread};
+
+use super::in_parent;
+
+/// Says that the calling test is left out, or fails it under `TEST_REQUIRE_ALL=1`. The caller then returns.
+pub fn left_out(needs: &str) {
+    let test = thread::current().name().unwrap_or("a test").to_owned();
+    let required = env::var_os("TEST_REQUIRE_ALL").is_some_and(|value| value == "1");
+    assert!(!required, "{test} needs {needs}, and TEST_REQUIRE_ALL=1 forbids leaving it out");
+    // libtest captures `eprintln!`, but not the handle.
+    in_parent(|| std::io::stderr().write_all(format!("LEFT OUT: {test} needs {needs}\n").as_bytes()).unwrap());
+}
+
+/// Whether this is root; if not, the test is reported as left out.
+#[must_use]
+pub fn have_root() -> bool {
+    let found = rustix::process::geteuid().is_root();
+    if !found {
+        left_out("root");
+    }
+    found
+}
+
+/// Whether `program` is on the path; if not, the test is reported as left out.
+#[must_use]
+pub fn have_program(program: &str, package: &str) -> bool {
+    let found = env::split_paths(&env::var_os("PATH").unwrap_or_default())
+        .any(|folder| folder.join(program).metadata().is_ok_and(|file| file.permissions().mode() & 0o111 != 0));
+    if !found {
+        left_out(&format!("`{program}`, from the package {package}"));
+    }
+    found
+}

@@ -1,0 +1,92 @@
+//! The ways in which a message can travel, and the macros that repeat a test over them.
+
+use super::left_out;
+
+/// A transport with its I/O driver.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Link {
+    Shm,
+    Uring,
+    Epoll,
+}
+
+/// A link, and whether every message is forced through the rendezvous protocol.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Variant {
+    pub link: Link,
+    pub rendezvous: bool,
+}
+
+impl Variant {
+    pub const SHM: Variant = Variant { link: Link::Shm, rendezvous: false };
+    pub const URING: Variant = Variant { link: Link::Uring, rendezvous: false };
+    pub const EPOLL: Variant = Variant { link: Link::Epoll, rendezvous: false };
+
+    pub const fn with_rendezvous(self) -> Variant {
+        Variant { rendezvous: true, ..self }
+    }
+
+    pub(super) fn settings(self) -> Vec<(&'static str, &'static str)> {
+        let mut settings = match self.link {
+            Link::Shm => vec![("TAGWIRE_TRANSPORTS", "shm")],
+            Link::Uring => vec![("TAGWIRE_TRANSPORTS", "tcp"), ("TAGWIRE_IO", "uring")],
+            Link::Epoll => vec![("TAGWIRE_TRANSPORTS", "tcp"), ("TAGWIRE_IO", "epoll")],
+        };
+        if self.rendezvous {
+            settings.push(("TAGWIRE_EAGER_LIMIT", "0"));
+        }
+        settings
+    }
+
+    /// Whether this machine can run the variant; if not, the test is reported as left out.
+    pub fn is_available(self) -> bool {
+        let missing = match self.link {
+            Link::Uring => io_uring::IoUring::new(2).err().map(|error| format!("io_uring ({error})")),
+            Link::Shm | Link::Epoll => None,
+        };
+        missing.inspect(|needs| left_out(needs)).is_none()
+    }
+}
+
+/// Makes a module named after `fn $test(Variant)`, with one test for each listed variant.
+macro_rules! variant_tests {
+    ($test:ident: $($(#[$attribute:meta])* $name:ident = $variant:expr),+ $(,)?) => {
+        mod $test {
+            use $crate::harness::Variant;
+            $(
+                #[test]
+                $(#[$attribute])*
+                fn $name() {
+                    super::$test($variant);
+                }
+            )+
+        }
+    };
+}
+
+/// Runs each `fn(Variant)` on every link, with the default eager limit.
+macro_rules! over_transports {
+    ($($test:ident),+ $(,)?) => {$(
+        $crate::harness::variant_tests!($test:
+            shm = Variant::SHM,
+            uring = Variant::URING,
+            epoll = Variant::EPOLL,
+        );
+    )+};
+}
+
+/// Runs each `fn(Variant)` on every link, both with the default eager limit and with rendezvous forced.
+macro_rules! over_variants {
+    ($($test:ident),+ $(,)?) => {$(
+        $crate::harness::variant_tests!($test:
+            shm = Variant::SHM,
+            shm_rendezvous = Variant::SHM.with_rendezvous(),
+            uring = Variant::URING,
+            uring_rendezvous = Variant::URING.with_rendezvous(),
+            epoll = Variant::EPOLL,
+            epoll_rendezvous = Variant::EPOLL.with_rendezvous(),
+        );
+    )+};
+}
+
+pub(crate) use {over_transports, over_variants, variant_tests};

@@ -1,0 +1,5 @@
+//! Every integration test, as one binary with one module per topic. `harness` tells how to write one.
+
+mod harness;
+
+mod harness_checks;
