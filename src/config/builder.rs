@@ -1,0 +1,168 @@
+//! Settings given in code.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use super::{
+    Config, IoDriver, Secret, Transport, TransportSet,
+    settings::{self, Setting},
+};
+use crate::{Error, ErrorKind, Result};
+
+/// The settings of a new worker.
+///
+/// What is set here overrides the environment variable that the method names. A bad value is reported when the worker
+/// is built, as an [`ErrorKind::Config`] error.
+#[derive(Clone, Debug, Default)]
+#[must_use = "a builder does nothing until it is built"]
+pub struct Builder {
+    /// Values by variable, as text, so that code and the environment pass the same checks.
+    values: BTreeMap<&'static str, String>,
+    secret: Option<Secret>,
+    driver_thread: bool,
+    shared_views: bool,
+}
+
+impl Builder {
+    /// The transports that may be used (`TAGWIRE_TRANSPORTS`). By default, all.
+    pub fn transports(self, transports: impl IntoIterator<Item = Transport>) -> Builder {
+        self.set(&settings::TRANSPORTS, TransportSet::from_iter(transports))
+    }
+
+    /// How TCP sockets are driven (`TAGWIRE_IO`). By default, io_uring where it is allowed and epoll elsewhere.
+    pub fn io(self, driver: IoDriver) -> Builder {
+        self.set(&settings::IO, driver)
+    }
+
+    /// The network interfaces on which a job's ranks reach each other (`TAGWIRE_INTERFACES`): names or subnets, as in
+    /// `"eth1,10.1.0.0/16"`, or all but some, as in `"^docker0"`. By default, all are tried.
+    pub fn interfaces(self, list: impl ToString) -> Builder {
+        self.set(&settings::INTERFACES, list)
+    }
+
+    /// The RDMA ports that may be used (`TAGWIRE_DEVICES`), as in `"mlx4_0:2"`. By default, the fastest active port.
+    pub fn devices(self, list: impl ToString) -> Builder {
+        self.set(&settings::DEVICES, list)
+    }
+
+    /// The largest message that is sent without asking the receiver first (`TAGWIRE_EAGER_LIMIT`); values above
+    /// 256 KiB count as 256 KiB. The two ends of a connection may differ. By default, tuned for each transport.
+    pub fn eager_limit(self, bytes: usize) -> Builder {
+        self.set(&settings::EAGER_LIMIT, bytes)
+    }
+
+    /// The memory that messages may take before anybody asks for them (`TAGWIRE_RECEIVE_BUDGET`), of which one sender
+    /// gets at most a quarter. By default, 256 MiB.
+    pub fn receive_budget(self, bytes: usize) -> Builder {
+        self.set(&settings::RECEIVE_BUDGET, bytes)
+    }
+
+    /// The largest message (`TAGWIRE_MAX_MESSAGE_SIZE`). The smaller of the two ends' limits holds, and a larger
+    /// message fails at the sender with [`ErrorKind::TooLarge`]. By default, 1 GiB for a peer and 64 GiB in a job.
+    pub fn max_message_size(self, bytes: usize) -> Builder {
+        self.set(&settings::MAX_MESSAGE_SIZE, bytes)
+    }
+
+    /// How long a host may be silent before it counts as lost, and how long `close` may take
+    /// (`TAGWIRE_PEER_TIMEOUT`). By default, 30 s.
+    pub fn peer_timeout(self, timeout: Duration) -> Builder {
+        self.set_time(&settings::PEER_TIMEOUT, timeout)
+    }
+
+    /// How long to wait for all ranks of a job to turn up (`TAGWIRE_JOIN_TIMEOUT`). By default, 120 s.
+    pub fn join_timeout(self, timeout: Duration) -> Builder {
+        self.set_time(&settings::JOIN_TIMEOUT, timeout)
+    }
+
+    /// What both ends of every connection must prove that they hold (`TAGWIRE_SECRET`). Use 16 or more random bytes.
+    /// Letter case counts; white space at either end does not.
+    ///
+    /// By default a listener admits anybody, and a job gets a fresh secret from its launcher or rank 0.
+    pub fn secret(mut self, secret: impl AsRef<[u8]>) -> Builder {
+        self.secret = Some(Secret::from_text(secret.as_ref()));
+        self
+    }
+
+    /// This process's rank in a job started by hand (`TAGWIRE_RANK`).
+    pub fn rank(self, rank: usize) -> Builder {
+        self.set(&settings::RANK, rank)
+    }
+
+    /// The number of ranks in a job started by hand (`TAGWIRE_SIZE`).
+    pub fn size(self, size: usize) -> Builder {
+        self.set(&settings::SIZE, size)
+    }
+
+    /// Where rank 0 waits for the other ranks (`TAGWIRE_ROOT`): `host:port`, or `@name` for a job on one machine.
+    pub fn root(self, address: impl ToString) -> Builder {
+        self.set(&settings::ROOT, address)
+    }
+
+    /// Whether the worker's own thread does all its background work, even where there is a tokio runtime that could.
+    /// Transfers then advance while the caller computes. By default, off.
+    pub fn driver_thread(mut self, on: bool) -> Builder {
+        self.driver_thread = on;
+        self
+    }
+
+    /// Whether buffers from the worker's pool reach a peer without a copy. This lets the peer read the whole pool, so
+    /// it takes effect only where both ends ask for it. By default, off; within a job it is always on.
+    pub fn shared_views(mut self, on: bool) -> Builder {
+        self.shared_views = on;
+        self
+    }
+
+    fn set(mut self, setting: &Setting, value: impl ToString) -> Builder {
+        self.values.insert(setting.variable, value.to_string());
+        self
+    }
+
+    fn set_time(self, setting: &Setting, time: Duration) -> Builder {
+        self.set(setting, format_args!("{}ms", time.as_millis().min(u64::MAX.into())))
+    }
+
+    /// Fills in from the process's environment whatever code has not set.
+    pub(crate) fn resolve(self) -> Result<Config> {
+        let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+        let mut builder = self;
+        // A secret need not be UTF-8, and a lossy conversion would throw away most of a binary one.
+        let secret = std::env::var_os(settings::SECRET.variable).map(std::ffi::OsString::into_encoded_bytes);
+        if let Some(secret) = secret.filter(|secret| builder.secret.is_none() && !secret.trim_ascii().is_empty()) {
+            builder = builder.secret(secret);
+        }
+        let config = builder.resolve_with(std::env::vars_os().map(|(name, value)| (text(name), text(value))))?;
+        for warning in &config.warnings {
+            tracing::warn!("{warning}");
+        }
+        Ok(config)
+    }
+
+    /// Fills in from `environment`, a list of names and values, whatever code has not set.
+    pub(crate) fn resolve_with(self, environment: impl IntoIterator<Item = (String, String)>) -> Result<Config> {
+        let environment = BTreeMap::from_iter(environment);
+        let mut config =
+            Config { driver_thread: self.driver_thread, shared_views: self.shared_views, ..Config::default() };
+        config.warnings = environment.keys().filter_map(|name| settings::warning_for(name)).collect();
+        for setting in settings::ALL {
+            if let Some(text) = self.values.get(setting.variable) {
+                let method = setting.variable.trim_start_matches("TAGWIRE_").to_ascii_lowercase();
+                setting.apply(&mut config, &format!("Builder::{method} ({})", setting.variable), text)?;
+            } else if let Some(text) = environment.get(setting.variable) {
+                setting.apply(&mut config, setting.variable, text)?;
+            }
+        }
+        if self.secret.is_some() {
+            config.secret = self.secret;
+            config.chosen.push(settings::SECRET.variable);
+        }
+        // Blank text means "unset", but these two in code are mistakes that must not fall back to something laxer.
+        if self.values.get(settings::TRANSPORTS.variable).is_some_and(String::is_empty) {
+            let text = "Builder::transports was given no transport; name at least one";
+            return Err(Error::new(ErrorKind::Config, text));
+        }
+        if config.secret == Some(Secret::from_text(b"")) {
+            let text = "Builder::secret was given an empty secret; use 16 or more random bytes";
+            return Err(Error::new(ErrorKind::Config, text));
+        }
+        Ok(config)
+    }
+}

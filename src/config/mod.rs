@@ -1,0 +1,110 @@
+//! Settings: what they are, how their text is read, and which source wins.
+//!
+//! Code overrides the environment, which overrides the defaults. A variable that code overrides is not even parsed.
+//! Only [`Builder::resolve`] reads the process's environment; everything else takes its input as an argument.
+
+mod builder;
+mod interfaces;
+mod settings;
+mod transport;
+mod units;
+
+#[cfg(test)]
+mod tests;
+
+use std::{fmt, time::Duration};
+
+pub use builder::Builder;
+pub(crate) use interfaces::Interfaces;
+pub use settings::SettingInForce;
+pub(crate) use transport::TransportSet;
+pub use transport::{IoDriver, Transport};
+
+/// The most ranks that a job may have, which bounds what a peer can make us allocate while joining.
+pub(crate) const MAX_JOB_SIZE: usize = 1 << 20;
+
+/// A worker's settings, all checked. The default is what an empty environment gives.
+#[derive(Clone, Debug)]
+pub(crate) struct Config {
+    pub transports: TransportSet,
+    /// `None`: io_uring where it is allowed.
+    pub io: Option<IoDriver>,
+    pub interfaces: Interfaces,
+    /// RDMA device names as written (compare them without regard to case), each with a port if one was given.
+    pub devices: Vec<(String, Option<u8>)>,
+    /// `None`: tuned for each transport.
+    pub eager_limit: Option<usize>,
+    pub receive_budget: usize,
+    /// `None`: see [`Config::message_size_limit`].
+    pub max_message_size: Option<u64>,
+    /// Also the deadline of `close`.
+    pub peer_timeout: Duration,
+    pub join_timeout: Duration,
+    pub secret: Option<Secret>,
+    pub rank: Option<usize>,
+    pub size: Option<usize>,
+    /// `host:port`, or `@name` for an abstract Unix socket.
+    pub root: Option<String>,
+    pub driver_thread: bool,
+    pub shared_views: bool,
+    /// One line for each `TAGWIRE_` variable that is no setting.
+    pub warnings: Vec<String>,
+    /// The variables whose setting came from code or the environment.
+    chosen: Vec<&'static str>,
+}
+
+impl Default for Config {
+    fn default() -> Config {
+        Config {
+            transports: TransportSet::ALL,
+            io: None,
+            interfaces: Interfaces::default(),
+            devices: Vec::new(),
+            eager_limit: None,
+            receive_budget: 256 << 20,
+            max_message_size: None,
+            peer_timeout: Duration::from_secs(30),
+            join_timeout: Duration::from_secs(120),
+            secret: None,
+            rank: None,
+            size: None,
+            root: None,
+            driver_thread: false,
+            shared_views: false,
+            warnings: Vec::new(),
+            chosen: Vec::new(),
+        }
+    }
+}
+
+impl Config {
+    /// This end's limit on a message. A job's members trust each other more than a service trusts its clients.
+    pub fn message_size_limit(&self, in_job: bool) -> u64 {
+        self.max_message_size.unwrap_or(if in_job { 64 << 30 } else { 1 << 30 })
+    }
+}
+
+/// A key derived from a secret's text. The text itself is not kept.
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) struct Secret([u8; 32]);
+
+impl Secret {
+    /// Space around `text` is ignored, since files and Kubernetes secrets often end in a newline.
+    pub fn from_text(text: &[u8]) -> Secret {
+        Secret(blake3::derive_key("tagwire 1 secret", text.trim_ascii()))
+    }
+
+    pub fn from_key(key: [u8; 32]) -> Secret {
+        Secret(key)
+    }
+
+    pub fn key(&self) -> &[u8; 32] {
+        &self.0
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Secret(hidden)")
+    }
+}
