@@ -3,3 +3,4 @@
 mod harness;
 
 mod harness_checks;
+mod run;

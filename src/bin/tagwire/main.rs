@@ -1,5 +1,7 @@
 //! The `tagwire` command: one module for each subcommand, with its `Args` and its `main`.
 
+mod run;
+
 use std::{env, io, process::ExitCode};
 
 use clap::{Parser, Subcommand};
@@ -14,7 +16,9 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    Run(run::Args),
+}
 
 /// How a subcommand ends. `main` prints the error and exits with 1.
 type Outcome<T = ExitCode> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
@@ -28,7 +32,9 @@ fn main() -> ExitCode {
 
 fn run(cli: Cli) -> Outcome {
     start_logging()?;
-    match cli.command {}
+    match cli.command {
+        Command::Run(args) => run::main(args),
+    }
 }
 
 /// Shows warnings, such as that of a misspelt setting, or whatever `RUST_LOG` asks for.

@@ -1,0 +1,144 @@
+//! The launcher's use of signals and process groups.
+
+use std::{
+    io::{self, IsTerminal, PipeWriter},
+    mem::MaybeUninit,
+    os::{fd::AsRawFd, unix::process::CommandExt},
+    process::{Child, Command},
+    ptr,
+    time::Instant,
+};
+
+use libc::{SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2};
+use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions};
+
+/// Holds back the signals that the launcher acts on, so that they can be taken one at a time.
+pub struct Signals {
+    taken: libc::sigset_t,
+    mask_before: libc::sigset_t,
+}
+
+impl Signals {
+    pub fn take() -> io::Result<Signals> {
+        // SAFETY: all-zero bytes are an empty `sigset_t`, and every pointer is to a local. `signal` is given only the
+        // default and "ignore" actions, so no handler of ours can run.
+        unsafe {
+            let mut signals: Signals = MaybeUninit::zeroed().assume_init();
+            for signal in [SIGCHLD, SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT] {
+                // An inherited "ignore" would pass to the ranks, and for SIGCHLD lose their statuses. Only nohup's stays.
+                if libc::signal(signal, libc::SIG_DFL) == libc::SIG_IGN && signal == SIGHUP {
+                    libc::signal(signal, libc::SIG_IGN);
+                } else {
+                    libc::sigaddset(&mut signals.taken, signal);
+                }
+            }
+            check(libc::sigprocmask(libc::SIG_BLOCK, &signals.taken, &mut signals.mask_before))?;
+            Ok(signals)
+        }
+    }
+
+    /// The next signal, or `None` at the deadline.
+    pub fn next(&self, deadline: Option<Instant>) -> io::Result<Option<Signal>> {
+        loop {
+            let timeout = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+            let timeout = timeout.map(|t| libc::timespec { tv_sec: t.as_secs() as _, tv_nsec: t.subsec_nanos() as _ });
+            let timeout = timeout.as_ref().map_or(ptr::null(), ptr::from_ref);
+            // SAFETY: the set is initialised, and the other two pointers are null or live for the call.
+            match check(unsafe { libc::sigtimedwait(&self.taken, ptr::null_mut(), timeout) }) {
+                Ok(number) => return Ok(Signal::from_named_raw(number)),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) => return Err(error),
+            }
+        }
+    }
+}
+
+impl Drop for Signals {
+    fn drop(&mut self) {
+        // SAFETY: the set is initialised.
+        unsafe { libc::sigprocmask(libc::SIG_SETMASK, &self.mask_before, ptr::null_mut()) };
+    }
+}
+
+/// The process group of the ranks and whatever they start. It is killed when this is dropped or the launcher dies.
+///
+/// A group of their own gives the ranks each terminal signal once, from the launcher. Its leader is a guard, which
+/// waits for the launcher's end of a pipe to close: the kernel's parent-death signal alone would miss a program that
+/// a rank's shell script has started.
+pub struct ProcessGroup {
+    guard: Pid,
+    _lifeline: PipeWriter,
+    files_before: Rlimit,
+}
+
+impl ProcessGroup {
+    pub fn new() -> io::Result<ProcessGroup> {
+        // The launcher holds two pipes for each rank.
+        let files_before = process::getrlimit(Resource::Nofile);
+        let _ = process::setrlimit(Resource::Nofile, Rlimit { current: files_before.maximum, ..files_before });
+
+        let (watched, lifeline) = io::pipe()?;
+        // SAFETY: the child makes only async-signal-safe calls, on its own locals, and never returns.
+        let guard = unsafe {
+            let Some(guard) = Pid::from_raw(check(libc::fork())?) else {
+                let mut all = MaybeUninit::uninit();
+                libc::sigfillset(all.as_mut_ptr());
+                libc::sigprocmask(libc::SIG_SETMASK, all.as_ptr(), ptr::null_mut());
+                libc::close(lifeline.as_raw_fd());
+                if libc::setpgid(0, 0) == 0 {
+                    libc::read(watched.as_raw_fd(), [0u8].as_mut_ptr().cast(), 1);
+                    libc::kill(0, libc::SIGKILL);
+                }
+                libc::_exit(1)
+            };
+            guard
+        };
+        // Both sides do this, since either may run first.
+        process::setpgid(Some(guard), Some(guard))?;
+        Ok(ProcessGroup { guard, _lifeline: lifeline, files_before })
+    }
+
+    /// Starts a rank with the signal mask and limits that the launcher itself was given.
+    pub fn spawn(&self, command: &mut Command, signals: &Signals) -> io::Result<Child> {
+        let (mask, files, on_terminal) = (signals.mask_before, self.files_before, io::stdin().is_terminal());
+        let prepare = move || {
+            // This also reaches a rank that leaves the group.
+            process::set_parent_process_death_signal(Some(Signal::KILL))?;
+            process::setrlimit(Resource::Nofile, files)?;
+            if on_terminal {
+                // Outside the foreground group, a read from one's controlling terminal would stop the process.
+                // SAFETY: this request takes no argument.
+                unsafe { libc::ioctl(0, libc::TIOCNOTTY) };
+            }
+            // SAFETY: the set is initialised.
+            check(unsafe { libc::sigprocmask(libc::SIG_SETMASK, &mask, ptr::null_mut()) }).map(drop)
+        };
+        // SAFETY: `prepare` only makes system calls; it neither allocates nor locks.
+        unsafe { command.pre_exec(prepare) }.process_group(self.guard.as_raw_pid()).spawn()
+    }
+
+    /// Signals the group, and those of the `unreaped` ranks that have left it, as `timeout` and `setsid` do.
+    pub fn signal<'a>(&self, signal: Signal, unreaped: impl Iterator<Item = &'a Child>) {
+        // No id here can have been reused, since none of these processes has been waited for.
+        let _ = process::kill_process_group(self.guard, signal);
+        for rank in unreaped.map(Pid::from_child) {
+            let _ = match process::getpgid(Some(rank)) {
+                Ok(group) if group == self.guard => Ok(()),
+                Ok(group) if group == rank => process::kill_process_group(rank, signal),
+                _ => process::kill_process(rank, signal),
+            };
+        }
+    }
+}
+
+impl Drop for ProcessGroup {
+    fn drop(&mut self) {
+        let _ = process::kill_process_group(self.guard, Signal::KILL);
+        let _ = process::waitpid(Some(self.guard), WaitOptions::empty());
+    }
+}
+
+fn check(result: libc::c_int) -> io::Result<libc::c_int> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
