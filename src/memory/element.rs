@@ -3,7 +3,7 @@
 /// A plain number: any integer or float type, and `half`'s `f16` and `bf16` with the feature `half`.
 ///
 /// The trait is sealed. Elements travel in the machine's own byte order.
-pub trait Element: Copy + Send + Sync + 'static + Sealed {}
+pub trait Element: Copy + Send + Sync + Unpin + 'static + Sealed {}
 
 /// Keeps [`Element`] closed, and tells the types apart at run time.
 pub trait Sealed: bytemuck::Pod {

@@ -1,5 +1,14 @@
-//! Buffers: what a send takes, what a receive fills, and where the library's own memory comes from.
+//! Buffers: what a send takes ([`Payload`]), what a receive fills ([`Storage`]), and where the library's own
+//! memory comes from.
+//!
+//! Memory whose size a peer chose is allocated fallibly, and is never zeroed first.
 
+mod block;
+pub(crate) mod cache;
 mod element;
+mod payload;
+mod storage;
 
 pub use element::{Element, ElementType};
+pub use payload::Payload;
+pub use storage::{RecvBuffer, Storage};

@@ -1,0 +1,147 @@
+//! The bytes that a send owns.
+
+use std::fmt;
+
+use bytes::{Bytes, BytesMut};
+
+use super::block::Block;
+use super::{Element, Storage};
+
+/// As much as fits without making the type larger.
+const INLINE_BYTES: usize = 32;
+
+/// The contents of a message on its way out.
+///
+/// It comes from [`Bytes`], [`BytesMut`], `String` and `Vec<T>` without a copy, from `&[T]` and `&str` by copying,
+/// and from several pieces through [`Payload::from_segments`].
+pub struct Payload(Repr);
+
+enum Repr {
+    Inline {
+        len: u8,
+        bytes: [u8; INLINE_BYTES],
+    },
+    Bytes(Bytes),
+    Block(Block),
+    /// Each segment, none empty, with the offset at which it ends.
+    Segments(Vec<(usize, Bytes)>),
+}
+
+impl Payload {
+    /// One message made of `segments` in order, without copying them. The receiver sees one run of bytes.
+    pub fn from_segments(segments: impl IntoIterator<Item = Bytes>) -> Payload {
+        let mut end = 0usize;
+        let with_end = |segment: Bytes| {
+            end = end.saturating_add(segment.len());
+            (end, segment)
+        };
+        Payload(Repr::Segments(segments.into_iter().filter(|segment| !segment.is_empty()).map(with_end).collect()))
+    }
+
+    /// The length in bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        match &self.0 {
+            Repr::Segments(segments) => segments.last().map_or(0, |&(end, _)| end),
+            _ => self.run_at(0).len(),
+        }
+    }
+
+    /// Whether there are no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The contiguous bytes from `offset` on; empty only at the end.
+    #[inline]
+    pub(crate) fn run_at(&self, offset: usize) -> &[u8] {
+        match &self.0 {
+            Repr::Inline { len, bytes } => &bytes[offset..usize::from(*len)],
+            Repr::Bytes(bytes) => &bytes[offset..],
+            Repr::Block(block) => &block.as_slice()[offset..],
+            Repr::Segments(segments) => match segments.get(segments.partition_point(|&(end, _)| end <= offset)) {
+                Some((end, segment)) => &segment[segment.len() - (end - offset)..],
+                None => &[],
+            },
+        }
+    }
+
+    /// The contents as one run of bytes. This copies only segments and the smallest payloads.
+    pub(crate) fn into_bytes(self) -> Bytes {
+        match self.0 {
+            Repr::Bytes(bytes) => bytes,
+            Repr::Block(block) => Storage::from_block(block).into_bytes(),
+            Repr::Inline { len, bytes } => Bytes::copy_from_slice(&bytes[..len.into()]),
+            Repr::Segments(segments) => {
+                segments.iter().map(|(_, bytes)| &bytes[..]).collect::<Vec<_>>().concat().into()
+            }
+        }
+    }
+}
+
+/// The empty payload.
+impl Default for Payload {
+    fn default() -> Payload {
+        Payload(Repr::Inline { len: 0, bytes: [0; INLINE_BYTES] })
+    }
+}
+
+impl fmt::Debug for Payload {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Payload").field("len", &self.len()).finish()
+    }
+}
+
+impl From<Bytes> for Payload {
+    #[inline]
+    fn from(bytes: Bytes) -> Payload {
+        Payload(Repr::Bytes(bytes))
+    }
+}
+
+impl From<BytesMut> for Payload {
+    #[inline]
+    fn from(bytes: BytesMut) -> Payload {
+        bytes.freeze().into()
+    }
+}
+
+impl From<String> for Payload {
+    fn from(text: String) -> Payload {
+        text.into_bytes().into()
+    }
+}
+
+impl<T: Element> From<Vec<T>> for Payload {
+    #[inline]
+    fn from(vec: Vec<T>) -> Payload {
+        Payload(Repr::Block(Block::from_vec(vec)))
+    }
+}
+
+impl<T: Element> From<&[T]> for Payload {
+    #[inline]
+    fn from(elements: &[T]) -> Payload {
+        let source: &[u8] = bytemuck::cast_slice(elements);
+        if source.len() > INLINE_BYTES {
+            return elements.to_vec().into();
+        }
+        let mut bytes = [0; INLINE_BYTES];
+        bytes[..source.len()].copy_from_slice(source);
+        Payload(Repr::Inline { len: source.len() as u8, bytes })
+    }
+}
+
+impl<T: Element, const N: usize> From<&[T; N]> for Payload {
+    #[inline]
+    fn from(elements: &[T; N]) -> Payload {
+        elements[..].into()
+    }
+}
+
+impl From<&str> for Payload {
+    #[inline]
+    fn from(text: &str) -> Payload {
+        text.as_bytes().into()
+    }
+}

@@ -1,0 +1,302 @@
+//! The buffer that a message lands in.
+
+use std::fmt;
+use std::mem::MaybeUninit;
+
+use bytes::{Buf, Bytes, BytesMut};
+
+use super::block::Block;
+use super::{Element, cache};
+
+/// What the library promises of a payload that it allocates.
+fn alignment(len: usize) -> u8 {
+    if len < 1024 { 8 } else { 64 }
+}
+
+/// A buffer that is filled from its start: a user's, or one of the library's.
+pub struct Storage(Kind);
+
+enum Kind {
+    Block(Block),
+    Cached(Cached),
+    Bytes(BytesMut),
+    /// Complete from the start, and read-only.
+    View(Bytes),
+}
+
+/// A block that goes back to the cache when it is dropped.
+struct Cached(Block);
+
+impl Drop for Cached {
+    fn drop(&mut self) {
+        cache::put(std::mem::replace(&mut self.0, Block::from_vec(Vec::<u8>::new())));
+    }
+}
+
+impl Storage {
+    /// An empty, aligned buffer with room for `len` bytes, or `None` if there is no such memory.
+    pub(crate) fn allocate(len: usize) -> Option<Storage> {
+        if len >= cache::SMALLEST_BYTES {
+            return Some(Storage(Kind::Cached(Cached(cache::take(len, alignment(len))?))));
+        }
+        // A plain byte vector becomes `Bytes` without a second allocation, and allocators align it as a rule.
+        let plain = (len < 1024).then(|| Block::allocate(len, 1, 1)).flatten();
+        let plain = plain.filter(|block| block.as_slice().as_ptr().addr() % 8 == 0);
+        Some(Storage(Kind::Block(plain.or_else(|| Block::allocate(len, alignment(len), 1))?)))
+    }
+
+    /// Bytes that are already in place.
+    pub(crate) fn view(bytes: Bytes) -> Storage {
+        Storage(Kind::View(bytes))
+    }
+
+    pub(super) fn from_block(block: Block) -> Storage {
+        Storage(Kind::Block(block))
+    }
+
+    #[inline]
+    pub(crate) fn from_vec<T: Element>(vec: Vec<T>) -> Storage {
+        Storage(Kind::Block(Block::from_vec(vec)))
+    }
+
+    /// The whole elements. This copies only if the storage did not begin as such a vector.
+    #[inline]
+    pub(crate) fn into_vec<T: Element>(self) -> Vec<T> {
+        let copy = |bytes: &[u8]| bytes.chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned).collect();
+        match self.0 {
+            Kind::Block(block) => block.into_vec().unwrap_or_else(|block| copy(block.as_slice())),
+            other => copy(Storage(other).as_slice()),
+        }
+    }
+
+    /// The contents, without a copy.
+    pub(crate) fn into_bytes(self) -> Bytes {
+        match self.0 {
+            Kind::View(bytes) => bytes,
+            Kind::Bytes(bytes) => bytes.freeze(),
+            Kind::Block(block) => match block.into_vec::<u8>() {
+                Ok(vec) => vec.into(),
+                Err(block) => Bytes::from_owner(Storage(Kind::Block(block))),
+            },
+            cached => Bytes::from_owner(Storage(cached)),
+        }
+    }
+
+    /// The contents with the promised alignment. This copies only what lies in a buffer that a user gave.
+    pub(crate) fn into_aligned_bytes(self) -> Bytes {
+        static EMPTY: [u64; 0] = [];
+        let bytes = self.as_slice();
+        if bytes.is_empty() {
+            return Bytes::from_static(bytemuck::cast_slice(&EMPTY));
+        }
+        if !bytes.as_ptr().addr().is_multiple_of(alignment(bytes.len()).into())
+            && let Some(mut aligned) = Storage::allocate(bytes.len())
+        {
+            aligned.extend(bytes);
+            return aligned.into_bytes();
+        }
+        self.into_bytes()
+    }
+
+    /// The size of the elements that the owner expects.
+    #[inline]
+    pub(crate) fn unit(&self) -> usize {
+        match &self.0 {
+            Kind::Block(block) => block.unit(),
+            _ => 1,
+        }
+    }
+
+    /// Empties the buffer, and says whether it holds `len` bytes without growing.
+    #[inline]
+    pub(crate) fn clear_for(&mut self, len: usize) -> bool {
+        match &mut self.0 {
+            Kind::Block(block) | Kind::Cached(Cached(block)) => {
+                block.clear();
+                block.capacity() >= len
+            }
+            Kind::Bytes(bytes) => {
+                bytes.clear();
+                bytes.try_reclaim(len)
+            }
+            Kind::View(_) => false,
+        }
+    }
+
+    /// Empties the buffer and makes room for `len` bytes; `false` if there is no such memory.
+    #[inline]
+    pub(crate) fn prepare(&mut self, len: usize) -> bool {
+        self.clear_for(len) || self.allocate_alike(len).map(|grown| *self = grown).is_some()
+    }
+
+    /// A buffer for the same owner, with no room.
+    pub(crate) fn empty_alike(&self) -> Storage {
+        match &self.0 {
+            Kind::Block(block) => Storage(Kind::Block(block.allocate_alike(0).expect("no bytes need no memory"))),
+            _ => Storage(Kind::Bytes(BytesMut::new())),
+        }
+    }
+
+    #[cold]
+    fn allocate_alike(&self, len: usize) -> Option<Storage> {
+        match &self.0 {
+            Kind::Block(block) => Some(Storage(Kind::Block(block.allocate_alike(len)?))),
+            Kind::Cached(_) | Kind::View(_) => Storage::allocate(len),
+            Kind::Bytes(_) => {
+                let align = usize::from(alignment(len));
+                let mut vec = Vec::<u8>::new();
+                vec.try_reserve_exact(len.checked_add(align)?).ok()?;
+                vec.resize(align - vec.as_ptr().addr() % align, 0);
+                let mut bytes = BytesMut::from(Bytes::from(vec));
+                bytes.advance(bytes.len());
+                Some(Storage(Kind::Bytes(bytes)))
+            }
+        }
+    }
+
+    #[inline]
+    pub(crate) fn as_slice(&self) -> &[u8] {
+        match &self.0 {
+            Kind::Block(block) | Kind::Cached(Cached(block)) => block.as_slice(),
+            Kind::Bytes(bytes) => bytes,
+            Kind::View(bytes) => bytes,
+        }
+    }
+
+    /// The filled part; a view has none that may be written.
+    #[inline]
+    pub(crate) fn as_mut_slice(&mut self) -> &mut [u8] {
+        match &mut self.0 {
+            Kind::Block(block) | Kind::Cached(Cached(block)) => block.as_mut_slice(),
+            Kind::Bytes(bytes) => bytes,
+            Kind::View(_) => &mut [],
+        }
+    }
+
+    /// The room behind the filled part. It stays where it is when the storage moves.
+    #[inline]
+    pub(crate) fn spare(&mut self) -> &mut [MaybeUninit<u8>] {
+        match &mut self.0 {
+            Kind::Block(block) | Kind::Cached(Cached(block)) => block.spare(),
+            Kind::Bytes(bytes) => bytes.spare_capacity_mut(),
+            Kind::View(_) => &mut [],
+        }
+    }
+
+    /// # Safety
+    /// The first `count` bytes of [`Storage::spare`] have been written.
+    #[inline]
+    pub(crate) unsafe fn advance(&mut self, count: usize) {
+        match &mut self.0 {
+            // SAFETY: passed on from the caller.
+            Kind::Block(block) | Kind::Cached(Cached(block)) => unsafe { block.advance(count) },
+            // SAFETY: passed on from the caller.
+            Kind::Bytes(bytes) => unsafe { bytes.set_len(bytes.len() + count) },
+            Kind::View(_) => {}
+        }
+    }
+
+    /// Appends `bytes`, for which room has been made.
+    #[inline]
+    pub(crate) fn extend(&mut self, bytes: &[u8]) {
+        self.spare()[..bytes.len()].write_copy_of_slice(bytes);
+        // SAFETY: just written.
+        unsafe { self.advance(bytes.len()) }
+    }
+}
+
+impl AsRef<[u8]> for Storage {
+    fn as_ref(&self) -> &[u8] {
+        self.as_slice()
+    }
+}
+
+impl fmt::Debug for Storage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Storage").field("len", &self.as_slice().len()).finish()
+    }
+}
+
+/// A buffer that `recv_into` can fill: [`BytesMut`], or a `Vec` of any [`Element`].
+///
+/// Its contents are replaced, and it grows if it must. The trait is sealed.
+pub trait RecvBuffer: Send + Unpin + 'static + Sealed {}
+
+/// Keeps [`RecvBuffer`] closed, and erases its type.
+pub trait Sealed: Sized {
+    #[doc(hidden)]
+    fn into_storage(self) -> Storage;
+    #[doc(hidden)]
+    fn from_storage(storage: Storage) -> Self;
+}
+
+impl RecvBuffer for BytesMut {}
+
+impl Sealed for BytesMut {
+    #[inline]
+    fn into_storage(self) -> Storage {
+        Storage(Kind::Bytes(self))
+    }
+
+    #[inline]
+    fn from_storage(storage: Storage) -> BytesMut {
+        match storage.0 {
+            Kind::Bytes(bytes) => bytes,
+            other => Storage(other).as_slice().into(),
+        }
+    }
+}
+
+impl<T: Element> RecvBuffer for Vec<T> {}
+
+impl<T: Element> Sealed for Vec<T> {
+    #[inline]
+    fn into_storage(self) -> Storage {
+        Storage::from_vec(self)
+    }
+
+    #[inline]
+    fn from_storage(storage: Storage) -> Vec<T> {
+        storage.into_vec()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn library_buffers_are_aligned_at_every_size() {
+        for len in [0, 1, 7, 1023, 1024, 65_535, 65_536, 1_000_001] {
+            let pattern: Vec<u8> = (0..len).map(|at| at as u8).collect();
+            let mut grown = BytesMut::new().into_storage();
+            assert!(grown.prepare(len));
+            let mut askew = BytesMut::zeroed(len + 1).split_off(1).into_storage();
+            assert!(askew.clear_for(len));
+            for mut storage in [Storage::allocate(len).unwrap(), grown, askew] {
+                storage.extend(&pattern);
+                let bytes = storage.into_aligned_bytes();
+                assert_eq!(bytes, pattern);
+                assert_eq!(bytes.as_ptr().addr() % if len < 1024 { 8 } else { 64 }, 0, "{len} bytes");
+            }
+        }
+    }
+
+    #[test]
+    fn a_vector_comes_back_as_the_same_allocation() {
+        let vec = Vec::<u32>::with_capacity(4);
+        let start = vec.as_ptr();
+        let mut storage = Storage::from_vec(vec);
+        assert!(storage.prepare(8));
+        storage.extend(bytemuck::cast_slice(&[5u32, 6]));
+        let vec = storage.into_vec::<u32>();
+        assert_eq!((vec.as_ptr(), &vec[..]), (start, &[5, 6][..]));
+    }
+
+    #[test]
+    fn impossible_sizes_are_refused_without_aborting() {
+        assert!(Storage::allocate(usize::MAX / 2).is_none());
+        assert!(!BytesMut::new().into_storage().prepare(usize::MAX / 2));
+        assert!(!Storage::from_vec(Vec::<f64>::new()).prepare(usize::MAX - 3));
+    }
+}
