@@ -1,0 +1,71 @@
+//! The contract that links fulfil.
+
+use bytes::Bytes;
+
+use super::ConnId;
+use super::wire::{Exposure, Remote};
+use crate::memory::{Payload, Storage};
+
+/// The links of all connections, as the engine sees them.
+///
+/// A link is an ordered, reliable stream of bytes with flow control of its own; it knows nothing of frames. Whoever
+/// holds the links feeds what arrives to [`Engine::receive`](super::Engine::receive), flushes after writes, and calls
+/// [`Engine::transmit`](super::Engine::transmit) again when a full link has room.
+///
+/// The methods with defaults move large messages without a copy. A link owns whatever memory its hardware may touch,
+/// so the engine hands buffers over and gets them back. Either end may decline; the message then travels as bytes.
+pub trait Links {
+    /// Copies a prefix of `head` followed by `body`, and returns its length: 0 if there is no room.
+    fn write(&mut self, conn: ConnId, head: &[u8], body: &[u8]) -> usize;
+
+    /// How many written bytes are not yet with the kernel, the ring or the adapter.
+    fn backlog(&self, conn: ConnId) -> usize;
+
+    /// Whether all that was written would reach the other end even if this process ended now.
+    fn is_delivered(&mut self, conn: ConnId) -> bool;
+
+    /// How the other end could come by `payload` without a copy.
+    fn exposure(&self, _conn: ConnId, _payload: &Payload) -> Exposure {
+        Exposure::None
+    }
+
+    /// Makes `payload` reachable from the other end until [`Links::conceal`].
+    fn expose(&mut self, _conn: ConnId, _id: u64, payload: Payload) -> Result<Remote, Payload> {
+        Err(payload)
+    }
+
+    /// Ends an exposure. `taken` says whether the other end used it.
+    fn conceal(&mut self, _conn: ConnId, _id: u64, _taken: bool) -> Option<Payload> {
+        None
+    }
+
+    /// Starts to read `len` exposed bytes into the empty `storage`, which comes back through
+    /// [`Engine::fetched`](super::Engine::fetched).
+    fn fetch(&mut self, _conn: ConnId, _id: u64, _at: Remote, _len: usize, storage: Storage) -> Result<(), Storage> {
+        Err(storage)
+    }
+
+    /// The `len` exposed bytes, where they are.
+    fn view(&mut self, _conn: ConnId, _at: Remote, _len: usize) -> Option<Bytes> {
+        None
+    }
+}
+
+/// Where the next bytes of a connection belong, so that a link can put them there itself.
+#[derive(Debug)]
+pub enum Landing<'a> {
+    /// Up to this many, behind what the storage holds.
+    Append(&'a mut Storage, usize),
+    /// From the start of the slice.
+    Overwrite(&'a mut [u8]),
+}
+
+impl Landing<'_> {
+    /// How many bytes fit.
+    pub fn len(&self) -> usize {
+        match self {
+            Landing::Append(_, len) => *len,
+            Landing::Overwrite(bytes) => bytes.len(),
+        }
+    }
+}
