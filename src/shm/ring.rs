@@ -1,0 +1,361 @@
+//! A byte stream from one process to another, as records in a ring.
+//!
+//! A record starts on a cache line, with a word that holds its length. The reader polls that word, so a small message
+//! costs one cache line's trip. The writer zeroes the next record's word before it publishes a record, so the reader
+//! never mistakes old bytes for a new one. Positions only grow, and wrap with their type.
+
+use std::ptr::NonNull;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU64, fence};
+
+/// The bytes of one ring.
+const RING_BYTES: usize = 256 << 10;
+/// A whole number of pages, whatever their size; only the first is touched.
+const CONTROL_BYTES: usize = 64 << 10;
+/// Both directions' controls, then both rings.
+pub const SEGMENT_BYTES: usize = CONTROL_BYTES + 2 * RING_BYTES;
+
+const LINE: usize = 64;
+const WORD: usize = 8;
+/// Set in a record's word if the next record is at the start of the ring.
+const WRAPS: u64 = 1 << 32;
+/// Long writes go in pieces, so that the reader's copy overlaps the writer's.
+const PIECE_BYTES: usize = 32 << 10;
+/// In a burst, small writes share a record of up to this size, which the reader then does not fight over.
+const GATHER_BYTES: usize = 512;
+/// The reader hands space back in steps of at least this size.
+const HAND_BACK_BYTES: u64 = 2 << 10;
+/// While the reader keeps up, small records stay within this much of the ring: fewer pages, and a warmer cache.
+const SHORT_LAP_BYTES: usize = 8 << 10;
+
+/// On cache lines of its own, also where they are fetched in pairs.
+#[repr(C, align(128))]
+struct Padded(AtomicU64);
+
+#[repr(C)]
+struct Control {
+    /// The reader is done with everything before this position.
+    consumed: Padded,
+    /// Not zero while that side wants the doorbell. Whoever rings it clears the flag.
+    reader_asleep: Padded,
+    writer_asleep: Padded,
+}
+
+/// One direction's memory.
+#[derive(Debug)]
+struct Ring {
+    control: NonNull<Control>,
+    bytes: NonNull<u8>,
+}
+
+// SAFETY: the pointers lead to shared memory that is not tied to a thread.
+unsafe impl Send for Ring {}
+
+impl Ring {
+    #[inline]
+    fn control(&self) -> &Control {
+        // SAFETY: `halves` was promised that it is mapped, and it holds only atomics.
+        unsafe { self.control.as_ref() }
+    }
+
+    /// The word of the record at `position`, a multiple of `LINE`.
+    #[inline]
+    fn word(&self, position: u64) -> &AtomicU64 {
+        // SAFETY: it is within the ring and aligned.
+        unsafe { self.bytes.add(offset(position)).cast().as_ref() }
+    }
+}
+
+#[inline]
+fn offset(position: u64) -> usize {
+    position as usize % RING_BYTES
+}
+
+/// Where the record after the one at `position` starts.
+#[inline]
+fn after(position: u64, len: usize, wraps: bool) -> u64 {
+    position
+        .wrapping_add(if wraps { RING_BYTES - offset(position) } else { (WORD + len).next_multiple_of(LINE) } as u64)
+}
+
+/// After a change that the other side may be waiting for: whether to ring its doorbell.
+#[inline]
+fn must_ring(asleep: &Padded) -> bool {
+    // Pairs with the fence in `fall_asleep`: either the sleeper sees the change, or this sees the sleeper.
+    fence(SeqCst);
+    asleep.0.load(Relaxed) != 0 && asleep.0.swap(0, Relaxed) != 0
+}
+
+/// The caller must then look once more for what it waits for.
+fn fall_asleep(asleep: &Padded) {
+    asleep.0.store(1, Relaxed);
+    fence(SeqCst);
+}
+
+fn wake_up(asleep: &Padded) {
+    if asleep.0.load(Relaxed) != 0 {
+        asleep.0.store(0, Relaxed);
+    }
+}
+
+/// The writer and the reader of `side`, 0 or 1.
+///
+/// # Safety
+/// `segment` is page-aligned, and `SEGMENT_BYTES` of it stay mapped for as long as either half lives.
+pub unsafe fn halves(segment: NonNull<u8>, side: usize) -> (Writer, Reader) {
+    // SAFETY: both offsets are within the segment.
+    let ring = |direction: usize| unsafe {
+        Ring { control: segment.cast().add(direction), bytes: segment.add(CONTROL_BYTES + direction * RING_BYTES) }
+    };
+    let writer =
+        Writer { ring: ring(side), side, start: 0, open: 0, consumed: 0, zeroed: 0, in_burst: false, spread: false };
+    (writer, Reader { ring: ring(1 - side), position: 0, handed_back: 0 })
+}
+
+#[derive(Debug)]
+pub struct Writer {
+    ring: Ring,
+    side: usize,
+    /// The position of the record that is being written. Its word is zero.
+    start: u64,
+    /// The bytes in that record.
+    open: usize,
+    /// The reader's position when last looked at; never after `start`.
+    consumed: u64,
+    /// A position ahead whose word is zero already.
+    zeroed: u64,
+    /// Something was written since the last flush.
+    in_burst: bool,
+    /// Pages beyond the short lap are in use.
+    spread: bool,
+}
+
+impl Writer {
+    /// The bytes from `start` on that the reader is known to be done with.
+    #[inline]
+    fn free(&self) -> usize {
+        RING_BYTES - self.start.wrapping_sub(self.consumed) as usize
+    }
+
+    /// How much the open record can hold, leaving a line for the next one's word.
+    #[inline]
+    fn room(&self) -> usize {
+        (RING_BYTES - offset(self.start)).min(self.free().saturating_sub(LINE)).saturating_sub(WORD)
+    }
+
+    /// Looks how far the reader is, and says whether it has moved. A position that cannot be is ignored.
+    fn look_at_reader(&mut self) -> bool {
+        // Pairs with the release in `Reader::publish_position`: its reads are over before we write there.
+        let consumed = self.ring.control().consumed.0.load(Acquire) & !(LINE as u64 - 1);
+        let step = consumed.wrapping_sub(self.consumed);
+        let moved = step != 0 && step <= self.start.wrapping_sub(self.consumed);
+        if moved {
+            self.consumed = consumed;
+        }
+        moved
+    }
+
+    /// Copies a prefix of `head` and `body`, and returns its length.
+    #[inline]
+    pub fn write(&mut self, head: &[u8], body: &[u8]) -> usize {
+        let total = head.len() + body.len();
+        if self.open > 0 && self.open + total > self.room().min(GATHER_BYTES) {
+            self.publish();
+        }
+        let wanted = total.min(head.len() + PIECE_BYTES);
+        if self.open + wanted > self.room() {
+            self.look_at_reader();
+        }
+        let count = wanted.min(self.room() - self.open);
+        if count == 0 {
+            return 0;
+        }
+        let (head, body) = (&head[..head.len().min(count)], &body[..count.saturating_sub(head.len())]);
+        // SAFETY: `room` keeps the record within the ring, and in a part that the reader has handed back.
+        unsafe {
+            let to = self.ring.bytes.add(offset(self.start) + WORD + self.open).as_ptr();
+            to.copy_from_nonoverlapping(head.as_ptr(), head.len());
+            to.add(head.len()).copy_from_nonoverlapping(body.as_ptr(), body.len());
+        }
+        self.open += count;
+        if !std::mem::replace(&mut self.in_burst, true) || self.open >= GATHER_BYTES || count < total {
+            self.publish();
+        }
+        count
+    }
+
+    #[inline]
+    fn publish(&mut self) {
+        let len = std::mem::take(&mut self.open);
+        let wraps = offset(self.start) >= SHORT_LAP_BYTES - LINE && self.may_wrap_early(len);
+        let next = after(self.start, len, wraps);
+        if next != self.zeroed {
+            self.ring.word(next).store(0, Relaxed);
+        }
+        // Pairs with the acquire in `Reader::read`.
+        self.ring.word(self.start).store(len as u64 | if wraps { WRAPS } else { 0 }, Release);
+        self.start = next;
+        self.spread |= offset(next) > 2 * SHORT_LAP_BYTES || len > SHORT_LAP_BYTES;
+        // Fetching the line for the next zero now keeps it off the next message's path.
+        if self.free() >= 2 * LINE {
+            self.zeroed = next.wrapping_add(LINE as u64);
+            self.ring.word(self.zeroed).store(0, Relaxed);
+        }
+    }
+
+    /// Whether small records can start over at the front. Asked about once for each short lap's length.
+    fn may_wrap_early(&mut self, len: usize) -> bool {
+        let crosses = offset(self.start) % SHORT_LAP_BYTES + WORD + len > SHORT_LAP_BYTES - LINE;
+        crosses && len <= 2 * LINE && {
+            self.look_at_reader();
+            self.start.wrapping_sub(self.consumed) <= HAND_BACK_BYTES + 4 * LINE as u64
+        }
+    }
+
+    #[inline]
+    pub fn unpublished(&self) -> usize {
+        self.open
+    }
+
+    /// Publishes all, and says whether to ring the doorbell.
+    #[inline]
+    pub fn flush(&mut self) -> bool {
+        if self.open > 0 {
+            self.publish();
+        }
+        std::mem::take(&mut self.in_burst) && must_ring(&self.ring.control().reader_asleep)
+    }
+
+    /// Asks for the doorbell when there is new room; `false` if there is some already.
+    pub fn arm(&mut self) -> bool {
+        fall_asleep(&self.ring.control().writer_asleep);
+        self.look_at_reader();
+        self.room() == 0
+    }
+
+    pub fn disarm(&mut self) {
+        wake_up(&self.ring.control().writer_asleep);
+    }
+
+    /// Has `release` zero the ring, by its offset and length in the segment; `false` while there are unread records.
+    pub fn shrink(&mut self, release: impl FnOnce(usize, usize)) -> bool {
+        self.look_at_reader();
+        if self.spread && self.consumed == self.start && self.open == 0 {
+            release(CONTROL_BYTES + self.side * RING_BYTES, RING_BYTES);
+            self.spread = false;
+        }
+        !self.spread
+    }
+}
+
+#[derive(Debug)]
+pub struct Reader {
+    ring: Ring,
+    /// The position of the next record.
+    position: u64,
+    /// What the writer was last told of it.
+    handed_back: u64,
+}
+
+impl Reader {
+    /// Shows the next record to `take`, and returns its length: 0 if there is none, `None` if it cannot be one.
+    #[inline]
+    pub fn read(&mut self, take: impl FnOnce(&[u8])) -> Option<usize> {
+        // Pairs with the release in `Writer::publish`.
+        let word = self.ring.word(self.position).load(Acquire);
+        if word == 0 {
+            return Some(0);
+        }
+        let (at, len) = (offset(self.position) + WORD, word & !WRAPS);
+        if len == 0 || len > (RING_BYTES - at) as u64 {
+            return None;
+        }
+        // SAFETY: the bytes are within the ring, and the writer leaves them alone until they are handed back. One that
+        // does not, a process of the same user, changes only what is copied: headers are copied before they are parsed.
+        take(unsafe { std::slice::from_raw_parts(self.ring.bytes.add(at).as_ptr(), len as usize) });
+        self.position = after(self.position, len as usize, word & WRAPS != 0);
+        Some(len as usize)
+    }
+
+    /// Hands space back if enough has come together, and says whether to ring the doorbell.
+    #[inline]
+    pub fn hand_back(&mut self) -> bool {
+        self.position.wrapping_sub(self.handed_back) >= HAND_BACK_BYTES && self.publish_position()
+    }
+
+    fn publish_position(&mut self) -> bool {
+        self.handed_back = self.position;
+        // Pairs with the acquire in `Writer::look_at_reader`.
+        self.ring.control().consumed.0.store(self.position, Release);
+        must_ring(&self.ring.control().writer_asleep)
+    }
+
+    /// Asks for the doorbell on the next record. Says whether there is none yet, and whether to ring the writer's.
+    pub fn arm(&mut self) -> (bool, bool) {
+        let ring_writer = self.position != self.handed_back && self.publish_position();
+        fall_asleep(&self.ring.control().reader_asleep);
+        (self.ring.word(self.position).load(Relaxed) == 0, ring_writer)
+    }
+
+    pub fn disarm(&mut self) {
+        wake_up(&self.ring.control().reader_asleep);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::super::Segment;
+    use super::*;
+
+    /// One direction of a new segment, with its positions at `origin`.
+    fn ring_from(origin: u64) -> (Segment, Writer, Reader) {
+        let (segment, _) = Segment::create(SEGMENT_BYTES).unwrap();
+        // SAFETY: the segment is returned with the halves.
+        let ((mut writer, _), (_, mut reader)) = unsafe { (halves(segment.start(), 0), halves(segment.start(), 1)) };
+        (writer.start, writer.consumed, writer.zeroed) = (origin, origin, origin);
+        (reader.position, reader.handed_back) = (origin, origin);
+        reader.publish_position();
+        (segment, writer, reader)
+    }
+
+    proptest! {
+        #![proptest_config(crate::proto::seeded(40))]
+
+        #[test]
+        fn bytes_arrive_in_order_while_positions_wrap(
+            largest in prop::sample::select(vec![100usize, 3000, 100_000]),
+            steps in prop::collection::vec((any::<usize>(), 0..3u8, 0..4usize), 0..1500),
+        ) {
+            let source: Vec<u8> = (0..100_300).map(|at| (at % 251) as u8).collect();
+            let (_segment, mut writer, mut reader) = ring_from(0u64.wrapping_sub(RING_BYTES as u64));
+            let (mut written, mut read) = (0, 0);
+            let mut read_one = |reader: &mut Reader| {
+                let len = reader.read(|bytes| assert!(bytes == &source[read % 251..][..bytes.len()])).unwrap();
+                reader.hand_back();
+                read += len;
+                len
+            };
+            for (len, flush, reads) in steps {
+                let bytes = &source[written % 251..][..len % largest];
+                let (head, body) = bytes.split_at(bytes.len().min(32));
+                written += writer.write(head, body);
+                if flush > 0 {
+                    writer.flush();
+                }
+                (0..reads).for_each(|_| drop(read_one(&mut reader)));
+            }
+            writer.flush();
+            while read_one(&mut reader) > 0 {}
+            prop_assert_eq!(read, written);
+        }
+    }
+
+    #[test]
+    fn a_record_that_leaves_the_ring_is_refused() {
+        let (_segment, writer, mut reader) = ring_from(0);
+        writer.ring.word(0).store(RING_BYTES as u64, Release);
+        assert_eq!(reader.read(|_| panic!("nothing may be read")), None);
+    }
+}

@@ -1,0 +1,66 @@
+//! A shared mapping of a sealed `memfd`.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::ptr::{self, NonNull};
+
+use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+/// Memory that two processes share. Its size is sealed, so touching it never raises `SIGBUS`.
+#[derive(Debug)]
+pub struct Segment {
+    start: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: a mapping belongs to the process, not to a thread.
+unsafe impl Send for Segment {}
+
+impl Segment {
+    /// A zeroed segment, and the descriptor that opens it.
+    pub fn create(len: usize) -> io::Result<(Segment, OwnedFd)> {
+        // Growing a file past this limit raises SIGXFSZ, which would end the process.
+        if rustix::process::getrlimit(rustix::process::Resource::Fsize).current.is_some_and(|limit| limit < len as u64)
+        {
+            return Err(io::Error::other(format!("the limit on file size (ulimit -f) is under {len} bytes")));
+        }
+        let memfd = fs::memfd_create("tagwire", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        fs::ftruncate(&memfd, len as u64)?;
+        fs::fcntl_add_seals(&memfd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        Ok((Segment::open(memfd.as_fd(), len)?, memfd))
+    }
+
+    pub fn open(memfd: BorrowedFd<'_>, len: usize) -> io::Result<Segment> {
+        if !fs::fcntl_get_seals(memfd)?.contains(SealFlags::SHRINK) || fs::fstat(memfd)?.st_size as u64 != len as u64 {
+            return Err(io::Error::new(
+                io::ErrorKind::InvalidData,
+                "the other end's segment is unsealed or of another size",
+            ));
+        }
+        // SAFETY: a new mapping at an address of the kernel's choice touches nothing else.
+        let start =
+            unsafe { mm::mmap(ptr::null_mut(), len, ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED, memfd, 0)? };
+        // SAFETY: the range is that mapping. Without this a forked child would keep the pages alive.
+        let _ = unsafe { mm::madvise(start, len, Advice::LinuxDontFork) };
+        Ok(Segment { start: NonNull::new(start.cast()).expect("mmap never succeeds with null"), len })
+    }
+
+    pub fn start(&self) -> NonNull<u8> {
+        self.start
+    }
+
+    /// Frees the pages of a range in both processes; they read as zeros afterwards. Failure only wastes memory.
+    pub fn release(&self, offset: usize, len: usize) {
+        assert!(offset + len <= self.len);
+        // SAFETY: the range is within the mapping, whose contents the other process may change at any time anyway.
+        let _ = unsafe { mm::madvise(self.start.as_ptr().add(offset).cast(), len, Advice::LinuxRemove) };
+    }
+}
+
+impl Drop for Segment {
+    fn drop(&mut self) {
+        // SAFETY: this is the mapping that `open` made, and its users are dropped with it.
+        let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
+    }
+}
