@@ -1,9 +1,18 @@
 //! Async tagged messaging between processes.
 
+mod api;
 mod config;
 mod error;
 mod memory;
+mod proto;
+mod reactor;
+mod shm;
+mod tcp;
 
+pub use api::{
+    CloseFuture, Envelope, Group, Message, Peer, ProbeFuture, RecvFuture, RecvIntoFuture, SendFuture, Source,
+    TagFilter, Worker,
+};
 pub use config::{Builder, IoDriver, Transport};
 pub use error::{Error, ErrorKind, Result};
-pub use memory::Element;
+pub use memory::{Element, Payload, RecvBuffer};

@@ -1,0 +1,130 @@
+//! A group of ranks, and its sends and receives.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::handle::Handle;
+use crate::proto::{Endpoint, Route, ScopeId};
+use crate::{CloseFuture, Envelope, Payload, ProbeFuture, RecvBuffer, RecvFuture, RecvIntoFuture, SendFuture};
+use crate::{Source, TagFilter, Transport, Worker};
+
+/// This process's place among the ranks of a job, or of a part of it. Clones share it.
+///
+/// Each call starts its operation at once, and so fixes its order, whether or not its future is polled. That includes
+/// a call in a disabled branch of `select!`.
+///
+/// End with [`close`](Group::close). A rank whose last clone and last future are dropped without it, as after `?` or a
+/// panic, counts as lost to the others.
+#[derive(Clone)]
+pub struct Group {
+    pub(super) handle: Arc<Handle>,
+    pub(super) scope: ScopeId,
+    rank: usize,
+    size: usize,
+}
+
+impl Group {
+    pub(crate) fn new(worker: Worker, scope: ScopeId) -> Group {
+        let (rank, size) = worker.reactor().lock().engine.place_in(scope);
+        Group { handle: Handle::new(worker, Endpoint::Scope(scope)), scope, rank, size }
+    }
+
+    #[inline]
+    fn route(&self, source: Source) -> Route {
+        match source {
+            Source::Any => Route::AnyMember { scope: self.scope },
+            Source::Rank(rank) => Route::Member { scope: self.scope, rank },
+        }
+    }
+
+    /// This process's number in the group, from 0.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// The worker that this group belongs to.
+    pub fn worker(&self) -> &Worker {
+        &self.handle.worker
+    }
+
+    /// What carries the messages to `rank`; `None` until the connection, which is made on first use, is there.
+    pub fn transport(&self, rank: usize) -> Option<Transport> {
+        let core = self.handle.reactor.lock();
+        core.links.transport(core.engine.existing_conn(self.scope, rank)?)
+    }
+
+    /// Sends `payload` with `tag` to rank `to`, which may be this one. It needs no waiting receive while that rank's
+    /// budget has room.
+    ///
+    /// # Cancel safety
+    /// A dropped send still runs to its end.
+    #[inline]
+    pub fn send(&self, to: usize, tag: u64, payload: impl Into<Payload>) -> SendFuture {
+        SendFuture::start(&self.handle, self.route(to.into()), [tag, 0], payload.into(), false)
+    }
+
+    /// As [`send`](Group::send), but resolves only after a receive has matched the message.
+    pub fn send_sync(&self, to: usize, tag: u64, payload: impl Into<Payload>) -> SendFuture {
+        SendFuture::start(&self.handle, self.route(to.into()), [tag, 0], payload.into(), true)
+    }
+
+    /// Receives the oldest message whose source and tag match. The payload is 8-byte aligned, and 64-byte aligned from
+    /// 1 KiB on.
+    ///
+    /// With [`Source::Any`], exactly one receive fails with [`PeerLost`](crate::ErrorKind::PeerLost) for each rank that
+    /// is lost, and later ones serve the living.
+    ///
+    /// # Cancel safety
+    /// A dropped receive loses no message, and no report of a death.
+    #[inline]
+    pub fn recv(&self, from: impl Into<Source>, tag: impl Into<TagFilter>) -> RecvFuture {
+        RecvFuture::start(&self.handle, self.route(from.into()), tag.into())
+    }
+
+    /// As [`recv`](Group::recv), but replaces the contents of `buffer`, which grows if it must.
+    ///
+    /// A message that is no whole number of the buffer's elements gives [`Mismatch`](crate::ErrorKind::Mismatch), and
+    /// stays for the next receive.
+    #[inline]
+    pub fn recv_into<B: RecvBuffer>(
+        &self,
+        from: impl Into<Source>,
+        tag: impl Into<TagFilter>,
+        buffer: B,
+    ) -> RecvIntoFuture<B> {
+        RecvIntoFuture::start(&self.handle, self.route(from.into()), tag.into(), buffer)
+    }
+
+    /// Waits for a matching message, and describes it without taking it.
+    ///
+    /// # Cancel safety
+    /// A dropped probe changes nothing.
+    pub fn probe(&self, from: impl Into<Source>, tag: impl Into<TagFilter>) -> ProbeFuture {
+        ProbeFuture::start(&self.handle, self.route(from.into()), tag.into())
+    }
+
+    /// Describes the oldest matching message that has arrived, if any. Only [`probe`](Group::probe) reports errors.
+    pub fn try_probe(&self, from: impl Into<Source>, tag: impl Into<TagFilter>) -> Option<Envelope> {
+        ProbeFuture::once(&self.handle, self.route(from.into()), tag.into())
+    }
+
+    /// Leaves the group, for all clones: frees its unread messages, and makes sure that what this rank sent is
+    /// delivered. It does not wait for other ranks to close, and leaves other groups open.
+    ///
+    /// # Cancel safety
+    /// A dropped close goes on.
+    pub fn close(&self) -> CloseFuture {
+        CloseFuture::start(&self.handle)
+    }
+}
+
+impl fmt::Debug for Group {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Group").field("rank", &self.rank).field("size", &self.size).finish()
+    }
+}

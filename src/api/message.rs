@@ -1,0 +1,118 @@
+//! What a receive asks for, and what it gives.
+
+use std::ops::{Deref, DerefMut};
+
+use bytes::Bytes;
+
+/// A received message. It derefs to its payload's slice.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Message<B = Bytes> {
+    pub(crate) tag: u64,
+    pub(crate) source: usize,
+    pub(crate) payload: B,
+}
+
+impl<B> Message<B> {
+    /// The tag that it was sent with.
+    pub fn tag(&self) -> u64 {
+        self.tag
+    }
+
+    /// The sender's rank in the group, or its [`Peer::id`](crate::Peer::id).
+    pub fn source(&self) -> usize {
+        self.source
+    }
+
+    /// The payload; for `recv_into`, the buffer that was given.
+    pub fn into_payload(self) -> B {
+        self.payload
+    }
+}
+
+impl<B: Deref> Deref for Message<B> {
+    type Target = B::Target;
+
+    fn deref(&self) -> &B::Target {
+        &self.payload
+    }
+}
+
+impl<B: DerefMut> DerefMut for Message<B> {
+    fn deref_mut(&mut self) -> &mut B::Target {
+        &mut self.payload
+    }
+}
+
+impl<B: AsRef<[T]>, T> AsRef<[T]> for Message<B> {
+    fn as_ref(&self) -> &[T] {
+        self.payload.as_ref()
+    }
+}
+
+/// What a probe learns of a message that has not been received.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Envelope {
+    pub(crate) tag: u64,
+    pub(crate) source: usize,
+    pub(crate) len: usize,
+}
+
+impl Envelope {
+    /// The message's tag.
+    pub fn tag(&self) -> u64 {
+        self.tag
+    }
+
+    /// The sender's rank in the group, or its [`Peer::id`](crate::Peer::id).
+    pub fn source(&self) -> usize {
+        self.source
+    }
+
+    /// The payload's length in bytes.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether the payload has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+}
+
+/// Whose messages a group's receive takes. A `usize` converts to that rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Source {
+    /// Any rank's, this one's included. Such receives also report each death, once.
+    Any,
+    /// This rank's.
+    Rank(usize),
+}
+
+impl From<usize> for Source {
+    fn from(rank: usize) -> Source {
+        Source::Rank(rank)
+    }
+}
+
+/// Which tags a receive takes. A `u64` converts to exactly that tag.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct TagFilter {
+    pub(crate) tag: u64,
+    pub(crate) mask: u64,
+}
+
+impl TagFilter {
+    /// Every tag.
+    pub const ANY: TagFilter = TagFilter::masked(0, 0);
+
+    /// The tags that equal `tag` in the bits that are set in `mask`.
+    pub const fn masked(tag: u64, mask: u64) -> TagFilter {
+        TagFilter { tag: tag & mask, mask }
+    }
+}
+
+impl From<u64> for TagFilter {
+    fn from(tag: u64) -> TagFilter {
+        TagFilter { tag, mask: u64::MAX }
+    }
+}

@@ -1,0 +1,21 @@
+//! The handles and futures that users hold.
+//!
+//! A call starts its operation under the worker's lock and returns a future that only waits. The future keeps its
+//! peer or group open, and dropping it tells the engine that nobody waits any more.
+
+mod close;
+mod group;
+mod handle;
+mod message;
+mod peer;
+mod recv;
+mod send;
+mod worker;
+
+pub use close::CloseFuture;
+pub use group::Group;
+pub use message::{Envelope, Message, Source, TagFilter};
+pub use peer::Peer;
+pub use recv::{ProbeFuture, RecvFuture, RecvIntoFuture};
+pub use send::SendFuture;
+pub use worker::Worker;

@@ -1,0 +1,114 @@
+//! A connection to one other process.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::handle::Handle;
+use crate::proto::{ConnId, Endpoint, Route};
+use crate::{CloseFuture, Envelope, Payload, ProbeFuture, RecvBuffer, RecvFuture, RecvIntoFuture, SendFuture};
+use crate::{TagFilter, Transport, Worker};
+
+/// A connection to another worker, from [`Worker::connect`] or a [`Listener`](crate::Listener). Clones share it.
+///
+/// Each call starts its operation at once, and so fixes its order, whether or not its future is polled. That includes
+/// a call in a disabled branch of `select!`.
+///
+/// When the last clone and the last future are dropped, the peer closes as well as it can; only
+/// [`close`](Peer::close) makes sure of delivery.
+#[derive(Clone)]
+pub struct Peer {
+    pub(super) handle: Arc<Handle>,
+    pub(super) conn: ConnId,
+    id: usize,
+    transport: Transport,
+}
+
+impl Peer {
+    pub(crate) fn new(worker: Worker, conn: ConnId) -> Peer {
+        let core = worker.reactor().lock();
+        let (id, transport) = (core.engine.name_of(conn), core.links.transport(conn).expect("a peer has had a link"));
+        drop(core);
+        Peer { handle: Handle::new(worker, Endpoint::Peer(conn)), conn, id, transport }
+    }
+
+    #[inline]
+    fn route(&self) -> Route {
+        Route::Peer { conn: self.conn, context: 0 }
+    }
+
+    /// Sends `payload` with `tag`. It needs no waiting receive while the other end's budget has room.
+    ///
+    /// # Cancel safety
+    /// A dropped send still runs to its end.
+    #[inline]
+    pub fn send(&self, tag: u64, payload: impl Into<Payload>) -> SendFuture {
+        SendFuture::start(&self.handle, self.route(), [tag, 0], payload.into(), false)
+    }
+
+    /// As [`send`](Peer::send), but resolves only after a receive has matched the message.
+    pub fn send_sync(&self, tag: u64, payload: impl Into<Payload>) -> SendFuture {
+        SendFuture::start(&self.handle, self.route(), [tag, 0], payload.into(), true)
+    }
+
+    /// Receives the oldest message whose tag matches. The payload is 8-byte aligned, and 64-byte aligned from 1 KiB on.
+    ///
+    /// # Cancel safety
+    /// A dropped receive loses no message.
+    #[inline]
+    pub fn recv(&self, tag: impl Into<TagFilter>) -> RecvFuture {
+        RecvFuture::start(&self.handle, self.route(), tag.into())
+    }
+
+    /// As [`recv`](Peer::recv), but replaces the contents of `buffer`, which grows if it must.
+    ///
+    /// A message that is no whole number of the buffer's elements gives [`Mismatch`](crate::ErrorKind::Mismatch), and
+    /// stays for the next receive.
+    #[inline]
+    pub fn recv_into<B: RecvBuffer>(&self, tag: impl Into<TagFilter>, buffer: B) -> RecvIntoFuture<B> {
+        RecvIntoFuture::start(&self.handle, self.route(), tag.into(), buffer)
+    }
+
+    /// Waits for a matching message, and describes it without taking it.
+    ///
+    /// # Cancel safety
+    /// A dropped probe changes nothing.
+    pub fn probe(&self, tag: impl Into<TagFilter>) -> ProbeFuture {
+        ProbeFuture::start(&self.handle, self.route(), tag.into())
+    }
+
+    /// Describes the oldest matching message that has arrived, if any. Only [`probe`](Peer::probe) reports errors.
+    pub fn try_probe(&self, tag: impl Into<TagFilter>) -> Option<Envelope> {
+        ProbeFuture::once(&self.handle, self.route(), tag.into())
+    }
+
+    /// A number that no other peer of this worker has, or ever had.
+    pub fn id(&self) -> usize {
+        self.id
+    }
+
+    /// What carries the messages.
+    pub fn transport(&self) -> Transport {
+        self.transport
+    }
+
+    /// The worker that this peer belongs to.
+    pub fn worker(&self) -> &Worker {
+        &self.handle.worker
+    }
+
+    /// Closes this end for all clones, frees its unread messages, and makes sure that what it sent is delivered.
+    ///
+    /// The other end reads all that was sent, and then gets [`Closed`](crate::ErrorKind::Closed).
+    ///
+    /// # Cancel safety
+    /// A dropped close goes on.
+    pub fn close(&self) -> CloseFuture {
+        CloseFuture::start(&self.handle)
+    }
+}
+
+impl fmt::Debug for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Peer").field("id", &self.id).field("transport", &self.transport).finish()
+    }
+}

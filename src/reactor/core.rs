@@ -1,0 +1,210 @@
+//! What is under the lock, and one pass over it.
+
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use super::Terms;
+use super::attention::Attention;
+use super::links::{Link, LinkSet};
+use super::pace::Pace;
+use crate::config::Config;
+use crate::proto::{ConnId, Endpoint, Engine, Limits, Outbound, Request, Route, ScopeId, Ticket};
+use crate::{Error, Result};
+
+/// Larger messages wait for the receiver's word; beyond here that round trip is a small part of their time.
+const DEFAULT_EAGER_BYTES: usize = 128 << 10;
+/// How often a close that waits looks whether the link has delivered, or the deadline has passed.
+const DEADLINE_CHECK: Duration = Duration::from_millis(10);
+
+struct Dialer(Box<dyn Fn(usize) + Send + Sync>);
+
+impl fmt::Debug for Dialer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Dialer")
+    }
+}
+
+/// The engine and the links of one worker.
+#[derive(Debug)]
+pub struct Core {
+    pub engine: Engine,
+    pub links: LinkSet,
+    pub(super) pace: Pace,
+    pub(super) attention: Attention,
+    dialer: Option<Dialer>,
+    /// This rank's connection to itself.
+    local: ConnId,
+    /// Swapped with the engine's list of dirty connections.
+    transmitting: Vec<ConnId>,
+    born: Instant,
+    /// When the alarm goes off.
+    alarm: Option<Instant>,
+    housekeeping: Option<Instant>,
+}
+
+impl Core {
+    pub(super) fn new(config: &Config) -> Result<Core> {
+        let eager_bytes = config.eager_limit.unwrap_or(DEFAULT_EAGER_BYTES);
+        let born = Instant::now();
+        Ok(Core {
+            engine: Engine::new(Limits {
+                eager_bytes,
+                budget_bytes: config.receive_budget,
+                close_timeout: config.peer_timeout,
+            }),
+            links: LinkSet::new(config.io)?,
+            pace: Pace::new(born),
+            attention: Attention::default(),
+            dialer: None,
+            local: ConnId::ANY,
+            transmitting: Vec::new(),
+            born,
+            alarm: None,
+            housekeeping: None,
+        })
+    }
+
+    pub(super) fn add_peer(&mut self, link: Link, terms: Terms, label: String) -> Result<ConnId> {
+        self.serve_requests();
+        let conn = self.engine.add_peer(label, terms.max_message_size);
+        self.links.add(conn, link).map(|()| conn).map_err(|cause| {
+            self.engine.link_ended(conn, "its socket cannot be watched");
+            self.engine.release_handle(Endpoint::Peer(conn));
+            Error::io("cannot watch a new connection", cause)
+        })
+    }
+
+    pub(super) fn start_job(
+        &mut self,
+        rank: usize,
+        size: usize,
+        max_message_size: u64,
+        dial: Box<dyn Fn(usize) + Send + Sync>,
+    ) -> Result<ScopeId> {
+        self.serve_requests();
+        let (scope, local) = self.engine.start_job(rank, size, max_message_size)?;
+        (self.dialer, self.local) = (Some(Dialer(dial)), local);
+        self.links.add(local, Link::Local(Vec::new()))?;
+        Ok(scope)
+    }
+
+    pub(super) fn attach_rank(&mut self, rank: usize, link: Link, terms: Terms) {
+        self.serve_requests();
+        if let Some(conn) = self.engine.attach_rank(rank, terms.max_message_size)
+            && let Err(cause) = self.links.add(conn, link)
+        {
+            self.engine.link_ended(conn, &format!("its socket cannot be watched: {cause}"));
+        }
+    }
+
+    /// Starts a send.
+    #[inline]
+    pub fn send(&mut self, to: Route, message: &mut Outbound) -> Ticket {
+        let ticket = self.engine.send(&mut self.links, to, message);
+        // A message to oneself is there at once, or a receive might conclude that nobody is left to send one.
+        if let Route::Member { scope, rank } = to
+            && rank == self.engine.place_in(scope).0
+        {
+            self.engine.transmit(&mut self.links, self.local);
+            self.links.read(&mut self.engine, self.local, true);
+        }
+        ticket
+    }
+
+    /// Whether [`Core::push`] has anything to do.
+    #[inline]
+    pub(super) fn has_output(&self) -> bool {
+        let outbox = &self.engine.outbox;
+        !(outbox.dirty.is_empty()
+            && outbox.requests.is_empty()
+            && outbox.parts.is_empty()
+            && self.links.unflushed.is_empty())
+    }
+
+    /// Gives each connection that has something to say one turn, and flushes.
+    #[inline]
+    pub fn push(&mut self) {
+        if !self.engine.outbox.dirty.is_empty() {
+            self.transmit();
+        }
+        self.links.flush(&mut self.engine);
+        if !self.engine.outbox.requests.is_empty() {
+            self.serve_requests();
+        }
+    }
+
+    fn transmit(&mut self) {
+        std::mem::swap(&mut self.transmitting, &mut self.engine.outbox.dirty);
+        for conn in self.transmitting.drain(..) {
+            self.engine.transmit(&mut self.links, conn);
+        }
+    }
+
+    fn serve_requests(&mut self) {
+        while let Some(request) = self.engine.outbox.requests.pop_front() {
+            match (request, &self.dialer) {
+                (Request::HangUp(conn), _) => self.links.remove(conn),
+                (Request::Dial(rank), Some(Dialer(dial))) => dial(rank),
+                (Request::Dial(_), None) => {}
+            }
+        }
+    }
+
+    /// Polls the links once, and sends what that calls for. Says whether any bytes moved.
+    #[inline]
+    pub(super) fn pass(&mut self, greedy: bool) -> bool {
+        let before = self.links.moved;
+        if self.links.relies_on_poller() {
+            self.poll_cold();
+        }
+        self.links.poll_hot(&mut self.engine, greedy);
+        if self.has_output() {
+            self.push();
+        }
+        self.links.moved != before
+    }
+
+    pub(super) fn poll_cold(&mut self) {
+        if self.links.poll_cold(&mut self.engine) {
+            self.alarm = None;
+            self.links.poller.alarm.set(Duration::ZERO);
+            self.settle();
+        }
+        self.serve_requests();
+    }
+
+    /// Looks at every link once, hot or cold.
+    pub fn look_everywhere(&mut self) {
+        self.poll_cold();
+        self.pass(true);
+    }
+
+    /// Does all that was put off, and sets the alarm for what must wait longer.
+    pub fn settle(&mut self) {
+        let now = Instant::now();
+        self.push();
+        self.engine.settle(&mut self.links, now - self.born);
+        if self.housekeeping.take_if(|due| *due <= now).is_some() {
+            self.keep_house();
+        }
+        self.push();
+        if self.links.needs_housekeeping() || self.links.moved != self.pace.moved_at_housekeeping {
+            self.housekeeping.get_or_insert(now + LinkSet::HOUSEKEEPING);
+        }
+        let due = if self.engine.has_deadlines() { Some(now + DEADLINE_CHECK) } else { self.housekeeping };
+        if let Some(due) = due.filter(|&due| self.alarm.is_none_or(|alarm| due < alarm)) {
+            self.alarm = Some(due);
+            self.links.poller.alarm.set(due.saturating_duration_since(now).max(Duration::from_micros(1)));
+        }
+    }
+
+    fn keep_house(&mut self) {
+        self.links.keep_house(&mut self.engine);
+        if std::mem::replace(&mut self.pace.moved_at_housekeeping, self.links.moved) == self.links.moved {
+            self.engine.trim();
+            crate::memory::cache::trim();
+        } else {
+            self.housekeeping = Some(Instant::now() + LinkSet::HOUSEKEEPING);
+        }
+    }
+}

@@ -1,0 +1,190 @@
+//! How long to spin, when to give the core or the thread to others, and when to look at the clock.
+//!
+//! There is one budget for the worker, never one for each future, and only traffic refills it.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use super::{Core, Reactor};
+
+/// Cold links, and what was put off, are looked at this often while the worker is busy.
+const TICK: Duration = Duration::from_micros(100);
+/// A task gives its thread to others after this long, or timers would starve.
+const SLICE: Duration = Duration::from_micros(250);
+/// The longest that a future spins without any traffic,
+const POLL_SPIN: Duration = Duration::from_micros(60);
+/// and that the worker does, with its drivers, before it sleeps. Waking costs some tens of microseconds.
+const WORKER_SPIN: Duration = Duration::from_micros(250);
+const SHORTEST_WORKER_SPIN: Duration = Duration::from_micros(4);
+/// A spinner offers its core to others this often,
+const YIELD_EVERY: Duration = Duration::from_micros(15);
+/// and all the time once an offer took this long, which means that somebody took it.
+const CROWDED_YIELD: Duration = Duration::from_micros(3);
+/// Whoever keeps the core this long is not waiting for us, and sleeping gets it back sooner.
+const HOGGED_YIELD: Duration = Duration::from_millis(2);
+/// The clock is read after this many idle passes, or as much other work.
+const CLOCK_WORK: u64 = 64;
+
+#[derive(Debug)]
+pub struct Pace {
+    /// Passes and polls so far.
+    steps: u64,
+    /// The measure of work, and the bytes moved, at the last reading of the clock.
+    work_at_clock: u64,
+    moved_at_clock: u64,
+    pub moved_at_housekeeping: u64,
+    clock: Instant,
+    next_tick: Instant,
+    /// When the running task last began to use the thread, if known.
+    slice_start: Option<Instant>,
+    /// The next poll must yield, on an executor that tokio's budget does not reach.
+    pub must_yield: bool,
+    /// Time spent spinning since the last traffic.
+    idle: Duration,
+    next_yield: Duration,
+    /// Not zero while other threads want this core.
+    crowded: u8,
+    poll_spin: Duration,
+    worker_spin: Duration,
+    /// Spins of futures in a row that ended with nothing.
+    misses: u32,
+    asleep_since: Option<Instant>,
+}
+
+impl Pace {
+    pub fn new(now: Instant) -> Pace {
+        Pace {
+            steps: 0,
+            work_at_clock: 0,
+            moved_at_clock: 0,
+            moved_at_housekeeping: 0,
+            clock: now,
+            next_tick: now,
+            slice_start: None,
+            must_yield: false,
+            idle: Duration::ZERO,
+            next_yield: YIELD_EVERY,
+            crowded: 0,
+            poll_spin: POLL_SPIN,
+            worker_spin: WORKER_SPIN,
+            misses: 0,
+            asleep_since: None,
+        }
+    }
+
+    /// A future's spin was rewarded.
+    #[inline]
+    pub fn hit(&mut self) {
+        (self.poll_spin, self.misses) = (POLL_SPIN, 0);
+    }
+
+    /// A future spun in vain. Its thread may be what the answer is waiting for, so the next ones spin less; now and
+    /// then one tries in full.
+    pub fn miss(&mut self) {
+        self.misses = self.misses.wrapping_add(1);
+        let retry = self.misses.is_multiple_of(256) || (self.misses >= 16 && self.misses.is_power_of_two());
+        self.poll_spin = if retry { POLL_SPIN } else { POLL_SPIN / (1 << (2 * self.misses.min(8))) };
+    }
+
+    pub fn end_slice(&mut self) {
+        self.slice_start = None;
+    }
+
+    pub fn fall_asleep(&mut self) {
+        self.slice_start = None;
+        self.asleep_since.get_or_insert_with(Instant::now);
+    }
+
+    /// Spins longer if that would have saved this sleep, and shorter if not.
+    pub fn wake_up(&mut self) {
+        let Some(since) = self.asleep_since.take() else { return };
+        self.clock = Instant::now();
+        let was_short = self.clock - since < WORKER_SPIN * 2;
+        self.worker_spin = if was_short { WORKER_SPIN } else { (self.worker_spin / 2).max(SHORTEST_WORKER_SPIN) };
+    }
+}
+
+impl Core {
+    /// Counts a pass or a poll, and says whether `scale` times the usual work was done since the clock was read.
+    #[inline]
+    pub(super) fn step(&mut self, scale: u64) -> bool {
+        self.pace.steps += 1;
+        self.work().wrapping_sub(self.pace.work_at_clock) >= scale * CLOCK_WORK
+    }
+
+    #[inline]
+    fn work(&self) -> u64 {
+        self.pace.steps.wrapping_add(self.links.calls.wrapping_mul(16)).wrapping_add(self.links.moved >> 10)
+    }
+
+    #[inline]
+    fn idle(&self) -> Duration {
+        if self.links.moved == self.pace.moved_at_clock { self.pace.idle } else { Duration::ZERO }
+    }
+
+    /// Whether a future may spin, or go on spinning.
+    #[inline]
+    pub(super) fn future_may_spin(&self) -> bool {
+        self.idle() < self.pace.poll_spin.min(self.pace.worker_spin)
+    }
+
+    /// Whether the drivers should put the worker to sleep.
+    pub(super) fn is_tired(&self) -> bool {
+        self.idle() >= self.pace.worker_spin
+    }
+
+    #[inline]
+    pub(super) fn is_crowded(&self) -> bool {
+        self.pace.crowded > 0
+    }
+
+    /// Whether the running task has had the thread for long enough. The next slice starts afresh.
+    pub(super) fn slice_is_over(&mut self) -> bool {
+        let now = self.pace.clock;
+        self.pace.slice_start.get_or_insert(now);
+        self.pace.slice_start.take_if(|start| now - *start >= SLICE).is_some()
+    }
+}
+
+impl Reactor {
+    /// Reads the clock, and does what is due. `idling` says that the last pass found nothing.
+    pub(super) fn keep_time(&self, core: &mut Core, idling: bool) {
+        let now = Instant::now();
+        let pace = &mut core.pace;
+        if std::mem::replace(&mut pace.moved_at_clock, core.links.moved) == core.links.moved {
+            pace.idle += now.saturating_duration_since(pace.clock);
+        } else {
+            (pace.idle, pace.next_yield) = (Duration::ZERO, YIELD_EVERY);
+        }
+        pace.clock = now;
+        let idle = pace.idle;
+        if now >= pace.next_tick {
+            pace.next_tick = now + TICK;
+            self.ticks.store(self.ticks.load(Relaxed) + 1, Relaxed);
+            core.poll_cold();
+            core.links.age(&mut core.engine);
+            core.settle();
+        } else if idling && !idle.is_zero() && (core.engine.wants_settling() || core.engine.has_deadlines()) {
+            core.settle();
+        }
+        if idling && (core.is_crowded() || idle >= core.pace.next_yield) && core.links.moved == core.pace.moved_at_clock
+        {
+            offer_core(&mut core.pace);
+            if !core.is_crowded() {
+                core.poll_cold();
+            }
+        }
+        core.pace.work_at_clock = core.work();
+    }
+}
+
+/// Lets another thread have the core. The time that it takes is not spinning.
+fn offer_core(pace: &mut Pace) {
+    let before = Instant::now();
+    std::thread::yield_now();
+    pace.clock = Instant::now();
+    let away = pace.clock - before;
+    pace.crowded = if away >= CROWDED_YIELD { 4 } else { pace.crowded.saturating_sub(1) };
+    pace.idle += if away >= HOGGED_YIELD { WORKER_SPIN } else { away.min(CROWDED_YIELD) };
+    pace.next_yield = pace.idle + YIELD_EVERY;
+}
