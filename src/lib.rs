@@ -1,6 +1,7 @@
 //! Async tagged messaging between processes.
 
 mod api;
+mod collectives;
 mod config;
 mod error;
 mod memory;
@@ -13,6 +14,7 @@ pub use api::{
     CloseFuture, Envelope, Group, Message, Peer, ProbeFuture, RecvFuture, RecvIntoFuture, SendFuture, Source,
     TagFilter, Worker,
 };
+pub use collectives::{Op, Reduction};
 pub use config::{Builder, IoDriver, Transport};
 pub use error::{Error, ErrorKind, Result};
 pub use memory::{Element, Payload, RecvBuffer};

@@ -1,0 +1,212 @@
+//! One rank's call of a collective: its checked arguments on the way in, and its result on the way out.
+//!
+//! Both ends run outside the worker's lock.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::{
+    Op, Reduction, kernels,
+    parts::Parts,
+    plan::{Layout, Recipe, Span, Tuning},
+    reduction::Reducer,
+    signature::{Kind, Operator, Signature},
+};
+use crate::{
+    Element, Error, ErrorKind, Result,
+    memory::{Payload, Storage},
+    proto::ScopeId,
+};
+
+/// A rank's place in a group: all that preparing and planning its calls needs.
+#[derive(Clone, Debug)]
+pub(crate) struct Member {
+    pub rank: usize,
+    pub layout: Arc<Layout>,
+    pub tuning: &'static Tuning,
+}
+
+pub(crate) struct Call {
+    pub(super) signature: Signature,
+    pub(super) recipe: Recipe,
+    /// While the call runs, the engine holds this.
+    pub(super) vector: Option<Storage>,
+    pub(super) reducer: Option<Reducer>,
+    pub(super) element_bytes: u32,
+    /// The vector is cut only at multiples of this.
+    pub(super) record_bytes: u32,
+    pub(super) parts: Option<Box<Parts>>,
+    /// What a split or a duplicate has made.
+    pub(super) new_group: Option<Box<(ScopeId, Member)>>,
+}
+
+impl Member {
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.layout.size()
+    }
+
+    /// A call that carries no data.
+    #[inline]
+    pub fn meeting(&self, kind: Kind) -> Call {
+        self.call(kind, 0, 0, true)
+    }
+
+    /// Any of the calls that combine vectors. Those without a root give 0.
+    #[inline]
+    pub fn reduction<T: Element>(&self, kind: Kind, root: usize, data: Vec<T>, how: Reduction<T>) -> Result<Call> {
+        self.check_root(kind, root)?;
+        let operator = how.operator();
+        let reducer = how.into_reducer(data.len()).map_err(|why| self.invalid(kind, why))?;
+        let (commutes, record_len) = match operator {
+            Operator::BuiltIn(_) => (true, 1),
+            Operator::Function { commutes, record_len } => (commutes, record_len),
+        };
+        let call = self.call(kind, root, size_of_val(&data[..]), commutes);
+        Ok(Call {
+            signature: call.signature.of_elements(T::TYPE).reducing(data.len(), operator),
+            vector: Some(Storage::from_vec(data)),
+            reducer: Some(reducer),
+            element_bytes: size_of::<T>() as u32,
+            record_bytes: (record_len * size_of::<T>()) as u32,
+            ..call
+        })
+    }
+
+    /// The root announces the vector's length, followed by the vector itself if that is short.
+    pub fn broadcast<T: Element>(&self, root: usize, data: Vec<T>) -> Result<Call> {
+        self.check_root(Kind::Broadcast, root)?;
+        let announcement = (self.rank == root).then(|| {
+            let bytes: &[u8] = bytemuck::cast_slice(&data);
+            let inline = if bytes.len() <= self.tuning.short_bytes { bytes } else { &[] };
+            Bytes::from([&(bytes.len() as u64).to_le_bytes(), inline].concat())
+        });
+        let call = self.call(Kind::Broadcast, root, 0, true);
+        Ok(Call {
+            signature: call.signature.of_elements(T::TYPE),
+            vector: Some(Storage::from_vec(data)),
+            element_bytes: size_of::<T>() as u32,
+            parts: Some(Parts::announcement(announcement)),
+            ..call
+        })
+    }
+
+    /// An all-gather, under its own name or as the first half of a split.
+    pub fn all_gather(&self, kind: Kind, part: Payload) -> Call {
+        self.moving(kind, 0, Parts::for_all(part, self.size(), self.tuning))
+    }
+
+    pub fn gather(&self, root: usize, part: Payload) -> Result<Call> {
+        self.check_root(Kind::Gather, root)?;
+        let distance = (root + self.size() - self.rank) % self.size();
+        Ok(self.moving(Kind::Gather, root, Parts::for_one(part, distance, self.size(), self.tuning)))
+    }
+
+    pub fn scatter<P: Into<Payload>>(&self, root: usize, mut parts: Vec<P>) -> Result<Call> {
+        self.check_root(Kind::Scatter, root)?;
+        if self.rank == root {
+            self.check_count(Kind::Scatter, parts.len())?;
+        } else {
+            parts.clear();
+        }
+        let parts = Parts::for_each(parts.into_iter().map(P::into), self.rank, self.size(), self.tuning);
+        Ok(self.moving(Kind::Scatter, root, parts))
+    }
+
+    pub fn all_to_all<P: Into<Payload>>(&self, parts: Vec<P>) -> Result<Call> {
+        self.check_count(Kind::AllToAll, parts.len())?;
+        let parts = Parts::for_each(parts.into_iter().map(P::into), self.rank, self.size(), self.tuning);
+        Ok(self.moving(Kind::AllToAll, 0, parts))
+    }
+
+    #[inline]
+    fn call(&self, kind: Kind, root: usize, bytes: usize, commutes: bool) -> Call {
+        Call {
+            signature: Signature::new(kind, root),
+            recipe: Recipe::choose(kind, root as u32, bytes, commutes, &self.layout, self.tuning),
+            ..Call::placeholder()
+        }
+    }
+
+    fn moving(&self, kind: Kind, root: usize, parts: Box<Parts>) -> Call {
+        Call { parts: Some(parts), ..self.call(kind, root, 0, true) }
+    }
+
+    #[inline]
+    fn check_root(&self, kind: Kind, root: usize) -> Result<()> {
+        match self.size() {
+            size if root < size => Ok(()),
+            size => Err(self.invalid(kind, format!("the root is {root}, but the ranks are 0 to {}", size - 1))),
+        }
+    }
+
+    fn check_count(&self, kind: Kind, count: usize) -> Result<()> {
+        match self.size() {
+            size if count == size => Ok(()),
+            size => Err(self.invalid(kind, format!("{count} parts were given, but each of the {size} ranks needs one"))),
+        }
+    }
+
+    #[cold]
+    fn invalid(&self, kind: Kind, why: String) -> Error {
+        Error::new(ErrorKind::InvalidInput, format!("{} on rank {}: {why}", kind.name(), self.rank)).with_rank(self.rank)
+    }
+}
+
+impl Call {
+    /// A call that is never run.
+    #[inline]
+    pub(super) fn placeholder() -> Call {
+        Call {
+            signature: Signature([0; 2]),
+            recipe: Recipe::Dissemination,
+            vector: None,
+            reducer: None,
+            element_bytes: 1,
+            record_bytes: 1,
+            parts: None,
+            new_group: None,
+        }
+    }
+}
+
+/// The results of a call that has run to its end.
+impl Call {
+    /// The vector, into which `operands` ranks' vectors have gone.
+    #[inline]
+    pub fn into_vector<T: Element>(self, operands: usize) -> Vec<T> {
+        let mut vector = self.vector.map_or_else(Vec::new, Storage::into_vec);
+        if self.signature.is_reduction_by(Op::Average) {
+            kernels::divide(T::TYPE, bytemuck::cast_slice_mut(&mut vector), operands);
+        }
+        vector
+    }
+
+    /// The block that a reduce-scatter leaves with `rank`.
+    pub fn into_block<T: Element>(mut self, rank: usize, size: usize) -> Vec<T> {
+        if let Some(storage) = self.vector.take() {
+            let mut vector: Vec<T> = storage.into_vec();
+            let block = Span::block(rank, size).within(0..vector.len(), self.record_bytes as usize / size_of::<T>());
+            vector.truncate(block.end);
+            vector.drain(..block.start);
+            self.vector = Some(Storage::from_vec(vector));
+        }
+        self.into_vector(size)
+    }
+
+    /// What each rank sent to `rank`, in rank order.
+    pub fn into_parts(self, rank: usize) -> Vec<Bytes> {
+        self.parts.map_or_else(Vec::new, |parts| parts.into_received(rank))
+    }
+
+    /// What a scatter's root sent to `rank`.
+    pub fn into_part(self, rank: usize, size: usize) -> Bytes {
+        let slot = (rank + size - self.signature.root()) % size;
+        self.parts.map_or_else(Bytes::new, |parts| parts.into_slot(slot))
+    }
+
+    pub fn root(&self) -> usize {
+        self.signature.root()
+    }
+}

@@ -1,0 +1,29 @@
+//! Collectives: each algorithm as a plan of sends, receives and reductions, and the runner that carries plans out.
+//!
+//! There is no I/O or clock here. A call is checked and packed in `call`, queued by `runner`, and stepped through its
+//! `plan` by `execution`, whose messages `port` hands to the engine.
+//!
+//! Invariants:
+//! - A group's calls run one after another, so messages between two ranks pair up by their order alone. Each carries
+//!   its call's `signature`, and is taken only by a call with the same one.
+//! - The order in which operands are combined depends on ranks, placement and length, never on timing.
+//! - No code of a user's runs here under the worker's lock: functions and destructors become [`Chore`]s.
+
+mod call;
+mod execution;
+mod kernels;
+mod parts;
+mod plan;
+mod port;
+mod reduction;
+mod runner;
+mod signature;
+mod split;
+#[cfg(test)]
+mod tests;
+
+pub(crate) use call::{Call, Member};
+pub(crate) use plan::{Layout, Tuning};
+pub use reduction::{Op, Reduction};
+pub(crate) use runner::{CallId, Chore, Runner};
+pub(crate) use signature::Kind;

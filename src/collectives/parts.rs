@@ -1,0 +1,125 @@
+//! The parts of a gather, scatter or all-to-all while they are on their way, and the bundles that carry small ones.
+//!
+//! A bundle holds, for each of its slots, a little-endian `u64` length and then the part, padded to eight bytes.
+
+use bytes::Bytes;
+
+use super::plan::Tuning;
+use crate::memory::{Payload, Storage};
+
+/// In place of a length: the part is large, and follows by itself.
+const GAP: u64 = u64::MAX;
+
+/// Indexed by slot: the distance from the rank that a part came from up to the rank that it is for.
+pub(crate) struct Parts {
+    /// What has arrived, and what this rank passes on.
+    held: Vec<Option<Bytes>>,
+    /// What this rank sends straight to its destination.
+    outgoing: Vec<Option<Payload>>,
+    /// Parts below this length travel in bundles; zero in a group that does without.
+    bundled_bytes: usize,
+}
+
+impl Parts {
+    fn new(size: usize, tuning: &Tuning) -> Box<Parts> {
+        let bundled_bytes = if tuning.bundles(size) { tuning.bundled_bytes } else { 0 };
+        Box::new(Parts { held: vec![None; size], outgoing: (0..size).map(|_| None).collect(), bundled_bytes })
+    }
+
+    /// What the root of a broadcast says first.
+    pub fn announcement(text: Option<Bytes>) -> Box<Parts> {
+        Box::new(Parts { held: vec![text], outgoing: Vec::new(), bundled_bytes: 0 })
+    }
+
+    /// One part for all ranks.
+    pub fn for_all(part: Payload, size: usize, tuning: &Tuning) -> Box<Parts> {
+        let (mut parts, part) = (Parts::new(size, tuning), part.into_bytes());
+        if !tuning.bundles(size) {
+            parts.outgoing[1..].fill_with(|| Some(part.clone().into()));
+        }
+        parts.held[0] = Some(part);
+        parts
+    }
+
+    /// One part for the rank `distance` ahead.
+    pub fn for_one(part: Payload, distance: usize, size: usize, tuning: &Tuning) -> Box<Parts> {
+        let mut parts = Parts::new(size, tuning);
+        if distance == 0 || part.len() < parts.bundled_bytes {
+            parts.held[0] = Some(part.into_bytes());
+        } else {
+            parts.outgoing[distance] = Some(part);
+        }
+        parts
+    }
+
+    /// A part for each rank in rank order, or none at all.
+    pub fn for_each(each: impl IntoIterator<Item = Payload>, rank: usize, size: usize, tuning: &Tuning) -> Box<Parts> {
+        let mut parts = Parts::new(size, tuning);
+        for (slot, part) in (size - rank..size).chain(0..size - rank).zip(each) {
+            if slot == 0 {
+                parts.held[0] = Some(part.into_bytes());
+            } else if part.len() < parts.bundled_bytes {
+                // A copy, since the slot is overwritten under the worker's lock, where no user's destructor may run.
+                parts.held[slot] = Some(Bytes::copy_from_slice(&part.into_bytes()));
+            } else {
+                parts.outgoing[slot] = Some(part);
+            }
+        }
+        parts
+    }
+
+    pub fn take_outgoing(&mut self, slot: u32) -> Option<Payload> {
+        self.outgoing[slot as usize].take()
+    }
+
+    pub fn held(&self, slot: u32) -> Option<&Bytes> {
+        self.held[slot as usize].as_ref()
+    }
+
+    pub fn held_if_large(&self, slot: u32) -> Option<&Bytes> {
+        self.held(slot).filter(|part| part.len() >= self.bundled_bytes)
+    }
+
+    pub fn hold(&mut self, slot: u32, part: Storage) {
+        self.held[slot as usize] = Some(part.into_aligned_bytes());
+    }
+
+    pub fn pack(&self, slots: &[u32]) -> Payload {
+        let mut bundle = Vec::new();
+        for &slot in slots {
+            let part = self.held(slot).filter(|part| part.len() < self.bundled_bytes);
+            bundle.extend_from_slice(&part.map_or(GAP, |part| part.len() as u64).to_le_bytes());
+            bundle.extend_from_slice(part.map_or(&[], |part| part));
+            bundle.resize(bundle.len().next_multiple_of(8), 0);
+        }
+        bundle.into()
+    }
+
+    /// `None` if the bundle is malformed.
+    pub fn unpack(&mut self, slots: &[u32], bundle: Storage) -> Option<()> {
+        let mut rest = bundle.into_aligned_bytes();
+        for &slot in slots {
+            let len = u64::from_le_bytes(*rest.first_chunk()?);
+            // Splitting keeps an empty part's address, and so its alignment, where slicing would not.
+            let mut split = |len: usize| (len <= rest.len()).then(|| rest.split_to(len));
+            split(8)?;
+            self.held[slot as usize] = match len {
+                GAP => None,
+                _ if len >= self.bundled_bytes as u64 => return None,
+                _ => Some(split((len as usize).next_multiple_of(8))?.split_to(len as usize)),
+            };
+        }
+        rest.is_empty().then_some(())
+    }
+
+    /// What each rank sent to `rank`, in rank order.
+    pub fn into_received(mut self, rank: usize) -> Vec<Bytes> {
+        self.held[..=rank].reverse();
+        self.held[rank + 1..].reverse();
+        self.held.into_iter().map(Option::unwrap_or_default).collect()
+    }
+
+    pub fn into_slot(mut self, slot: usize) -> Bytes {
+        self.held[slot].take().unwrap_or_default()
+    }
+}

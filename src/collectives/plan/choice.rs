@@ -1,0 +1,209 @@
+//! Which algorithm serves which call. The choice uses only what all ranks agree on.
+
+use super::{Draft, Layout, Merge, Plan, draft::distances, parts, vectors};
+use crate::collectives::signature::Kind;
+
+/// The limits at which one algorithm gives way to the next. They are part of the wire protocol, since all ranks must
+/// choose alike; only tests use other values, to reach every algorithm with short vectors.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Tuning {
+    /// Up to here a vector goes whole in each message, since rounds cost more than bytes.
+    pub short_bytes: usize,
+    /// The least block that is worth a round of a ring or a chain.
+    pub min_block_bytes: usize,
+    /// The most that a pipeline moves in one message: what was just received is then still in cache when it is sent on.
+    pub block_bytes: usize,
+    /// Up to this many ranks exchange their parts directly, and larger groups with this many at a time.
+    pub window: usize,
+    /// Parts below this length travel in bundles. At most 1 KiB, from where on payloads need a wider alignment.
+    pub bundled_bytes: usize,
+}
+
+impl Tuning {
+    pub const DEFAULT: Tuning = Tuning {
+        short_bytes: 8 << 10,
+        min_block_bytes: 16 << 10,
+        block_bytes: 128 << 10,
+        window: 16,
+        bundled_bytes: 512,
+    };
+
+    /// Whether a group of `size` ranks routes its small parts in bundles.
+    pub fn bundles(&self, size: usize) -> bool {
+        size > self.window
+    }
+}
+
+/// An algorithm and its root: all that a plan depends on, within one group.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Recipe {
+    Dissemination,
+    Star,
+    Doubling,
+    DoublingByHost,
+    Halving,
+    HalvingByHost,
+    Ring,
+    RingReduceScatter,
+    RingReduce { root: u32 },
+    TreeReduce { root: u32 },
+    TreeReduceByHost { root: u32 },
+    DoublingScan { exclusive: bool },
+    ChainScan { exclusive: bool },
+    Announce { root: u32 },
+    TreeBroadcast { root: u32 },
+    ChainBroadcast { root: u32 },
+    Pairwise,
+    BundledAllToAll,
+    BundledAllGather,
+    Gather { root: u32 },
+    Scatter { root: u32 },
+}
+
+impl Recipe {
+    /// The algorithm for a call on a vector of `bytes`. A broadcast starts with `Announce`, since only its root knows
+    /// the length; [`Recipe::broadcast_body`] follows.
+    #[inline]
+    pub fn choose(kind: Kind, root: u32, bytes: usize, commutes: bool, layout: &Layout, tuning: &Tuning) -> Recipe {
+        let size = layout.size();
+        let short = bytes <= tuning.short_bytes;
+        let long = !short && bytes >= size * tuning.min_block_bytes;
+        let by_host = layout.has_two_levels() && (commutes || layout.in_rank_order);
+        let star = layout.crowded && layout.hosts.len() == 1 && (3..=2 * tuning.window).contains(&size);
+        match kind {
+            Kind::Barrier | Kind::Shuffle | Kind::Duplicate if !star && !by_host => Recipe::Dissemination,
+            Kind::ReduceScatter if commutes && !short => Recipe::RingReduceScatter,
+            Kind::Barrier | Kind::Shuffle | Kind::Duplicate | Kind::AllReduce | Kind::ReduceScatter => match () {
+                _ if short && star => Recipe::Star,
+                _ if short && by_host => Recipe::DoublingByHost,
+                _ if short => Recipe::Doubling,
+                _ if long && commutes => Recipe::Ring,
+                _ if by_host => Recipe::HalvingByHost,
+                _ => Recipe::Halving,
+            },
+            Kind::Reduce if long && commutes && size > 2 => Recipe::RingReduce { root },
+            Kind::Reduce if by_host => Recipe::TreeReduceByHost { root },
+            Kind::Reduce => Recipe::TreeReduce { root },
+            Kind::Scan | Kind::ExclusiveScan if long => Recipe::ChainScan { exclusive: kind == Kind::ExclusiveScan },
+            Kind::Scan | Kind::ExclusiveScan => Recipe::DoublingScan { exclusive: kind == Kind::ExclusiveScan },
+            Kind::Broadcast => Recipe::Announce { root },
+            Kind::Gather => Recipe::Gather { root },
+            Kind::Scatter => Recipe::Scatter { root },
+            Kind::AllToAll if tuning.bundles(size) => Recipe::BundledAllToAll,
+            Kind::AllGather | Kind::Split if tuning.bundles(size) => Recipe::BundledAllGather,
+            Kind::AllToAll | Kind::AllGather | Kind::Split => Recipe::Pairwise,
+        }
+    }
+
+    /// How a vector follows that was too long for its announcement.
+    pub fn broadcast_body(root: u32, bytes: usize, layout: &Layout, tuning: &Tuning) -> Recipe {
+        // A chain pays only once there are enough segments to fill it.
+        if bytes >= layout.size() * tuning.block_bytes {
+            Recipe::ChainBroadcast { root }
+        } else {
+            Recipe::TreeBroadcast { root }
+        }
+    }
+
+    /// The plan runs once for each segment of this many bytes, if it is pipelined at all.
+    #[inline]
+    pub fn segment_bytes(self, size: usize, tuning: &Tuning) -> Option<usize> {
+        match self {
+            Recipe::Ring | Recipe::RingReduce { .. } => Some(size * tuning.block_bytes),
+            Recipe::TreeBroadcast { .. } | Recipe::ChainBroadcast { .. } if size == 2 => None,
+            Recipe::TreeReduce { .. }
+            | Recipe::TreeReduceByHost { .. }
+            | Recipe::ChainScan { .. }
+            | Recipe::TreeBroadcast { .. }
+            | Recipe::ChainBroadcast { .. } => Some(tuning.block_bytes),
+            _ => None,
+        }
+    }
+
+    pub fn plan(self, rank: usize, layout: &Layout, tuning: &Tuning) -> Plan {
+        let size = layout.size();
+        let everyone: Vec<usize> = (0..size).collect();
+        let mut draft = Draft::new(rank, size);
+        let d = &mut draft;
+        match self {
+            Recipe::Dissemination => {}
+            Recipe::Star => vectors::star(d),
+            Recipe::Doubling => vectors::doubling(d, &everyone),
+            Recipe::DoublingByHost => among_leaders(d, layout, vectors::doubling),
+            Recipe::Halving => vectors::halving(d, &everyone),
+            Recipe::HalvingByHost => among_leaders(d, layout, vectors::halving),
+            Recipe::Ring => {
+                vectors::ring_reduce_scatter(d, &layout.by_host);
+                vectors::ring_all_gather(d, &layout.by_host);
+            }
+            Recipe::RingReduceScatter => vectors::ring_reduce_scatter(d, &layout.by_host),
+            Recipe::RingReduce { root } => {
+                vectors::ring_reduce_scatter(d, &layout.by_host);
+                vectors::gather_blocks(d, root as usize);
+            }
+            Recipe::TreeReduce { root } => vectors::tree_in(d, &everyone, root as usize),
+            Recipe::TreeReduceByHost { root } => {
+                let leaders = layout.leaders(root as usize);
+                vectors::on_each_host(d, layout, &leaders, vectors::tree_in);
+                vectors::tree_in(d, &leaders, root as usize);
+            }
+            Recipe::DoublingScan { .. } => distances(size).for_each(|distance| vectors::shift(d, distance, Merge::Before)),
+            Recipe::ChainScan { .. } => vectors::chain(d, &everyone, Merge::Before),
+            Recipe::Announce { root } => parts::announce(d, root as usize),
+            Recipe::TreeBroadcast { root } => {
+                let leaders = layout.leaders(root as usize);
+                vectors::tree_out(d, &leaders, root as usize);
+                vectors::on_each_host(d, layout, &leaders, vectors::tree_out);
+            }
+            Recipe::ChainBroadcast { root } => {
+                let mut order = layout.by_host.clone();
+                order.rotate_left(layout.by_host.iter().position(|&rank| rank == root as usize).unwrap_or_default());
+                vectors::chain(d, &order, Merge::Replace);
+            }
+            Recipe::Pairwise => parts::pairwise(d, tuning.window, |_, _| true),
+            Recipe::BundledAllToAll => {
+                parts::bundled_all_to_all(d);
+                parts::pairwise(d, tuning.window, |_, _| true);
+            }
+            Recipe::BundledAllGather => {
+                parts::bundled_gather(d, None);
+                parts::ring_of_large_parts(d, &layout.by_host);
+            }
+            Recipe::Gather { root } => {
+                if tuning.bundles(size) {
+                    parts::bundled_gather(d, Some(root as usize));
+                }
+                parts::pairwise(d, tuning.window, |_, to| to == root as usize);
+            }
+            Recipe::Scatter { root } => {
+                if tuning.bundles(size) {
+                    parts::bundled_scatter(d, root as usize);
+                }
+                parts::pairwise(d, tuning.window, |from, _| from == root as usize);
+            }
+        }
+        if let Recipe::DoublingScan { exclusive: true } | Recipe::ChainScan { exclusive: true } = self {
+            vectors::shift(d, 1, Merge::Replace);
+        }
+        match self {
+            Recipe::Dissemination
+            | Recipe::TreeReduce { .. }
+            | Recipe::TreeReduceByHost { .. }
+            | Recipe::DoublingScan { .. }
+            | Recipe::ChainScan { .. }
+            | Recipe::Announce { .. }
+            | Recipe::Gather { .. }
+            | Recipe::Scatter { .. } => draft.check_everyone(),
+            Recipe::TreeBroadcast { .. } | Recipe::ChainBroadcast { .. } => draft.already_checked(),
+            _ => draft.check_neighbours(),
+        }
+    }
+}
+
+/// An all-reduce in which only one rank of each host uses the network.
+fn among_leaders(draft: &mut Draft, layout: &Layout, all_reduce: fn(&mut Draft, &[usize])) {
+    let leaders = layout.leaders(0);
+    vectors::on_each_host(draft, layout, &leaders, vectors::tree_in);
+    all_reduce(draft, &leaders);
+    vectors::on_each_host(draft, layout, &leaders, vectors::tree_out);
+}

@@ -1,0 +1,56 @@
+//! New groups. A split is an all-gather of colours and keys, and a duplicate is a barrier; every member then derives
+//! the same context from the parent's and the call's number, so they need agree on nothing more.
+
+use std::sync::Arc;
+
+use super::{
+    call::{Call, Member},
+    execution::malformed,
+    signature::Kind,
+};
+use crate::{
+    Result,
+    proto::{Engine, ScopeId},
+};
+
+impl Member {
+    pub fn split(&self, color: u64, key: i64) -> Call {
+        self.all_gather(Kind::Split, (&[color.to_le(), (key as u64).to_le()]).into())
+    }
+}
+
+impl Call {
+    #[inline]
+    pub(super) fn makes_group(&self) -> bool {
+        self.signature.is(Kind::Split) || self.signature.is(Kind::Duplicate)
+    }
+
+    /// Opens the group that this finished call, the parent's `number`th, has made.
+    #[cold]
+    pub(super) fn open_group(&mut self, engine: &mut Engine, parent: ScopeId, number: u64, me: &Member) -> Result<(ScopeId, Member)> {
+        let group = match self.parts.take() {
+            None => (engine.open_scope(parent, [number, 0], None), me.clone()),
+            Some(parts) => {
+                let mut wishes = Vec::new();
+                for (rank, part) in parts.into_received(me.rank).iter().enumerate() {
+                    let wish: [u64; 2] = bytemuck::try_pod_read_unaligned(part).map_err(|_| malformed(rank))?;
+                    wishes.push((u64::from_le(wish[0]), u64::from_le(wish[1]) as i64, rank));
+                }
+                let color = wishes[me.rank].0;
+                wishes.retain(|wish| wish.0 == color);
+                wishes.sort_unstable();
+                let ranks: Vec<usize> = wishes.into_iter().map(|(_, _, rank)| rank).collect();
+                let scope = engine.open_scope(parent, [number, color], Some(&ranks));
+                let layout = Arc::new(me.layout.select(&ranks));
+                (scope, Member { rank: engine.place_in(scope).0, layout, tuning: me.tuning })
+            }
+        };
+        self.new_group = Some(Box::new(group.clone()));
+        Ok(group)
+    }
+
+    /// The group that a split or a duplicate has made, which the caller must release in the end.
+    pub fn into_group(self) -> (ScopeId, Member) {
+        *self.new_group.expect("a split that has finished has opened its group")
+    }
+}

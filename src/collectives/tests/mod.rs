@@ -1,0 +1,11 @@
+//! The algorithms against sequential references, on an imaginary network.
+
+mod algorithms;
+mod kernels;
+mod network;
+
+use proptest::test_runner::{Config, RngSeed};
+
+fn seeded(cases: u32) -> Config {
+    Config { cases, rng_seed: RngSeed::Fixed(0x7a67), failure_persistence: None, ..Config::default() }
+}
