@@ -155,7 +155,10 @@ impl Engine {
         // `Left` comes after every announcement, and after every byte unless it must not wait for the receiver.
         let ours = |send: &&super::send::Send| match endpoint {
             Endpoint::Peer(conn) => send.conn == conn,
-            Endpoint::Scope(_) => send.label.context & !1 == context,
+            Endpoint::Scope(_) => {
+                send.label.context & !1 == context
+                    || self.scope_of(send.label.context).is_some_and(|it| self.scopes[it].annex_of == Some(context))
+            }
         };
         let unfinished = || self.sends.iter().map(|(_, send)| send).filter(ours).filter(|send| !send.is_done());
         let late = unfinished().next().map(|send| send.conn);

@@ -107,6 +107,12 @@ impl Engine {
         }
     }
 
+    /// Whether a break is in force, so that no more parts may be started.
+    #[inline]
+    pub fn collectives_are_broken(&self, id: ScopeId) -> bool {
+        self.scopes[id].break_in_force().is_some()
+    }
+
     /// Sends a part of the running call. `true` means that the link took it all; otherwise an event follows.
     #[inline]
     pub fn send_part(

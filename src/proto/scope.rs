@@ -23,7 +23,8 @@ impl ScopeId {
         self.0 as usize
     }
 
-    pub(super) fn new(index: usize) -> ScopeId {
+    #[inline]
+    pub fn new(index: usize) -> ScopeId {
         ScopeId(index as u32)
     }
 }
@@ -132,6 +133,8 @@ pub struct Scope {
     /// Why a send failed that nobody waited for, or that `close` did.
     pub undelivered: Option<Error>,
     pub closing: Option<Closing>,
+    /// The context of the group whose close also waits for this scope's sends.
+    pub annex_of: Option<u64>,
     /// No handle is left.
     pub released: bool,
 }
@@ -183,6 +186,13 @@ impl Engine {
         self.add_scope(context, members, rank)
     }
 
+    /// Opens a scope for the messages of `parent`'s collective number `call`, whose delivery `parent`'s close ensures.
+    pub fn open_annex(&mut self, parent: ScopeId, call: u64) -> ScopeId {
+        let annex = self.open_scope(parent, [call, 0], None);
+        self.scopes[annex].annex_of = Some(self.scopes[parent].context);
+        annex
+    }
+
     fn add_scope(&mut self, context: u64, members: Members, rank: usize) -> ScopeId {
         let scope = ScopeId::new(self.scopes.insert(Scope {
             context,
@@ -199,6 +209,7 @@ impl Engine {
             discarding: false,
             undelivered: None,
             closing: None,
+            annex_of: None,
             released: false,
         }));
         let early = match self.contexts.insert(context, Context::Known(scope)) {

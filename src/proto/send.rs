@@ -31,6 +31,7 @@ impl Body {
     pub(super) fn run_at<'a>(&'a self, arena: &'a slab::Slab<Storage>, offset: usize) -> &'a [u8] {
         match self {
             Body::Owned(payload) => payload.run_at(offset),
+            Body::Range(range) if range.len == 0 => &[],
             Body::Range(range) => &arena[range.buffer].as_slice()[range.offset + offset..range.offset + range.len],
         }
     }
