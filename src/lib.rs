@@ -14,6 +14,7 @@ pub use api::{
     CloseFuture, Envelope, Group, Message, Peer, ProbeFuture, RecvFuture, RecvIntoFuture, SendFuture, Source,
     TagFilter, Worker,
 };
+pub use api::{CollectiveFuture, ShuffleFuture, ShuffleReceiver, ShuffleSender};
 pub use collectives::{Op, Reduction};
 pub use config::{Builder, IoDriver, Transport};
 pub use error::{Error, ErrorKind, Result};

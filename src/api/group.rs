@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::handle::Handle;
+use crate::collectives::Member;
 use crate::proto::{Endpoint, Route, ScopeId};
 use crate::{CloseFuture, Envelope, Payload, ProbeFuture, RecvBuffer, RecvFuture, RecvIntoFuture, SendFuture};
 use crate::{Source, TagFilter, Transport, Worker};
@@ -19,14 +20,13 @@ use crate::{Source, TagFilter, Transport, Worker};
 pub struct Group {
     pub(super) handle: Arc<Handle>,
     pub(super) scope: ScopeId,
-    rank: usize,
-    size: usize,
+    pub(super) member: Member,
 }
 
 impl Group {
     pub(crate) fn new(worker: Worker, scope: ScopeId) -> Group {
-        let (rank, size) = worker.reactor().lock().engine.place_in(scope);
-        Group { handle: Handle::new(worker, Endpoint::Scope(scope)), scope, rank, size }
+        let member = worker.reactor().lock().runner.member(scope).clone();
+        Group { handle: Handle::new(worker, Endpoint::Scope(scope)), scope, member }
     }
 
     #[inline]
@@ -39,12 +39,12 @@ impl Group {
 
     /// This process's number in the group, from 0.
     pub fn rank(&self) -> usize {
-        self.rank
+        self.member.rank
     }
 
     /// The number of ranks.
     pub fn size(&self) -> usize {
-        self.size
+        self.member.size()
     }
 
     /// The worker that this group belongs to.
@@ -125,6 +125,6 @@ impl Group {
 
 impl fmt::Debug for Group {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Group").field("rank", &self.rank).field("size", &self.size).finish()
+        f.debug_struct("Group").field("rank", &self.rank()).field("size", &self.size()).finish()
     }
 }

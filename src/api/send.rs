@@ -35,6 +35,11 @@ impl SendFuture {
         SendFuture { handle: handle.clone(), ticket: Some(ticket) }
     }
 
+    /// Why the send could not even start, unless awaiting it has told that.
+    pub(super) fn refusal(&self) -> Option<&crate::Error> {
+        if let Some(Ticket::Failed(error)) = &self.ticket { Some(error) } else { None }
+    }
+
     /// Withdraws the send if nothing of it has left, not even its envelope, and says whether the message will never
     /// arrive. If not, the send runs to its end.
     pub fn cancel(mut self) -> bool {

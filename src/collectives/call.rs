@@ -38,10 +38,14 @@ pub(crate) struct Call {
     pub(super) record_bytes: u32,
     pub(super) parts: Option<Box<Parts>>,
     /// What a split or a duplicate has made.
-    pub(super) new_group: Option<Box<(ScopeId, Member)>>,
+    pub(super) new_group: Option<ScopeId>,
 }
 
 impl Member {
+    pub fn new(rank: usize, layout: Layout) -> Member {
+        Member { rank, layout: Arc::new(layout), tuning: &Tuning::DEFAULT }
+    }
+
     #[inline]
     pub fn size(&self) -> usize {
         self.layout.size()
@@ -144,13 +148,16 @@ impl Member {
     fn check_count(&self, kind: Kind, count: usize) -> Result<()> {
         match self.size() {
             size if count == size => Ok(()),
-            size => Err(self.invalid(kind, format!("{count} parts were given, but each of the {size} ranks needs one"))),
+            size => {
+                Err(self.invalid(kind, format!("{count} parts were given, but each of the {size} ranks needs one")))
+            }
         }
     }
 
     #[cold]
     fn invalid(&self, kind: Kind, why: String) -> Error {
-        Error::new(ErrorKind::InvalidInput, format!("{} on rank {}: {why}", kind.name(), self.rank)).with_rank(self.rank)
+        Error::new(ErrorKind::InvalidInput, format!("{} on rank {}: {why}", kind.name(), self.rank))
+            .with_rank(self.rank)
     }
 }
 

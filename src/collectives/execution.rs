@@ -37,7 +37,11 @@ pub(super) enum Incoming {
     /// A new buffer, of whatever length arrives.
     Fresh,
     Overwrite(Range<usize>),
-    Combine { range: Range<usize>, element_bytes: usize, kernel: Kernel },
+    Combine {
+        range: Range<usize>,
+        element_bytes: usize,
+        kernel: Kernel,
+    },
 }
 
 pub(super) enum Progress {
@@ -187,7 +191,8 @@ impl Execution {
     fn merge_staged(&mut self, call: &Call, port: &mut impl Port) -> Option<Box<Computation>> {
         self.staged.sort_unstable_by_key(|staged| staged.step);
         // A round either combines or replaces.
-        if let (Some(Reducer::Function(function)), Merge::Before | Merge::After) = (&call.reducer, self.staged[0].merge) {
+        if let (Some(Reducer::Function(function)), Merge::Before | Merge::After) = (&call.reducer, self.staged[0].merge)
+        {
             let vector = std::mem::replace(port.vector(), Storage::from_vec(Vec::<u8>::new()));
             let operands = std::mem::take(&mut self.staged);
             return Some(Box::new(Computation { function: function.clone(), vector, operands }));
@@ -195,7 +200,9 @@ impl Execution {
         let vector = port.vector().as_mut_slice();
         for Staged { range, merge, bytes, .. } in self.staged.drain(..) {
             match (&call.reducer, merge) {
-                (Some(Reducer::Kernel(kernel)), Merge::Before | Merge::After) => kernel(&mut vector[range], bytes.as_slice()),
+                (Some(Reducer::Kernel(kernel)), Merge::Before | Merge::After) => {
+                    kernel(&mut vector[range], bytes.as_slice())
+                }
                 _ => vector[range].copy_from_slice(bytes.as_slice()),
             }
         }

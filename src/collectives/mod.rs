@@ -23,7 +23,7 @@ mod split;
 mod tests;
 
 pub(crate) use call::{Call, Member};
-pub(crate) use plan::{Layout, Tuning};
+pub(crate) use plan::Layout;
 pub use reduction::{Op, Reduction};
 pub(crate) use runner::{CallId, Chore, Runner};
 pub(crate) use signature::Kind;

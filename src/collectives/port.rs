@@ -35,7 +35,13 @@ pub(super) struct EnginePort<'a, L> {
 
 impl<'a, L> EnginePort<'a, L> {
     #[inline]
-    pub fn new(engine: &'a mut Engine, links: &'a mut L, scope: ScopeId, signature: Signature, buffer: Option<usize>) -> Self {
+    pub fn new(
+        engine: &'a mut Engine,
+        links: &'a mut L,
+        scope: ScopeId,
+        signature: Signature,
+        buffer: Option<usize>,
+    ) -> Self {
         let broken = engine.collectives_are_broken(scope);
         EnginePort { engine, links, scope, signature, buffer: buffer.unwrap_or(usize::MAX), broken }
     }

@@ -1,9 +1,6 @@
 //! Runs each group's calls on the engine, one after another, whether or not anybody waits for them.
 
-use std::{
-    collections::VecDeque,
-    task::{Poll, Waker},
-};
+use std::{collections::VecDeque, fmt, task::Waker};
 
 use slab::Slab;
 
@@ -90,6 +87,10 @@ impl Runner {
             Some(Group { member, queue: VecDeque::new(), execution: Execution::default(), buffer: None });
     }
 
+    pub fn member(&mut self, scope: ScopeId) -> &Member {
+        &group_of(&mut self.groups, scope).member
+    }
+
     /// Queues a call, and runs it as far as it goes.
     #[inline]
     pub fn start(&mut self, engine: &mut Engine, links: &mut impl Links, scope: ScopeId, call: Call) -> Result<CallId> {
@@ -135,7 +136,8 @@ impl Runner {
     #[inline]
     fn begin(&mut self, engine: &mut Engine, scope: ScopeId) -> bool {
         let group = group_of(&mut self.groups, scope);
-        let Some(Entry { call, state: State::Unfinished, .. }) = group.queue.front().map(|&key| &mut self.calls[key]) else {
+        let Some(Entry { call, state: State::Unfinished, .. }) = group.queue.front().map(|&key| &mut self.calls[key])
+        else {
             return false;
         };
         group.execution.begin(call, call.vector.as_ref().map_or(0, |vector| vector.as_slice().len()), &group.member);
@@ -176,9 +178,10 @@ impl Runner {
             entry.call.vector = Some(engine.arena.remove(buffer));
         }
         let result = match result {
-            Ok(()) if entry.call.makes_group() => {
-                entry.call.open_group(engine, scope, entry.number, &group.member).map(|(child, member)| self.open(child, member))
-            }
+            Ok(()) if entry.call.makes_group() => entry
+                .call
+                .open_group(engine, scope, entry.number, &group.member)
+                .map(|(child, member)| self.open(child, member)),
             result => result,
         };
         engine.end_call(scope, result.is_ok());
@@ -192,8 +195,8 @@ impl Runner {
 
     fn discard(&mut self, engine: &mut Engine, key: usize) {
         let call = self.calls.remove(key).call;
-        if let Some((child, _)) = call.new_group.as_deref() {
-            engine.release_handle(Endpoint::Scope(*child));
+        if let Some(child) = call.new_group {
+            engine.release_handle(Endpoint::Scope(child));
         }
         self.chores.push(Chore::Drop(call));
     }
@@ -206,14 +209,12 @@ impl Runner {
         engine.break_collectives(scope, entry.number, error(entry, &group.member));
     }
 
-    /// Acts on all that the engine has to report, and says whether there was anything.
+    /// Acts on all that the engine has to report.
     #[inline]
-    pub fn drain(&mut self, engine: &mut Engine, links: &mut impl Links) -> bool {
-        let any = !engine.outbox.parts.is_empty();
+    pub fn drain(&mut self, engine: &mut Engine, links: &mut impl Links) {
         while let Some(event) = engine.outbox.parts.pop_front() {
             self.handle(engine, links, event);
         }
-        any
     }
 
     #[inline]
@@ -270,27 +271,24 @@ impl Runner {
         }
     }
 
-    /// Whether [`Runner::poll`] would be ready.
+    /// Whether [`Runner::collect`] may be called.
     #[inline]
     pub fn has_ended(&self, id: CallId) -> bool {
         matches!(self.calls[id.0].state, State::Done | State::Failed(_))
     }
 
-    /// The finished call, once; the id is spent with it.
+    /// The call that has ended, once; the id is spent with it.
     #[inline]
-    pub fn poll(&mut self, engine: &mut Engine, id: CallId) -> Poll<Result<Call>> {
-        if !self.has_ended(id) {
-            return Poll::Pending;
-        }
+    pub fn collect(&mut self, engine: &mut Engine, id: CallId) -> Result<Call> {
         let Entry { call, state, owner, .. } = self.calls.remove(id.0);
         engine.outbox.dismiss(owner);
-        Poll::Ready(match state {
+        match state {
             State::Failed(error) => {
                 self.chores.push(Chore::Drop(call));
                 Err(error)
             }
             _ => Ok(call),
-        })
+        }
     }
 
     /// Has `waker` woken when the call ends.
@@ -305,10 +303,11 @@ impl Runner {
             self.discard(engine, id.0);
         }
     }
+}
 
-    /// Whether any call is waiting for its turn, its messages or its user's function.
-    pub fn is_busy(&self) -> bool {
-        !self.calls.is_empty()
+impl fmt::Debug for Runner {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Runner").field("calls", &self.calls.len()).finish_non_exhaustive()
     }
 }
 

@@ -70,8 +70,8 @@ const LEN: Field = Field { word: 1, shift: 0, bits: 44 };
 const RECORD_LEN: Field = Field { word: 1, shift: 44, bits: 20 };
 
 const ELEMENT_NAMES: [&str; 17] = [
-    "none", "u8", "u16", "u32", "u64", "u128", "usize", "i8", "i16", "i32", "i64", "i128", "isize", "f32", "f64", "f16",
-    "bf16",
+    "none", "u8", "u16", "u32", "u64", "u128", "usize", "i8", "i16", "i32", "i64", "i128", "isize", "f32", "f64",
+    "f16", "bf16",
 ];
 const OPERATOR_NAMES: [&str; 10] = [
     "Sum",

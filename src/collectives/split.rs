@@ -1,8 +1,6 @@
 //! New groups. A split is an all-gather of colours and keys, and a duplicate is a barrier; every member then derives
 //! the same context from the parent's and the call's number, so they need agree on nothing more.
 
-use std::sync::Arc;
-
 use super::{
     call::{Call, Member},
     execution::malformed,
@@ -27,7 +25,13 @@ impl Call {
 
     /// Opens the group that this finished call, the parent's `number`th, has made.
     #[cold]
-    pub(super) fn open_group(&mut self, engine: &mut Engine, parent: ScopeId, number: u64, me: &Member) -> Result<(ScopeId, Member)> {
+    pub(super) fn open_group(
+        &mut self,
+        engine: &mut Engine,
+        parent: ScopeId,
+        number: u64,
+        me: &Member,
+    ) -> Result<(ScopeId, Member)> {
         let group = match self.parts.take() {
             None => (engine.open_scope(parent, [number, 0], None), me.clone()),
             Some(parts) => {
@@ -41,16 +45,15 @@ impl Call {
                 wishes.sort_unstable();
                 let ranks: Vec<usize> = wishes.into_iter().map(|(_, _, rank)| rank).collect();
                 let scope = engine.open_scope(parent, [number, color], Some(&ranks));
-                let layout = Arc::new(me.layout.select(&ranks));
-                (scope, Member { rank: engine.place_in(scope).0, layout, tuning: me.tuning })
+                (scope, Member::new(engine.place_in(scope).0, me.layout.select(&ranks)))
             }
         };
-        self.new_group = Some(Box::new(group.clone()));
+        self.new_group = Some(group.0);
         Ok(group)
     }
 
     /// The group that a split or a duplicate has made, which the caller must release in the end.
-    pub fn into_group(self) -> (ScopeId, Member) {
-        *self.new_group.expect("a split that has finished has opened its group")
+    pub fn into_group(self) -> ScopeId {
+        self.new_group.expect("a split that has finished has opened its group")
     }
 }

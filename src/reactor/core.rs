@@ -7,6 +7,7 @@ use super::Terms;
 use super::attention::Attention;
 use super::links::{Link, LinkSet};
 use super::pace::Pace;
+use crate::collectives::{Call, CallId, Layout, Member, Runner};
 use crate::config::Config;
 use crate::proto::{ConnId, Endpoint, Engine, Limits, Outbound, Request, Route, ScopeId, Ticket};
 use crate::{Error, Result};
@@ -29,6 +30,7 @@ impl fmt::Debug for Dialer {
 pub struct Core {
     pub engine: Engine,
     pub links: LinkSet,
+    pub runner: Runner,
     pub(super) pace: Pace,
     pub(super) attention: Attention,
     dialer: Option<Dialer>,
@@ -53,6 +55,7 @@ impl Core {
                 close_timeout: config.peer_timeout,
             }),
             links: LinkSet::new(config.io)?,
+            runner: Runner::default(),
             pace: Pace::new(born),
             attention: Attention::default(),
             dialer: None,
@@ -84,6 +87,7 @@ impl Core {
         self.serve_requests();
         let (scope, local) = self.engine.start_job(rank, size, max_message_size)?;
         (self.dialer, self.local) = (Some(Dialer(dial)), local);
+        self.runner.open(scope, Member::new(rank, Layout::new(vec![0; size], false)));
         self.links.add(local, Link::Local(Vec::new()))?;
         Ok(scope)
     }
@@ -111,6 +115,26 @@ impl Core {
         ticket
     }
 
+    /// Starts a collective, or fails it on every rank if its arguments were wrong.
+    #[inline]
+    pub fn start_collective(&mut self, scope: ScopeId, call: Result<Call>) -> Result<CallId> {
+        let started = match call {
+            Ok(call) => self.runner.start(&mut self.engine, &mut self.links, scope, call),
+            Err(error) => Err(self.runner.refuse(&mut self.engine, scope, error)),
+        };
+        if started.is_err() {
+            // The caller may end at once, and the others should learn why.
+            self.push();
+        }
+        started
+    }
+
+    /// Whether there is work that must wait until the lock is free.
+    #[inline]
+    pub(super) fn has_deferred(&self) -> bool {
+        !(self.engine.outbox.deferred.is_empty() && self.runner.chores.is_empty())
+    }
+
     /// Whether [`Core::push`] has anything to do.
     #[inline]
     pub(super) fn has_output(&self) -> bool {
@@ -124,6 +148,7 @@ impl Core {
     /// Gives each connection that has something to say one turn, and flushes.
     #[inline]
     pub fn push(&mut self) {
+        self.runner.drain(&mut self.engine, &mut self.links);
         if !self.engine.outbox.dirty.is_empty() {
             self.transmit();
         }

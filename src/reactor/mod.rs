@@ -27,6 +27,7 @@ pub use links::Link;
 pub use thread::spawn_without_signals;
 pub use wait::Wait;
 
+use crate::collectives::Chore;
 use crate::config::Config;
 use crate::proto::{ConnId, Deferred, ScopeId};
 use crate::{Error, Result};
@@ -71,11 +72,12 @@ impl Reactor {
     /// Locks without handing over afterwards: for the drivers, and for calls that only look.
     #[inline]
     pub fn lock(&self) -> Locked<'_> {
-        Locked(Some(match self.core.try_lock() {
+        let core = Some(match self.core.try_lock() {
             Ok(core) => core,
             Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
             Err(TryLockError::WouldBlock) => self.contend(),
-        }))
+        });
+        Locked(core, self)
     }
 
     #[cold]
@@ -141,7 +143,7 @@ impl Reactor {
 
 /// The locked core. Dropping it unlocks, and then runs the deferred work.
 #[derive(Debug)]
-pub struct Locked<'a>(Option<MutexGuard<'a, Core>>);
+pub struct Locked<'a>(Option<MutexGuard<'a, Core>>, &'a Reactor);
 
 impl Deref for Locked<'_> {
     type Target = Core;
@@ -162,8 +164,34 @@ impl DerefMut for Locked<'_> {
 impl Drop for Locked<'_> {
     #[inline]
     fn drop(&mut self) {
-        if let Some(core) = self.0.take_if(|core| !core.engine.outbox.deferred.is_empty()) {
+        if let Some(core) = self.0.take_if(|core| core.has_deferred()) {
+            if core.runner.chores.is_empty() {
+                unlock_and_run_deferred(core)
+            } else {
+                self.1.unlock_and_run_chores(core)
+            }
+        }
+    }
+}
+
+impl Reactor {
+    /// Runs the collectives' share of users' code, and carries on with the calls that were waiting for it.
+    #[cold]
+    fn unlock_and_run_chores<'a>(&'a self, mut core: MutexGuard<'a, Core>) {
+        loop {
+            let chores = std::mem::take(&mut core.runner.chores);
             unlock_and_run_deferred(core);
+            let computed: Vec<_> = chores.into_iter().filter_map(Chore::run).collect();
+            if computed.is_empty() {
+                return;
+            }
+            core = self.contend();
+            let Core { runner, engine, links, .. } = &mut *core;
+            computed.into_iter().for_each(|computed| runner.resume(engine, links, computed));
+            core.push();
+            if !core.attention.is_watched() {
+                self.rest_or_kick(&mut core);
+            }
         }
     }
 }

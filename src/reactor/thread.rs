@@ -63,7 +63,7 @@ fn work<'a>(reactor: &'a Reactor, mut core: Locked<'a>) -> Locked<'a> {
         if core.step(1) || core.is_crowded() {
             reactor.keep_time(&mut core, !moved);
         }
-        if reactor.contenders.load(Relaxed) > 0 || !core.engine.outbox.deferred.is_empty() {
+        if reactor.contenders.load(Relaxed) > 0 || core.has_deferred() {
             drop(core);
             // The lock is not fair: without this, whoever waits for it might never get it.
             while reactor.contenders.load(Relaxed) > 0 {

@@ -102,7 +102,7 @@ impl Reactor {
                 core.pace.hit();
                 return Spun::Ready;
             }
-            if core.engine.outbox.woken > 0 || self.contenders.load(Relaxed) > 0 {
+            if core.engine.outbox.woken > 0 || self.contenders.load(Relaxed) > 0 || !core.runner.chores.is_empty() {
                 return Spun::Enough;
             }
             if core.step(1) || (!moved && core.is_crowded()) {

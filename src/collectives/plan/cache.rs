@@ -29,7 +29,8 @@ impl Plans {
 
     fn find_or_build(&mut self, recipe: Recipe, member: &Member) -> usize {
         self.plans.iter().position(|(known, _)| *known == recipe).unwrap_or_else(|| {
-            let (index, entry) = (self.built % CAPACITY, (recipe, recipe.plan(member.rank, &member.layout, member.tuning)));
+            let (index, entry) =
+                (self.built % CAPACITY, (recipe, recipe.plan(member.rank, &member.layout, member.tuning)));
             self.built += 1;
             match self.plans.get_mut(index) {
                 Some(oldest) => *oldest = entry,

@@ -147,7 +147,9 @@ impl Recipe {
                 vectors::on_each_host(d, layout, &leaders, vectors::tree_in);
                 vectors::tree_in(d, &leaders, root as usize);
             }
-            Recipe::DoublingScan { .. } => distances(size).for_each(|distance| vectors::shift(d, distance, Merge::Before)),
+            Recipe::DoublingScan { .. } => {
+                distances(size).for_each(|distance| vectors::shift(d, distance, Merge::Before))
+            }
             Recipe::ChainScan { .. } => vectors::chain(d, &everyone, Merge::Before),
             Recipe::Announce { root } => parts::announce(d, root as usize),
             Recipe::TreeBroadcast { root } => {

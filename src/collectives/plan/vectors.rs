@@ -22,7 +22,8 @@ enum Edge {
 /// that is in it, and otherwise by its first member.
 fn tree_edge(team: &[usize], rank: usize, root: usize, width: usize) -> Option<Edge> {
     let (me, root) = (position(team, rank)?, position(team, root)?);
-    let holder = |member: usize, width: usize| if member / width == root / width { root } else { member / width * width };
+    let holder =
+        |member: usize, width: usize| if member / width == root / width { root } else { member / width * width };
     let sibling = holder(me ^ width, width);
     if holder(me, width) != me || sibling >= team.len() {
         None
@@ -56,7 +57,12 @@ pub(super) fn tree_out(draft: &mut Draft, team: &[usize], root: usize) {
 }
 
 /// Runs `tree` on all hosts side by side, each rooted at its leader.
-pub(super) fn on_each_host(draft: &mut Draft, layout: &Layout, leaders: &[usize], tree: fn(&mut Draft, &[usize], usize)) {
+pub(super) fn on_each_host(
+    draft: &mut Draft,
+    layout: &Layout,
+    leaders: &[usize],
+    tree: fn(&mut Draft, &[usize], usize),
+) {
     let (start, mut end) = (draft.round, draft.round);
     for (team, &leader) in layout.hosts.iter().zip(leaders) {
         draft.round = start;

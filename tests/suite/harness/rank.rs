@@ -68,9 +68,14 @@ impl Rank {
 
     /// Waits until every rank has called this as often as this one.
     pub async fn meet(&self) {
+        self.meet_without(self.size).await;
+    }
+
+    /// As [`Rank::meet`], but does not wait for the rank `absent`.
+    pub async fn meet_without(&self, absent: usize) {
         let meeting = self.meetings.replace(self.meetings.get() + 1);
         self.post(&format!("meeting-{meeting}-{}", self.rank), "");
-        for rank in 0..self.size {
+        for rank in (0..self.size).filter(|&rank| rank != absent) {
             self.wait(&format!("meeting-{meeting}-{rank}")).await;
         }
     }

@@ -1,0 +1,93 @@
+//! The future of a collective.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+
+use super::handle::Handle;
+use crate::collectives::{Call, CallId};
+use crate::reactor::{Core, Wait};
+use crate::{Group, Result, Worker};
+
+/// What turning a finished call into its result may need.
+pub(super) struct Caller<'a> {
+    pub rank: usize,
+    pub size: usize,
+    pub worker: &'a Worker,
+}
+
+/// A collective that has started, and gives a `T`.
+///
+/// # Cancel safety
+/// Dropping it does not stop the collective, which runs to its end for the other ranks' sake. Its result is lost, and a
+/// group that it made counts this rank as lost. No buffer comes back on a drop or an error.
+#[must_use = "the collective has started, but only awaiting it gives its result"]
+pub struct CollectiveFuture<T> {
+    handle: Arc<Handle>,
+    /// `None` once it has resolved.
+    started: Option<Result<CallId>>,
+    place: [u32; 2],
+    finish: fn(Call, Caller<'_>) -> T,
+}
+
+impl<T> CollectiveFuture<T> {
+    #[inline]
+    pub(super) fn start(group: &Group, call: Result<Call>, finish: fn(Call, Caller<'_>) -> T) -> CollectiveFuture<T> {
+        let started = group.handle.reactor.enter(|core| core.start_collective(group.scope, call));
+        CollectiveFuture::of(group, started, finish)
+    }
+
+    #[inline]
+    pub(super) fn of(group: &Group, started: Result<CallId>, finish: fn(Call, Caller<'_>) -> T) -> CollectiveFuture<T> {
+        let place = [group.rank() as u32, group.size() as u32];
+        CollectiveFuture { handle: group.handle.clone(), started: Some(started), place, finish }
+    }
+}
+
+impl Wait for CallId {
+    #[inline]
+    fn is_ready(&mut self, core: &mut Core) -> bool {
+        core.runner.has_ended(*self)
+    }
+
+    fn park(&mut self, core: &mut Core, waker: &Waker) {
+        core.runner.park(&mut core.engine, *self, waker);
+    }
+}
+
+/// Not generic, so that the waiting loop is compiled once.
+fn poll_call(handle: &Handle, id: &mut CallId, cx: &mut Context<'_>) -> Poll<Result<Call>> {
+    handle.reactor.wait(cx, id, |id, core| core.runner.collect(&mut core.engine, *id))
+}
+
+impl<T> Future for CollectiveFuture<T> {
+    type Output = Result<T>;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<T>> {
+        let CollectiveFuture { handle, started, place: [rank, size], finish } = &mut *self;
+        let result = match started.as_mut().expect("a collective was polled after it resolved") {
+            Ok(id) => std::task::ready!(poll_call(handle, id, cx)),
+            Err(error) => Err(error.clone()),
+        };
+        *started = None;
+        let caller = Caller { rank: *rank as usize, size: *size as usize, worker: &handle.worker };
+        Poll::Ready(result.map(|call| finish(call, caller)))
+    }
+}
+
+impl<T> Drop for CollectiveFuture<T> {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(Ok(id)) = self.started {
+            self.handle.reactor.enter(|core| core.runner.abandon(&mut core.engine, id));
+        }
+    }
+}
+
+impl<T> fmt::Debug for CollectiveFuture<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CollectiveFuture").field("started", &self.started).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,117 @@
+//! A group's collectives.
+
+use bytes::Bytes;
+
+use super::collective_future::Caller;
+use crate::collectives::{Call, Kind};
+use crate::{CollectiveFuture, Element, Group, Payload, Reduction};
+
+/// # Collectives
+///
+/// Every rank must call the same collectives in the same order. The call starts the collective and fixes its place in
+/// that order, which clones share; any number may be in flight, and none ever matches a receive.
+///
+/// Where the ranks' calls differ in kind, element type, operator, length or root, all of them fail with
+/// [`Mismatch`](crate::ErrorKind::Mismatch). One rank's [`InvalidInput`](crate::ErrorKind::InvalidInput) fails the
+/// others too, and so does its loss. After any failure the group's later collectives fail alike; its sends and receives
+/// go on.
+///
+/// Reductions take an [`Op`](crate::Op) or a [`Reduction`]. They give the same bits on every rank, and in every run with
+/// the same ranks, placement and length.
+///
+/// ## Cancel safety
+/// A dropped collective still runs to its end.
+impl Group {
+    /// Resolves once every rank has called it.
+    #[inline]
+    pub fn barrier(&self) -> CollectiveFuture<()> {
+        CollectiveFuture::start(self, Ok(self.member.meeting(Kind::Barrier)), |_, _| ())
+    }
+
+    /// Gives every rank the root's `data`. The other ranks' vectors are only buffers: they may have any length, and
+    /// are used in place if it is the right one.
+    pub fn broadcast<T: Element>(&self, root: usize, data: Vec<T>) -> CollectiveFuture<Vec<T>> {
+        CollectiveFuture::start(self, self.member.broadcast(root, data), |call, _| call.into_vector(1))
+    }
+
+    /// Combines all ranks' vectors, element by element, for the root. The other ranks get `None`.
+    pub fn reduce<T: Element>(
+        &self,
+        root: usize,
+        data: Vec<T>,
+        op: impl Into<Reduction<T>>,
+    ) -> CollectiveFuture<Option<Vec<T>>> {
+        let call = self.member.reduction(Kind::Reduce, root, data, op.into());
+        CollectiveFuture::start(self, call, |call, me| (me.rank == call.root()).then(|| call.into_vector(me.size)))
+    }
+
+    /// Combines all ranks' vectors, element by element, for every rank. The result is `data`, changed in place.
+    #[inline]
+    pub fn all_reduce<T: Element>(&self, data: Vec<T>, op: impl Into<Reduction<T>>) -> CollectiveFuture<Vec<T>> {
+        let call = self.member.reduction(Kind::AllReduce, 0, data, op.into());
+        CollectiveFuture::start(self, call, |call, me| call.into_vector(me.size))
+    }
+
+    /// Combines all ranks' vectors, and gives each rank one block of the result: of `n` elements (or records, for a
+    /// function), rank `r` gets those from `n * r / size` up to `n * (r + 1) / size`.
+    pub fn reduce_scatter<T: Element>(&self, data: Vec<T>, op: impl Into<Reduction<T>>) -> CollectiveFuture<Vec<T>> {
+        let call = self.member.reduction(Kind::ReduceScatter, 0, data, op.into());
+        CollectiveFuture::start(self, call, |call, me| call.into_block(me.rank, me.size))
+    }
+
+    /// Combines the vectors of the ranks from 0 up to and including this one.
+    pub fn scan<T: Element>(&self, data: Vec<T>, op: impl Into<Reduction<T>>) -> CollectiveFuture<Vec<T>> {
+        let call = self.member.reduction(Kind::Scan, 0, data, op.into());
+        CollectiveFuture::start(self, call, |call, me| call.into_vector(me.rank + 1))
+    }
+
+    /// Combines the vectors of the ranks before this one. Rank 0 gets `None`.
+    pub fn exclusive_scan<T: Element>(
+        &self,
+        data: Vec<T>,
+        op: impl Into<Reduction<T>>,
+    ) -> CollectiveFuture<Option<Vec<T>>> {
+        let call = self.member.reduction(Kind::ExclusiveScan, 0, data, op.into());
+        CollectiveFuture::start(self, call, |call, me| (me.rank > 0).then(|| call.into_vector(me.rank)))
+    }
+
+    /// Gives the root every rank's part, in rank order; their lengths may differ. The other ranks get `None`.
+    pub fn gather(&self, root: usize, part: impl Into<Payload>) -> CollectiveFuture<Option<Vec<Bytes>>> {
+        let call = self.member.gather(root, part.into());
+        CollectiveFuture::start(self, call, |call, me| (me.rank == call.root()).then(|| call.into_parts(me.rank)))
+    }
+
+    /// Gives each rank its one of the root's `parts`, whose lengths may differ. The other ranks' `parts` are ignored.
+    pub fn scatter<P: Into<Payload>>(&self, root: usize, parts: Vec<P>) -> CollectiveFuture<Bytes> {
+        CollectiveFuture::start(self, self.member.scatter(root, parts), |call, me| call.into_part(me.rank, me.size))
+    }
+
+    /// Gives every rank every rank's part, in rank order; their lengths may differ. A rank's own comes back as it was
+    /// given, without a copy.
+    pub fn all_gather(&self, part: impl Into<Payload>) -> CollectiveFuture<Vec<Bytes>> {
+        let call = self.member.all_gather(Kind::AllGather, part.into());
+        CollectiveFuture::start(self, Ok(call), |call, me| call.into_parts(me.rank))
+    }
+
+    /// Sends `parts[r]` to each rank `r`, and gives what each rank sent to this one, in rank order. Lengths may differ.
+    /// A rank's own part comes back as it was given, without a copy.
+    pub fn all_to_all<P: Into<Payload>>(&self, parts: Vec<P>) -> CollectiveFuture<Vec<Bytes>> {
+        CollectiveFuture::start(self, self.member.all_to_all(parts), |call, me| call.into_parts(me.rank))
+    }
+
+    /// Makes a new group of the ranks that give the same `color`, numbered by `key`, and then by their rank here.
+    /// It has messages and collectives of its own, and must be closed by itself.
+    pub fn split(&self, color: u64, key: i64) -> CollectiveFuture<Group> {
+        CollectiveFuture::start(self, Ok(self.member.split(color, key)), adopt)
+    }
+
+    /// Makes a new group of the same ranks in the same order, such as a library needs to keep its traffic apart from
+    /// its caller's. It must be closed by itself.
+    pub fn duplicate(&self) -> CollectiveFuture<Group> {
+        CollectiveFuture::start(self, Ok(self.member.meeting(Kind::Duplicate)), adopt)
+    }
+}
+
+fn adopt(call: Call, caller: Caller<'_>) -> Group {
+    Group::new(caller.worker.clone(), call.into_group())
+}
