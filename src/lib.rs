@@ -9,6 +9,7 @@ mod proto;
 mod reactor;
 mod shm;
 mod tcp;
+mod verbs;
 
 pub use api::{
     CloseFuture, Envelope, Group, Message, Peer, ProbeFuture, RecvFuture, RecvIntoFuture, SendFuture, Source,

@@ -168,7 +168,10 @@ impl Core {
     fn serve_requests(&mut self) {
         while let Some(request) = self.engine.outbox.requests.pop_front() {
             match (request, &self.dialer) {
-                (Request::HangUp(conn), _) => self.links.remove(conn),
+                (Request::HangUp(conn), _) => {
+                    self.links.take_exposed(&mut self.engine, conn);
+                    self.links.remove(conn);
+                }
                 (Request::Dial(rank), Some(Dialer(dial))) => dial(rank),
                 (Request::Dial(_), None) => {}
             }

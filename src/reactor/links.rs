@@ -9,13 +9,16 @@ use std::time::Duration;
 
 use rustix::event::epoll::Event;
 
-use super::poller::{ALARM, Poller};
+use super::poller::{ALARM, Poller, RDMA};
+use super::rdma::Rdma;
 use super::sockets::Sockets;
+use crate::memory::{Payload, Storage};
+use crate::proto::wire::{Exposure, Remote};
 use crate::proto::{ConnId, Engine, Links};
-use crate::{IoDriver, Result, shm, tcp};
+use crate::{IoDriver, Result, shm, tcp, verbs};
 
 /// A hot link cools after this many ticks without traffic.
-const COOLING_TICKS: u8 = 40;
+pub(super) const COOLING_TICKS: u8 = 40;
 /// A greedy pass leaves a link after about this much, so that a flood starves no other.
 const READ_TURN_BYTES: usize = 128 << 10;
 /// What reading a record costs besides its bytes, in the same terms.
@@ -29,6 +32,7 @@ pub enum Link {
     Local(Vec<u8>),
     Shm(shm::Link),
     Tcp(tcp::Link),
+    Verbs(verbs::Link),
     /// None any more; this many bytes never left.
     Gone(usize),
 }
@@ -38,6 +42,7 @@ impl Link {
         match self {
             Link::Shm(link) => Some(link.doorbell()),
             Link::Tcp(link) => Some(link.socket()),
+            Link::Verbs(link) => Some(link.socket()),
             Link::Local(_) | Link::Gone(_) => None,
         }
     }
@@ -46,6 +51,7 @@ impl Link {
         match self {
             Link::Local(_) | Link::Shm(_) => Some(crate::Transport::Shm),
             Link::Tcp(_) => Some(crate::Transport::Tcp),
+            Link::Verbs(_) => Some(crate::Transport::Verbs),
             Link::Gone(_) => None,
         }
     }
@@ -95,6 +101,7 @@ pub struct LinkSet {
     tended: Vec<ConnId>,
     pub(super) poller: Poller,
     pub(super) sockets: Sockets,
+    pub(super) rdma: Rdma,
     /// Bytes read and written so far; wraps.
     pub moved: u64,
     /// System calls made so far, roughly; wraps.
@@ -110,6 +117,7 @@ impl LinkSet {
             tended: Vec::new(),
             poller: Poller::new().map_err(|cause| crate::Error::io("cannot start a worker", cause))?,
             sockets: Sockets::new(io)?,
+            rdma: Rdma::default(),
             moved: 0,
             calls: 0,
         })
@@ -132,6 +140,9 @@ impl LinkSet {
             self.slots.resize_with(conn.index() + 1, || Slot::new(Link::Gone(0)));
         }
         link.descriptor().map_or(Ok(()), |fd| self.poller.add(fd, conn.index() as u64, false))?;
+        if let Link::Verbs(link) = &link {
+            link.channel.attach(conn);
+        }
         self.slots[conn.index()] = Slot::new(link);
         self.warm(conn);
         Ok(())
@@ -153,6 +164,7 @@ impl LinkSet {
 
     pub fn remove_all(&mut self) {
         (0..self.slots.len()).for_each(|index| self.remove(ConnId::new(index)));
+        self.remove_fabric();
     }
 
     /// Traffic is expected on `conn`.
@@ -167,6 +179,7 @@ impl LinkSet {
             Link::Shm(link) => link.disarm(),
             Link::Local(_) => {}
             Link::Tcp(_) => return self.sockets.expect_traffic(),
+            Link::Verbs(_) => return self.rdma.warm(),
             Link::Gone(_) => return,
         }
         slot.hot = true;
@@ -176,12 +189,12 @@ impl LinkSet {
     /// Whether waiting for traffic means asking the poller in every pass.
     #[inline]
     pub fn relies_on_poller(&self) -> bool {
-        self.hot.is_empty() || self.sockets.are_busy()
+        (self.hot.is_empty() && !self.rdma.hot) || self.sockets.are_busy()
     }
 
     #[inline]
     pub fn hot_count(&self) -> usize {
-        self.hot.len()
+        self.hot.len() + usize::from(self.rdma.hot)
     }
 
     /// Feeds the engine from each hot link: one record, or if `greedy` a turn's worth.
@@ -193,6 +206,9 @@ impl LinkSet {
             if engine.is_blocked(conn) {
                 engine.transmit(self, conn);
             }
+        }
+        if self.rdma.hot {
+            self.poll_fabric(engine);
         }
     }
 
@@ -218,7 +234,7 @@ impl LinkSet {
                 bytes.clear();
             }
             Link::Tcp(_) => self.poll_hot_socket(engine, conn),
-            Link::Local(_) | Link::Gone(_) => {}
+            Link::Local(_) | Link::Verbs(_) | Link::Gone(_) => {}
         }
     }
 
@@ -231,6 +247,12 @@ impl LinkSet {
             let conn = ConnId::new(data.u64() as usize);
             if data.u64() == ALARM {
                 alarm = true;
+            } else if data.u64() >= RDMA {
+                self.fabric_event(data.u64() - RDMA);
+            } else if let Link::Verbs(link) = &self.slots[conn.index()].link {
+                self.poller.remove(link.socket());
+                link.stop();
+                self.rdma.warm();
             } else if let Link::Shm(link) = &mut self.slots[conn.index()].link {
                 link.answer();
                 self.warm(conn);
@@ -251,6 +273,7 @@ impl LinkSet {
             match &mut slot.link {
                 Link::Shm(link) => link.flush(),
                 Link::Tcp(_) => self.sockets.batch.push(conn),
+                Link::Verbs(link) => link.channel.flush(),
                 Link::Local(_) | Link::Gone(_) => {}
             }
             engine.flushed(self, conn);
@@ -277,6 +300,7 @@ impl LinkSet {
     /// A tick has passed: cools the links that have been quiet for long.
     pub fn age(&mut self, engine: &mut Engine) {
         self.sockets.age();
+        self.age_fabric(engine);
         self.cool(engine, |slot| {
             slot.quiet_ticks = slot.quiet_ticks.saturating_add(1);
             slot.quiet_ticks > COOLING_TICKS
@@ -286,8 +310,9 @@ impl LinkSet {
     /// Cools every link; `false` if one has work.
     pub fn arm(&mut self, engine: &mut Engine) -> bool {
         self.sockets.rest();
+        self.cool_fabric(engine);
         self.cool(engine, |_| true);
-        self.hot.is_empty()
+        self.hot.is_empty() && !self.rdma.hot
     }
 
     fn cool(&mut self, engine: &mut Engine, mut chosen: impl FnMut(&mut Slot) -> bool) {
@@ -307,7 +332,7 @@ impl LinkSet {
                     }
                     true
                 }
-                Link::Gone(_) => true,
+                Link::Verbs(_) | Link::Gone(_) => true,
             };
             slot.hot = !armed;
             slot.hot
@@ -333,7 +358,7 @@ impl LinkSet {
                     link.check_health().unwrap_or_else(|cause| engine.link_ended(conn, &cause));
                     idle && link.shrink()
                 }
-                Link::Local(_) | Link::Gone(_) => true,
+                Link::Local(_) | Link::Verbs(_) | Link::Gone(_) => true,
             };
             slot.tended = !finished;
             slot.tended
@@ -347,6 +372,7 @@ impl Links for LinkSet {
         let taken = match &mut self.slots[conn.index()].link {
             Link::Shm(link) => link.write(head, body),
             Link::Tcp(link) => link.write(&mut self.sockets.driver, head, body),
+            Link::Verbs(link) => link.channel.write(head, body),
             Link::Local(bytes) if bytes.len() < LOCAL_BYTES => {
                 let body = &body[..body.len().min(LOCAL_BYTES)];
                 bytes.extend_from_slice(head);
@@ -369,6 +395,7 @@ impl Links for LinkSet {
         match self.slots.get(conn.index()).map(|slot| &slot.link) {
             Some(Link::Shm(link)) => link.backlog(),
             Some(Link::Tcp(link)) => link.backlog(),
+            Some(Link::Verbs(link)) => link.channel.backlog(),
             Some(&Link::Gone(lost)) => lost,
             Some(Link::Local(_)) | None => 0,
         }
@@ -381,7 +408,36 @@ impl Links for LinkSet {
                 true
             }
             Link::Tcp(link) => link.is_delivered(),
+            Link::Verbs(_) => self.channel(conn).is_some_and(|channel| channel.is_delivered()),
             Link::Local(_) | Link::Gone(_) => true,
+        }
+    }
+
+    fn exposure(&self, conn: ConnId, payload: &Payload) -> Exposure {
+        match &self.slots[conn.index()].link {
+            Link::Verbs(_) if verbs::Link::is_worth_reading(payload) => Exposure::Read,
+            _ => Exposure::None,
+        }
+    }
+
+    fn expose(&mut self, conn: ConnId, id: u64, payload: Payload) -> Result<Remote, Payload> {
+        match &mut self.slots[conn.index()].link {
+            Link::Verbs(link) => link.channel.expose(id, payload),
+            _ => Err(payload),
+        }
+    }
+
+    fn conceal(&mut self, conn: ConnId, id: u64, _taken: bool) -> Option<Payload> {
+        match &mut self.slots[conn.index()].link {
+            Link::Verbs(link) => link.channel.conceal(id),
+            _ => None,
+        }
+    }
+
+    fn fetch(&mut self, conn: ConnId, id: u64, at: Remote, len: usize, storage: Storage) -> Result<(), Storage> {
+        match self.channel(conn) {
+            Some(channel) => channel.fetch(id, at, len, storage),
+            None => Err(storage),
         }
     }
 }

@@ -13,6 +13,7 @@ mod core;
 mod links;
 mod pace;
 mod poller;
+mod rdma;
 mod sockets;
 mod task;
 mod thread;

@@ -12,6 +12,8 @@ use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, 
 const ZERO: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
 /// The token of the alarm. A link's is its connection's index.
 pub const ALARM: u64 = u64::MAX;
+/// The first token of the RDMA port's descriptors.
+pub const RDMA: u64 = 1 << 63;
 
 /// A timer that is readable from when it expires until it is set or cleared.
 #[derive(Debug)]

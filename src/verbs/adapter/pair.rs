@@ -1,0 +1,284 @@
+//! A reliably connected queue pair, and the bookkeeping of its send queue.
+
+use std::{
+    collections::VecDeque,
+    ffi::c_int,
+    io,
+    net::Ipv6Addr,
+    ptr::{self, NonNull},
+    sync::Arc,
+};
+
+use sys::{ibv_access_flags as Access, ibv_qp_attr_mask as Mask, ibv_qp_state as State, ibv_wr_opcode as Opcode};
+
+use super::{
+    Domain, Queues, Region, Slot,
+    ffi::{Blank, done, made, sys},
+    queues::Shared,
+};
+use crate::memory::Storage;
+
+/// The most requests on one send queue. One in every half of them asks for a completion.
+pub const SEND_DEPTH: usize = 128;
+/// No call tells how much a device sends inline, so these are tried in turn.
+const INLINE_BYTES: [u32; 4] = [220, 96, 32, 0];
+/// A packet is sent again after 4.096 µs × 2^18, about a second, so a peer that is gone shows after some eight.
+const ACK_TIMEOUT: u8 = 18;
+const RETRIES: u8 = 7;
+/// Credits keep the receive queue from running dry. Should it do so even so, the sender waits 0.64 ms, without end.
+const NOT_READY_TIMER: u8 = 12;
+const NOT_READY_RETRIES_FOR_EVER: u8 = 7;
+
+/// How to reach a peer's queue pair.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Path {
+    pub port: u8,
+    pub mtu: u8,
+    pub lid: u16,
+    /// Our GID's index and the peer's GID, where a LID is not enough.
+    pub global: Option<(u8, Ipv6Addr)>,
+    pub pair: u32,
+    pub first_packet_out: u32,
+    pub first_packet_in: u32,
+    pub reads_out: u8,
+    pub reads_in: u8,
+}
+
+/// A transfer from a peer's memory into a receive buffer.
+pub struct Read {
+    region: Region<Storage>,
+    address: u64,
+    key: u32,
+    posted_bytes: usize,
+    last_request: u64,
+}
+
+impl Read {
+    pub fn new(
+        domain: &Arc<Domain>,
+        storage: Storage,
+        len: usize,
+        address: u64,
+        key: u32,
+    ) -> Result<Read, (Storage, io::Error)> {
+        Ok(Read { region: Region::writable(domain, storage, len)?, address, key, posted_bytes: 0, last_request: 0 })
+    }
+
+    pub fn is_posted(&self) -> bool {
+        self.posted_bytes == self.region.len()
+    }
+}
+
+pub struct QueuePair {
+    raw: NonNull<sys::ibv_qp>,
+    shared: Arc<Shared>,
+    depth: u64,
+    inline_bytes: usize,
+    /// Requests are numbered from 1. These are the last that was posted, that asked for a completion, and that had one.
+    posted: u64,
+    signalled: u64,
+    finished: u64,
+    /// What the adapter may still read, oldest first, with each one's request.
+    slots: VecDeque<(u64, Slot)>,
+}
+
+// SAFETY: libibverbs' objects belong to no thread.
+unsafe impl Send for QueuePair {}
+
+impl QueuePair {
+    pub fn new(queues: &Queues, port: u8) -> io::Result<QueuePair> {
+        let shared = queues.shared.clone();
+        let device = &shared.domain.device;
+        let depth = SEND_DEPTH.min(device.limits.send_depth) as u32;
+        let mut outcome = Err(io::ErrorKind::Unsupported.into());
+        for inline_bytes in INLINE_BYTES {
+            let mut wish = sys::ibv_qp_init_attr::blank();
+            (wish.send_cq, wish.recv_cq, wish.srq) = (shared.completions, shared.completions, shared.receives);
+            (wish.cap.max_send_wr, wish.cap.max_send_sge, wish.cap.max_inline_data) = (depth, 1, inline_bytes);
+            wish.qp_type = sys::ibv_qp_type::IBV_QPT_RC;
+            // SAFETY: the domain and the queues are live, and the pair keeps them so.
+            let raw = made(unsafe { (device.api.create_qp)(shared.domain.raw.as_ptr(), &mut wish) });
+            outcome = raw.map(|raw| (raw, wish.cap.max_inline_data as usize));
+            if outcome.is_ok() {
+                break;
+            }
+        }
+        let (raw, inline_bytes) = outcome?;
+        let (depth, slots) = (depth.into(), VecDeque::new());
+        let pair = QueuePair { raw, shared, depth, inline_bytes, posted: 0, signalled: 0, finished: 0, slots };
+
+        let mut attributes = sys::ibv_qp_attr::blank();
+        attributes.port_num = port;
+        // Writing is allowed for the empty write of `ask_for_receipt`. No region can be written by a peer.
+        attributes.qp_access_flags = Access::IBV_ACCESS_REMOTE_READ.0 | Access::IBV_ACCESS_REMOTE_WRITE.0;
+        let mask = [Mask::IBV_QP_PKEY_INDEX, Mask::IBV_QP_PORT, Mask::IBV_QP_ACCESS_FLAGS];
+        pair.enter(State::IBV_QPS_INIT, attributes, &mask)?;
+        Ok(pair)
+    }
+
+    pub fn number(&self) -> u32 {
+        // SAFETY: the pair is live.
+        unsafe { self.raw.as_ref().qp_num }
+    }
+
+    /// Makes the pair ready to receive, and then to send.
+    pub fn connect(&self, path: &Path) -> io::Result<()> {
+        let mut receiving = sys::ibv_qp_attr::blank();
+        receiving.path_mtu = path.mtu.into();
+        receiving.dest_qp_num = path.pair;
+        receiving.rq_psn = path.first_packet_in;
+        receiving.max_dest_rd_atomic = path.reads_in;
+        receiving.min_rnr_timer = NOT_READY_TIMER;
+        let address = &mut receiving.ah_attr;
+        (address.port_num, address.dlid) = (path.port, path.lid);
+        if let Some((index, gid)) = path.global {
+            address.is_global = 1;
+            address.grh.dgid = sys::ibv_gid { raw: gid.octets() };
+            (address.grh.sgid_index, address.grh.hop_limit) = (index, 64);
+        }
+        let mask = [
+            Mask::IBV_QP_AV,
+            Mask::IBV_QP_PATH_MTU,
+            Mask::IBV_QP_DEST_QPN,
+            Mask::IBV_QP_RQ_PSN,
+            Mask::IBV_QP_MAX_DEST_RD_ATOMIC,
+            Mask::IBV_QP_MIN_RNR_TIMER,
+        ];
+        self.enter(State::IBV_QPS_RTR, receiving, &mask)?;
+
+        let mut sending = sys::ibv_qp_attr::blank();
+        sending.sq_psn = path.first_packet_out;
+        sending.max_rd_atomic = path.reads_out;
+        (sending.timeout, sending.retry_cnt, sending.rnr_retry) = (ACK_TIMEOUT, RETRIES, NOT_READY_RETRIES_FOR_EVER);
+        let mask = [
+            Mask::IBV_QP_SQ_PSN,
+            Mask::IBV_QP_MAX_QP_RD_ATOMIC,
+            Mask::IBV_QP_TIMEOUT,
+            Mask::IBV_QP_RETRY_CNT,
+            Mask::IBV_QP_RNR_RETRY,
+        ];
+        self.enter(State::IBV_QPS_RTS, sending, &mask)
+    }
+
+    /// Stops all traffic for good, and hands back the slots, whose bytes no longer matter.
+    pub fn stop(&mut self, free: &mut Vec<Slot>) {
+        // Any state may go to this one, so it fails only on a device that has stopped by itself.
+        let _ = self.enter(State::IBV_QPS_ERR, sys::ibv_qp_attr::blank(), &[]);
+        free.extend(self.slots.drain(..).map(|(_, slot)| slot));
+    }
+
+    fn enter(&self, state: State::Type, mut attributes: sys::ibv_qp_attr, mask: &[Mask]) -> io::Result<()> {
+        attributes.qp_state = state;
+        let mask = mask.iter().fold(Mask::IBV_QP_STATE.0, |all, one| all | one.0) as c_int;
+        // SAFETY: the pair is live, and the attributes hold no pointer.
+        done(unsafe { (self.shared.domain.device.api.modify_qp)(self.raw.as_ptr(), &mut attributes, mask) })
+    }
+
+    /// How many more requests may be posted. When there is no room, a completion is on its way.
+    pub fn room(&self) -> usize {
+        (self.depth - (self.posted - self.finished)) as usize
+    }
+
+    /// Whether the peer's adapter has acknowledged all that was posted.
+    pub fn is_idle(&self) -> bool {
+        self.finished == self.posted
+    }
+
+    /// Sends the first `len` bytes of `slot`, which goes to `free` once the adapter is done with it. With `hurry`
+    /// that is reported at once; otherwise only with some later request.
+    pub fn send(&mut self, slot: Slot, len: usize, note: u32, hurry: bool, free: &mut Vec<Slot>) -> io::Result<()> {
+        let (mut request, entry) = (noted(note), slot.entry(len));
+        if len <= self.inline_bytes {
+            request.send_flags = sys::ibv_send_flags::IBV_SEND_INLINE.0;
+            free.push(slot);
+            self.post(request, Some(entry), false)
+        } else {
+            self.slots.push_back((self.posted + 1, slot));
+            self.post(request, Some(entry), hurry)
+        }
+    }
+
+    /// Sends a message with no bytes.
+    pub fn send_note(&mut self, note: u32) -> io::Result<()> {
+        self.post(noted(note), None, false)
+    }
+
+    /// Posts the next piece of `read`, of at most `most` bytes.
+    pub fn read(&mut self, read: &mut Read, most: u32) -> io::Result<()> {
+        let length = (read.region.len() - read.posted_bytes).min(most as usize) as u32;
+        let offset = read.posted_bytes as u64;
+        let mut request = sys::ibv_send_wr::blank();
+        request.opcode = Opcode::IBV_WR_RDMA_READ;
+        request.wr.rdma = sys::rdma_t { remote_addr: read.address.wrapping_add(offset), rkey: read.key };
+        let entry = sys::ibv_sge { addr: read.region.address() + offset, length, lkey: read.region.local_key() };
+        self.post(request, Some(entry), true)?;
+        read.posted_bytes += length as usize;
+        read.last_request = self.posted;
+        Ok(())
+    }
+
+    /// Whether all of `read`, which was posted here, has arrived.
+    pub fn has_read(&self, read: &Read) -> bool {
+        read.is_posted() && read.last_request <= self.finished
+    }
+
+    /// Gives back the storage of `read`: filled if all has arrived, and otherwise as it was.
+    /// Stop the pair before ending a read that is under way, or the read will break it.
+    pub fn end_read(&self, read: Read) -> Storage {
+        let filled = if self.has_read(&read) { read.region.len() } else { 0 };
+        let mut storage = read.region.release();
+        // SAFETY: the region was the start of the spare bytes, and successful reads have covered all of it.
+        unsafe { storage.advance(filled) };
+        storage
+    }
+
+    /// Makes sure that a completion will cover all that was posted. An empty write does it, which needs no key and
+    /// takes none of the peer's receive buffers. `false` means no room: ask again after the next completion.
+    pub fn ask_for_receipt(&mut self) -> io::Result<bool> {
+        if self.signalled != self.posted && self.room() > 0 {
+            let mut request = sys::ibv_send_wr::blank();
+            request.opcode = Opcode::IBV_WR_RDMA_WRITE;
+            self.post(request, None, true)?;
+        }
+        Ok(self.signalled == self.posted)
+    }
+
+    fn post(&mut self, mut request: sys::ibv_send_wr, mut entry: Option<sys::ibv_sge>, signal: bool) -> io::Result<()> {
+        debug_assert!(self.room() > 0);
+        self.posted += 1;
+        request.wr_id = self.posted;
+        if signal || self.posted - self.signalled >= self.depth / 2 {
+            request.send_flags |= sys::ibv_send_flags::IBV_SEND_SIGNALED.0;
+            self.signalled = self.posted;
+        }
+        // An entry of length 0 means 2 GiB to some adapters, so an empty request has none.
+        if let Some(entry) = entry.as_mut().filter(|entry| entry.length > 0) {
+            (request.sg_list, request.num_sge) = (entry, 1);
+        }
+        // SAFETY: the pair is live. Inline bytes are copied during the call, from a slot that the caller still
+        // borrows; the adapter reaches all others through a key, and so only while their region holds them.
+        done(unsafe { sys::ibv_post_send(self.raw.as_ptr(), &mut request, &mut ptr::null_mut()) })
+    }
+
+    /// Notes the completion of request `sequence`, which stands for all before it.
+    pub fn finish(&mut self, sequence: u64, free: &mut Vec<Slot>) {
+        self.finished = sequence.clamp(self.finished, self.posted);
+        while let Some((_, slot)) = self.slots.pop_front_if(|(request, _)| *request <= sequence) {
+            free.push(slot);
+        }
+    }
+}
+
+fn noted(note: u32) -> sys::ibv_send_wr {
+    let mut request = sys::ibv_send_wr::blank();
+    request.opcode = Opcode::IBV_WR_SEND_WITH_IMM;
+    request.imm_data_invalidated_rkey_union.imm_data = note.to_be();
+    request
+}
+
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        // SAFETY: the pair is live, and the call does not wait, since every event was acknowledged when it was read.
+        unsafe { (self.shared.domain.device.api.destroy_qp)(self.raw.as_ptr()) };
+    }
+}

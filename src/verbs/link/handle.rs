@@ -1,0 +1,128 @@
+//! The hub as the reactor and the set-up thread share it.
+
+use std::{
+    fmt, io,
+    net::IpAddr,
+    os::fd::BorrowedFd,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
+
+use tokio::sync::oneshot;
+
+use super::hub::{Hub, Key};
+use crate::{
+    memory::{Payload, Storage},
+    proto::{ConnId, wire::Remote},
+    verbs::{Channel, Event, Fabric, Wishes},
+};
+
+/// Opens the best port that `wishes` allow, or says why there is none.
+pub fn open(wishes: &Wishes) -> Result<Arc<dyn Fabric>, String> {
+    Ok(Arc::new(Shared(Mutex::new(Hub::open(wishes)?))))
+}
+
+/// The lock is taken under the reactor's, never the other way round. It lets a connection that is given up half-way
+/// be closed from anywhere.
+struct Shared(Mutex<Hub>);
+
+impl Shared {
+    fn hub(&self) -> MutexGuard<'_, Hub> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl fmt::Debug for Shared {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Hub")
+    }
+}
+
+impl Fabric for Shared {
+    fn begin(self: Arc<Self>, reached_at: Option<IpAddr>) -> Result<(Box<dyn Channel>, Vec<u8>), String> {
+        let (key, card) = self.hub().begin(reached_at)?;
+        Ok((Box::new(Handle { shared: self, key }), bytemuck::bytes_of(&card).to_vec()))
+    }
+
+    fn poll(&self, report: &mut dyn FnMut(ConnId, Event<'_>)) -> bool {
+        self.hub().poll(report)
+    }
+
+    fn descriptors(&self, visit: &mut dyn FnMut(u64, BorrowedFd<'_>) -> io::Result<()>) -> io::Result<()> {
+        (0..).zip(self.hub().buffers.queues.descriptors()).try_for_each(|(number, fd)| visit(number, fd))
+    }
+
+    fn arm(&self) {
+        self.hub().arm();
+    }
+
+    fn wake(&self, descriptor: u64) {
+        if descriptor == 0 { self.hub().take_notice() } else { self.hub().take_device_events() }
+    }
+
+    fn is_broken(&self) -> bool {
+        self.hub().failure.is_some()
+    }
+}
+
+#[derive(Debug)]
+struct Handle {
+    shared: Arc<Shared>,
+    key: Key,
+}
+
+impl Channel for Handle {
+    fn connect(&self, card: &[u8]) -> Result<(), String> {
+        let card = bytemuck::try_from_bytes(card).map_err(|_| "the peer describes its queue pair in an unknown way")?;
+        self.shared.hub().connect(self.key, card)
+    }
+
+    fn prove(&self) -> oneshot::Receiver<Result<(), String>> {
+        self.shared.hub().prove(self.key)
+    }
+
+    fn attach(&self, conn: ConnId) {
+        self.shared.hub().attach(self.key, conn);
+    }
+
+    fn write(&self, head: &[u8], body: &[u8]) -> usize {
+        self.shared.hub().write(self.key, head, body)
+    }
+
+    fn flush(&self) {
+        self.shared.hub().advance(self.key);
+    }
+
+    fn backlog(&self) -> usize {
+        self.shared.hub().backlog(self.key)
+    }
+
+    fn is_delivered(&self) -> bool {
+        self.shared.hub().is_delivered(self.key)
+    }
+
+    fn expose(&self, id: u64, payload: Payload) -> Result<Remote, Payload> {
+        self.shared.hub().expose(self.key, id, payload)
+    }
+
+    fn conceal(&self, id: u64) -> Option<Payload> {
+        self.shared.hub().conceal(self.key, id)
+    }
+
+    fn fetch(&self, id: u64, at: Remote, len: usize, storage: Storage) -> Result<(), Storage> {
+        self.shared.hub().fetch(self.key, id, at, len, storage)
+    }
+
+    fn conceal_all(&self) -> Vec<Payload> {
+        self.shared.hub().conceal_all(self.key)
+    }
+
+    fn stop(&self, why: &str) {
+        self.shared.hub().stop(self.key, why.to_owned());
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.shared.hub().close(self.key);
+    }
+}

@@ -1,0 +1,20 @@
+//! Streams of bytes over queue pairs that share one receive queue and one completion queue. No `unsafe`.
+//!
+//! - The credits of all peers together never exceed the receive buffers that are posted.
+//! - The completion queue holds everything that could complete, even if every pair failed at once.
+//! - Whoever is refused for lack of room is told when there is some, brought on by a completion, never by a timer.
+
+mod buffers;
+mod connection;
+mod credit;
+mod handle;
+mod hub;
+mod progress;
+mod route;
+mod survey;
+
+#[cfg(test)]
+mod tests;
+
+pub use handle::open;
+pub use survey::survey;
