@@ -15,6 +15,7 @@ mod budget;
 mod close;
 mod conn;
 mod engine;
+pub mod handshake;
 mod link;
 mod matching;
 mod message;

@@ -1,0 +1,130 @@
+//! Reaches one service that may be behind any of several addresses.
+
+use std::{
+    fmt, io,
+    net::{SocketAddr, ToSocketAddrs},
+    time::Duration,
+};
+
+use futures::{StreamExt, stream::FuturesUnordered};
+use tokio::time::{sleep, timeout};
+
+use super::{
+    Fault,
+    greet::Greeting,
+    socket::{Address, Socket},
+    thread::off_thread,
+};
+use crate::{Error, ErrorKind, Result};
+
+/// The head start of each address over the next, so that the better one wins if it works.
+const HEAD_START: Duration = Duration::from_millis(50);
+/// How often a hang-up during the handshake is put down to a crowded door.
+const RETRIES: u32 = 4;
+
+/// What went wrong at each address that was tried.
+#[derive(Debug, Default)]
+pub(crate) struct Faults(pub Vec<(Address, Fault)>);
+
+impl Faults {
+    pub fn any(&self, test: impl Fn(&Fault) -> bool) -> bool {
+        self.0.iter().any(|(_, fault)| test(fault))
+    }
+
+    /// Takes out a refusal by the very service that was meant, which no other address or later try will change.
+    pub fn take_verdict(&mut self) -> Option<Fault> {
+        let is_verdict = |fault: &Fault| !matches!(fault, Fault::Io(_)) && !fault.is_absence();
+        self.0.iter().position(|(_, fault)| is_verdict(fault)).map(|index| self.0.remove(index).1)
+    }
+}
+
+impl fmt::Display for Faults {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let each: Vec<_> = self.0.iter().map(|(address, fault)| format!("{address}: {fault}")).collect();
+        f.write_str(&each.join("; "))
+    }
+}
+
+/// Tries the addresses side by side, and returns the first on which the handshake succeeds.
+///
+/// Without `patience`, a host that has answered may take for ever over the handshake, since its process may be stopped.
+pub(crate) async fn race(
+    addresses: Vec<Address>,
+    greeting: &Greeting,
+    patience: Option<Duration>,
+) -> Result<(Socket, Address), Faults> {
+    let attempt = async |address: Address| {
+        let result = timeout(patience.unwrap_or(Duration::MAX), reach(&address, greeting)).await;
+        (address, result.unwrap_or_else(|_| Err(no_answer().into())))
+    };
+    let (mut waiting, mut running, mut faults) = (addresses.into_iter(), FuturesUnordered::new(), Faults::default());
+    loop {
+        running.extend(waiting.next().map(attempt));
+        tokio::select! {
+            finished = running.next() => match finished {
+                Some((address, Ok(socket))) => return Ok((socket, address)),
+                Some((address, Err(fault))) => faults.0.push((address, fault)),
+                None => return Err(faults),
+            },
+            () = sleep(HEAD_START), if waiting.len() > 0 => {}
+        }
+    }
+}
+
+async fn reach(address: &Address, greeting: &Greeting) -> Result<Socket, Fault> {
+    let once = async || {
+        let socket = timeout(greeting.peer_timeout, Socket::connect(address)).await.map_err(|_| no_answer())??;
+        greeting.as_dialer(&socket).await.map(|()| socket)
+    };
+    let mut backoff = Backoff::default();
+    for _ in 0..RETRIES {
+        match once().await {
+            Err(fault) if fault.is_hang_up() => backoff.wait().await,
+            result => return result,
+        }
+    }
+    once().await
+}
+
+fn no_answer() -> io::Error {
+    io::Error::new(io::ErrorKind::TimedOut, "no answer")
+}
+
+/// Pauses that start short, since most waits are for a process that is just starting, and grow to a fifth of a second.
+#[derive(Default)]
+pub(crate) struct Backoff(Duration);
+
+impl Backoff {
+    pub async fn wait(&mut self) {
+        self.0 = (self.0 * 3 / 2).clamp(Duration::from_millis(1), Duration::from_millis(200));
+        sleep(self.0).await;
+    }
+}
+
+/// Splits `host:port` or `[host]:port`.
+pub(crate) fn split(address: &str) -> Result<(&str, u16)> {
+    let parts = address.trim().rsplit_once(':').and_then(|(host, port)| {
+        let bracketed = host.strip_prefix('[').and_then(|host| host.strip_suffix(']'));
+        let host = bracketed.or(Some(host).filter(|host| !host.contains(':')))?;
+        let plausible = !host.is_empty() && !host.contains(|c: char| c.is_whitespace() || "/[]\0".contains(c));
+        Some((host, port.parse().ok()?)).filter(|_| plausible)
+    });
+    parts.ok_or_else(|| {
+        let text = format!("{address:?} is not an address; write host:port, as in 127.0.0.1:7000 or [::1]:7000");
+        Error::new(ErrorKind::InvalidInput, text)
+    })
+}
+
+/// The addresses of `host`, of which there is at least one.
+pub(crate) async fn resolve(host: &str, port: u16) -> Result<Vec<SocketAddr>> {
+    if let Ok(literal) = host.parse() {
+        return Ok(vec![SocketAddr::new(literal, port)]);
+    }
+    let name = host.to_owned();
+    let why = match off_thread(move || (name, port).to_socket_addrs().map(Vec::from_iter)).await? {
+        Ok(addresses) if !addresses.is_empty() => return Ok(addresses),
+        Ok(_) => "it has no address".to_owned(),
+        Err(error) => error.to_string(),
+    };
+    Err(Error::new(ErrorKind::Unavailable, format!("cannot resolve {host:?}: {why}")))
+}

@@ -1,0 +1,47 @@
+//! Where each rank of a job listens. Ranks of one host share its addresses, which leaves eight bytes for each rank.
+
+use std::{collections::HashMap, net::IpAddr};
+
+use super::{codec::wire, network::Place};
+
+/// What a rank says of itself.
+pub(crate) struct Card {
+    pub place: Place,
+    pub addresses: Vec<IpAddr>,
+    pub port: u16,
+}
+wire!(struct Card { place, addresses, port });
+
+#[derive(Debug, Default)]
+pub(crate) struct Directory {
+    hosts: Vec<Vec<IpAddr>>,
+    /// For each rank, an index into `hosts` and a port.
+    ranks: Vec<(u32, u16)>,
+}
+wire!(struct Directory { hosts, ranks });
+
+impl Directory {
+    pub fn size(&self) -> usize {
+        self.ranks.len()
+    }
+
+    /// The number of the rank's host, that host's addresses, and the rank's port.
+    pub fn look_up(&self, rank: usize) -> Option<(u32, &[IpAddr], u16)> {
+        let &(host, port) = self.ranks.get(rank)?;
+        Some((host, self.hosts.get(host as usize)?, port))
+    }
+}
+
+impl FromIterator<Card> for Directory {
+    fn from_iter<I: IntoIterator<Item = Card>>(cards: I) -> Directory {
+        let (mut directory, mut known) = (Directory::default(), HashMap::new());
+        for Card { place, addresses, port } in cards {
+            let host = known.entry((place, addresses)).or_insert_with_key(|(_, addresses)| {
+                directory.hosts.push(addresses.clone());
+                directory.hosts.len() as u32 - 1
+            });
+            directory.ranks.push((*host, port));
+        }
+        directory
+    }
+}

@@ -1,0 +1,147 @@
+//! From an authenticated TCP connection to a link on the best transport that works.
+//!
+//! The dialer sends a `Request` and the acceptor an `Answer`, each with its `Offer`. Then both go through the
+//! transports in the same order and try those that both offered; each try ends with both knowing how it went.
+
+use std::time::Duration;
+
+use super::{Fault, codec::wire, shared_memory, socket::Socket};
+use crate::{
+    Error, ErrorKind, Transport,
+    config::Config,
+    proto::handshake::Role,
+    reactor::{Link, Reactor, Terms},
+    tcp,
+};
+
+/// How a try at one transport ended: with a link, or with the reason why not.
+pub(super) type Tried = Result<Link, String>;
+
+pub(super) struct Connection {
+    pub link: Link,
+    pub terms: Terms,
+}
+
+#[derive(Clone)]
+struct Offer {
+    max_message_size: u64,
+    views: bool,
+    /// Each transport by name, with the reason and remedy if this end cannot use it.
+    transports: Vec<(String, Option<String>)>,
+}
+wire!(struct Offer { max_message_size, views, transports });
+
+pub(super) struct Request {
+    /// The dialer's, in a job.
+    pub rank: Option<u32>,
+    offer: Offer,
+}
+wire!(struct Request { rank, offer });
+
+enum Answer {
+    Granted(Offer),
+    /// The acceptor is itself making this pair's connection.
+    Crossed,
+    Declined(Error),
+}
+wire!(enum Answer { 0 => Granted(offer), 1 => Crossed, 2 => Declined(error) });
+
+/// The dialer's side. `None` means that the two dials crossed, and the other is to win.
+pub(super) async fn request(socket: Socket, reactor: &Reactor, rank: Option<u32>) -> Result<Option<Connection>, Fault> {
+    let request = Request { rank, offer: Offer::new(reactor, rank.is_some()) };
+    socket.send(&request).await?;
+    match socket.recv().await? {
+        Answer::Granted(theirs) => choose(socket, reactor, Role::Dialer, &request.offer, &theirs).await.map(Some),
+        Answer::Crossed => Ok(None),
+        Answer::Declined(error) => Err(error.into()),
+    }
+}
+
+/// The acceptor's side.
+impl Request {
+    pub async fn grant(self, socket: Socket, reactor: &Reactor, in_job: bool) -> Result<Connection, Fault> {
+        let ours = Offer::new(reactor, in_job);
+        socket.send(&Answer::Granted(ours.clone())).await?;
+        choose(socket, reactor, Role::Acceptor, &ours, &self.offer).await
+    }
+
+    pub async fn crossed(self, socket: Socket) -> Result<(), Fault> {
+        Ok(socket.send(&Answer::Crossed).await?)
+    }
+
+    pub async fn decline(self, socket: Socket, error: Error) -> Result<(), Fault> {
+        socket.send(&Answer::Declined(error.clone())).await?;
+        Err(error.into())
+    }
+}
+
+impl Offer {
+    fn new(reactor: &Reactor, in_job: bool) -> Offer {
+        let config = reactor.config();
+        Offer {
+            max_message_size: config.message_size_limit(in_job),
+            views: in_job || config.shared_views,
+            transports: Transport::BY_PREFERENCE.map(|each| (each.to_string(), obstacle(config, each))).into(),
+        }
+    }
+
+    fn obstacle(&self, transport: Transport) -> Option<&str> {
+        let entry = self.transports.iter().find(|(name, _)| *name == transport.to_string());
+        entry.map_or(Some("it is not known there; upgrade tagwire"), |(_, obstacle)| obstacle.as_deref())
+    }
+}
+
+/// What keeps this end from even trying `transport`.
+fn obstacle(config: &Config, transport: Transport) -> Option<String> {
+    if !config.transports.contains(transport) {
+        return Some(format!("TAGWIRE_TRANSPORTS is {}; add {transport} to it", config.transports));
+    }
+    match transport {
+        Transport::Shm | Transport::Tcp => None,
+        Transport::Verbs => Some("tagwire was built without it; turn on the feature `verbs`".into()),
+    }
+}
+
+async fn choose(
+    socket: Socket,
+    reactor: &Reactor,
+    role: Role,
+    ours: &Offer,
+    theirs: &Offer,
+) -> Result<Connection, Fault> {
+    let max_message_size = ours.max_message_size.min(theirs.max_message_size);
+    let terms = Terms { max_message_size, views: ours.views && theirs.views };
+    let mut reasons = Vec::new();
+    for transport in Transport::BY_PREFERENCE {
+        let tried = match (ours.obstacle(transport), theirs.obstacle(transport), transport) {
+            (Some(here), Some(there), _) if here == there => Err(format!("at both ends, {here}")),
+            (Some(here), Some(there), _) => Err(format!("at this end, {here}; at the other, {there}")),
+            (Some(here), None, _) => Err(format!("at this end, {here}")),
+            (None, Some(there), _) => Err(format!("at the other end, {there}")),
+            (None, None, Transport::Shm) => shared_memory::try_it(&socket, role).await?,
+            (None, None, Transport::Verbs) => Err("tagwire was built without it".into()),
+            (None, None, Transport::Tcp) => return Ok(Connection { link: stay_on_tcp(socket, reactor)?, terms }),
+        };
+        match tried {
+            Ok(link) => {
+                if role == Role::Dialer {
+                    // The dialer reads last, so a reset loses nothing. Without it, every connection of a large job
+                    // would hold a port for a minute in TIME_WAIT.
+                    let _ = socket.raw().set_linger(Some(Duration::ZERO));
+                }
+                return Ok(Connection { link, terms });
+            }
+            Err(reason) => {
+                tracing::debug!(%transport, reason, peer = socket.peer_name(), "passing over a transport");
+                reasons.push(format!("{transport} ({reason})"));
+            }
+        }
+    }
+    Err(Error::new(ErrorKind::Unavailable, format!("no transport can be used: {}", reasons.join(", "))).into())
+}
+
+fn stay_on_tcp(socket: Socket, reactor: &Reactor) -> Result<Link, Fault> {
+    // This timeout would take a peer that has merely stopped reading for dead.
+    socket.raw().set_tcp_user_timeout(None)?;
+    Ok(Link::Tcp(tcp::Link::new(socket.into_raw().into(), reactor.config().peer_timeout)?))
+}
