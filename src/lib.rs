@@ -1,19 +1,21 @@
 //! Async tagged messaging between processes.
 
 mod api;
+mod bootstrap;
 mod collectives;
 mod config;
 mod error;
 mod memory;
 mod proto;
 mod reactor;
+mod setup;
 mod shm;
 mod tcp;
 mod verbs;
 
 pub use api::{
-    CloseFuture, Envelope, Group, Message, Peer, ProbeFuture, RecvFuture, RecvIntoFuture, SendFuture, Source,
-    TagFilter, Worker,
+    CloseFuture, Envelope, Group, Listener, Message, Peer, ProbeFuture, RecvFuture, RecvIntoFuture, SendFuture, Source,
+    TagFilter, Worker, init,
 };
 pub use api::{CollectiveFuture, ShuffleFuture, ShuffleReceiver, ShuffleSender};
 pub use collectives::{Op, Reduction};

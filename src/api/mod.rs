@@ -6,8 +6,10 @@
 mod close;
 mod collective_future;
 mod collectives;
+mod connect;
 mod group;
 mod handle;
+mod listener;
 mod message;
 mod peer;
 mod recv;
@@ -17,7 +19,9 @@ mod worker;
 
 pub use close::CloseFuture;
 pub use collective_future::CollectiveFuture;
+pub use connect::init;
 pub use group::Group;
+pub use listener::Listener;
 pub use message::{Envelope, Message, Source, TagFilter};
 pub use peer::Peer;
 pub use recv::{ProbeFuture, RecvFuture, RecvIntoFuture};

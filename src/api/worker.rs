@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::reactor::Reactor;
+use crate::setup::thread::SetupThread;
 use crate::{Builder, IoDriver, Result};
 
 /// One reactor, with its connections and its receive budget. Clones share it.
@@ -15,6 +16,7 @@ pub struct Worker(Arc<Inner>);
 
 struct Inner {
     reactor: Arc<Reactor>,
+    setup: SetupThread,
 }
 
 impl Drop for Inner {
@@ -43,12 +45,16 @@ impl Worker {
     pub(crate) fn reactor(&self) -> &Arc<Reactor> {
         &self.0.reactor
     }
+
+    pub(super) fn setup(&self) -> &SetupThread {
+        &self.0.setup
+    }
 }
 
 impl Builder {
     /// Makes the worker. A bad setting is a [`Config`](crate::ErrorKind::Config) error that names it.
     pub fn build(self) -> Result<Worker> {
-        Ok(Worker(Arc::new(Inner { reactor: Reactor::start(self.resolve()?)? })))
+        Ok(Worker(Arc::new(Inner { reactor: Reactor::start(self.resolve()?)?, setup: SetupThread::default() })))
     }
 }
 

@@ -1,0 +1,45 @@
+//! The accepting side of a service.
+
+use std::{fmt, net::SocketAddr};
+
+use super::{Peer, Worker};
+use crate::{Error, ErrorKind, Result, setup::peers::Listening};
+
+/// A port on which other processes connect. Made by [`Worker::listen`].
+///
+/// Connections are set up in the background, whether or not anybody waits in [`accept`](Listener::accept); once 128
+/// are waiting to be accepted, further ones wait to be set up. Dropping the listener frees the port at once and closes
+/// the connections that were never accepted. Accepted peers live on.
+pub struct Listener {
+    listening: Listening,
+    worker: Worker,
+}
+
+impl Listener {
+    pub(super) fn new(worker: Worker, listening: Listening) -> Listener {
+        Listener { listening, worker }
+    }
+
+    /// Waits for the next peer. A connection that fails its handshake never shows here, nor does a passing shortage
+    /// of descriptors.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future loses no peer.
+    pub async fn accept(&self) -> Result<Peer> {
+        let arrival = self.listening.arrivals.lock().await.recv().await;
+        let stopped = || Error::new(ErrorKind::Closed, format!("the listener on {} has stopped", self.local_addr()));
+        Ok(Peer::new(self.worker.clone(), arrival.ok_or_else(stopped)?.claim()))
+    }
+
+    /// The address that it listens on, with the port that the system chose if 0 was asked for.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.listening.address
+    }
+}
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Listener").field("local_addr", &self.local_addr()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,130 @@
+//! Uses a launcher's key-value store to tell every rank where rank 0 listens, and the job's secret.
+
+use std::sync::{Mutex, PoisonError};
+
+use tokio::time::{Instant, timeout_at};
+
+use super::{
+    launcher::Service,
+    pmi::Pmi,
+    pmix::Pmix,
+    root::{Root, Summons},
+};
+use crate::{
+    Error, ErrorKind, Result,
+    config::{Config, Secret},
+    setup::{
+        codec::{Wire, malformed, wire},
+        network::{Network, Place},
+        random,
+        socket::random_name,
+        thread::off_thread,
+    },
+};
+
+/// What PMI and PMIx have in common. Every call blocks.
+pub(super) trait Store {
+    fn rank_and_size(&self) -> (usize, usize);
+    /// `value` is short and hexadecimal.
+    fn put(&mut self, key: &str, value: &str) -> Result<()>;
+    /// Waits for all ranks, and makes what they have put visible.
+    fn fence(&mut self) -> Result<()>;
+    fn get(&mut self, rank: usize, key: &str) -> Result<String>;
+    /// Takes leave of the launcher, which would otherwise treat this process's exit as a crash.
+    fn finish(&mut self) -> Result<()>;
+}
+
+/// What rank 0 publishes.
+#[derive(Clone)]
+struct Note {
+    root: Root,
+    /// A fresh secret, unless the user has given one.
+    key: Option<[u8; 32]>,
+}
+wire!(struct Note { root, key });
+
+/// The rank, size and note, kept for further workers: a launcher talks to each process only once.
+static INTRODUCED: Mutex<Option<(usize, usize, Note)>> = Mutex::new(None);
+
+/// `None` means a job of one.
+pub(super) async fn through(
+    service: Service,
+    config: &Config,
+    network: Network,
+    deadline: Instant,
+) -> Result<Option<Summons>> {
+    let secret = config.secret.clone();
+    timeout_at(deadline, off_thread(move || introduce(service, secret, &network))).await.map_err(|_| {
+        let text = format!(
+            "the launcher has not heard from all ranks after {:?}; \
+             every process must call tagwire::init, and TAGWIRE_JOIN_TIMEOUT sets how long to wait",
+            config.join_timeout
+        );
+        Error::new(ErrorKind::TimedOut, text)
+    })??
+}
+
+fn introduce(service: Service, secret: Option<Secret>, network: &Network) -> Result<Option<Summons>> {
+    let mut introduced = INTRODUCED.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut listeners = Vec::new();
+    let (rank, size, note) = match &*introduced {
+        Some(known) => known.clone(),
+        None => {
+            let mut store: Box<dyn Store> = match service {
+                Service::Pmi { fd, rank, size } => Box::new(Pmi::open(fd, rank, size)?),
+                Service::Pmix => Box::new(Pmix::open()?),
+            };
+            let (rank, size) = store.rank_and_size();
+            let note = spread_note(&mut *store, network, secret.is_some(), &mut listeners)?;
+            store.finish()?;
+            introduced.insert((rank, size, note?)).clone()
+        }
+    };
+    let secret = note.key.map(Secret::from_key).or(secret);
+    Ok((size > 1).then_some(Summons { rank, size, root: note.root, label: String::new(), secret, listeners }))
+}
+
+/// The outer error is the launcher's; the inner one is rank 0's, which all ranks get.
+fn spread_note(
+    store: &mut dyn Store,
+    network: &Network,
+    has_secret: bool,
+    listeners: &mut Vec<socket2::Socket>,
+) -> Result<Result<Note>> {
+    // The launcher's own count of nodes will not do: its ranks may be in containers with networks of their own.
+    let ((rank, size), place) = (store.rank_and_size(), network.place());
+    store.put("place", &to_hex(&place))?;
+    store.fence()?;
+    if rank != 0 {
+        store.fence()?;
+        return from_hex(&store.get(0, "note")?);
+    }
+    let mut one_machine = true;
+    for other in 1..size {
+        one_machine = one_machine && from_hex::<Place>(&store.get(other, "place")?)? == place;
+    }
+    let mut open = || {
+        let root = if one_machine {
+            Root::Local(random_name()?)
+        } else {
+            let entrance = network.open_to_others(0)?;
+            *listeners = entrance.listeners;
+            Root::Advertised((entrance.addresses, entrance.port))
+        };
+        Ok(Note { root, key: (!has_secret).then(random).transpose()? })
+    };
+    // An error's text is cut to what the launcher can carry.
+    let note = open().map_err(|error: Error| Error::new(error.kind(), format!("rank 0: {:.300}", error.to_string())));
+    store.put("note", &to_hex(&note))?;
+    store.fence()?;
+    Ok(note)
+}
+
+fn to_hex(value: &impl Wire) -> String {
+    value.encode().iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+fn from_hex<T: Wire>(text: &str) -> Result<T> {
+    let byte = |pair| u8::from_str_radix(str::from_utf8(pair).ok()?, 16).ok();
+    T::decode(&text.as_bytes().chunks(2).map(byte).collect::<Option<Vec<u8>>>().ok_or_else(malformed)?)
+}

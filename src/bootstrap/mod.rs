@@ -1,0 +1,149 @@
+//! From a launcher's environment to a running job.
+//!
+//! A launcher supplies a rank, a size and a way to find rank 0 (`launcher`; for PMI and PMIx, `introduce`). Then one
+//! meeting at rank 0 serves them all (`meeting`), in three rounds:
+//!
+//! 1. Each rank says where it is, and learns whether the job spans machines. Only then does it listen.
+//! 2. Each rank says where it listens, and gets the directory.
+//! 3. Each rank reports that its standing connections are up.
+//!
+//! A failure in any round reaches every rank, with its cause. A process that was started as one of several joins or
+//! fails; it never goes on alone.
+
+mod introduce;
+mod launcher;
+mod meeting;
+mod pmi;
+mod pmix;
+mod root;
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use futures::future::try_join_all;
+use tokio::time::Instant;
+
+use self::{
+    launcher::Launch,
+    meeting::{Meeting, Round},
+};
+use crate::{
+    Error, Result,
+    config::Secret,
+    proto::ScopeId,
+    reactor::Reactor,
+    setup::{
+        codec::{Wire, malformed, wire},
+        directory::{Card, Directory},
+        mesh::{JobId, Membership, Mesh},
+        network::{self, Network, Place},
+        socket::Socket,
+    },
+};
+
+/// The result of the first round.
+struct Plan {
+    job: JobId,
+    one_machine: bool,
+}
+wire!(struct Plan { job, one_machine });
+
+/// Joins the job that the environment describes. It must run on the set-up thread.
+///
+/// `own` turns the job's scope into a handle as soon as there is one, so that a later failure, which drops the handle,
+/// shows to the other ranks as a loss.
+pub(crate) async fn join<G>(reactor: Arc<Reactor>, own: impl FnOnce(ScopeId) -> G) -> Result<G> {
+    let config = reactor.config();
+    let deadline = Instant::now() + config.join_timeout;
+    let launch = launcher::detect(config, &|name| std::env::var(name).ok())?;
+    let network = || Network::survey(&config.interfaces);
+    let summons = match launch {
+        Launch::Alone => None,
+        Launch::Direct(summons) => Some(summons),
+        Launch::Through(service) => introduce::through(service, config, network()?, deadline).await?,
+    };
+    let Some(summons) = summons else { return reactor.start_job(0, 1, Box::new(drop)).map(own) };
+    tracing::debug!(summons.rank, summons.size, root = %summons.root, "joining a job");
+
+    let network = network()?;
+    let mut meeting = Meeting::open(summons, config, &network, deadline)?;
+    match attend(&mut meeting, &reactor, network, own).await {
+        Ok(group) => {
+            meeting.adjourn().await;
+            Ok(group)
+        }
+        Err(error) => Err(meeting.fail(error).await),
+    }
+}
+
+async fn attend<G>(
+    meeting: &mut Meeting,
+    reactor: &Arc<Reactor>,
+    network: Network,
+    own: impl FnOnce(ScopeId) -> G,
+) -> Result<G> {
+    let (rank, size, place) = (meeting.rank, meeting.size, network.place());
+    let Plan { job, one_machine } = meeting.exchange(Round::Places, &place).await?;
+
+    let cannot_listen = |error| Error::io(format_args!("rank {rank} cannot listen for the other ranks"), error);
+    let entrance = if one_machine {
+        network::listen_on_first(&network::LOOPBACK, 0).map_err(cannot_listen)?
+    } else {
+        network.open_to_others(0)?
+    };
+    let listeners = entrance.listeners.into_iter().map(Socket::new).collect::<Result<_, _>>().map_err(cannot_listen)?;
+    let card = Card { place, addresses: entrance.addresses, port: entrance.port };
+    let directory: Directory = meeting.exchange(Round::Cards, &card).await?;
+    if directory.size() != size {
+        return Err(malformed());
+    }
+
+    // Without a secret, the job's id has crossed only Unix sockets between one user's processes, and can serve as one.
+    let secret = meeting.secret.clone().unwrap_or(Secret::from_key(job));
+    let (mesh, scope) = Mesh::start(reactor.clone(), Membership { rank, job, secret, directory, network }, listeners)?;
+    let group = own(scope);
+    meeting.during(try_join_all(standing_dials(rank, size).map(|other| mesh.clone().connect(other)))).await?;
+    meeting.exchange::<()>(Round::Ready, &()).await?;
+    Ok(group)
+}
+
+/// What rank 0 makes of all ranks' parts in a round.
+fn conclude(round: Round, parts: Vec<Vec<u8>>, over_loopback: bool) -> Result<Vec<u8>> {
+    let parts = parts.iter().map(Vec::as_slice);
+    Ok(match round {
+        Round::Places => {
+            let places = parts.map(Place::decode).collect::<Result<BTreeSet<_>>>()?;
+            Plan { job: crate::setup::random()?, one_machine: over_loopback || places.len() == 1 }.encode()
+        }
+        Round::Cards => parts.map(Card::decode).collect::<Result<Directory>>()?.encode(),
+        Round::Ready => Vec::new(),
+    })
+}
+
+/// The ranks that `rank` connects to while joining: those at distances 1, 2, 4 and so on. These few connections carry
+/// news of a failure to every rank in a logarithmic number of steps. A pair that is that far apart in both directions
+/// is left to its lower rank.
+fn standing_dials(rank: usize, size: usize) -> impl Iterator<Item = usize> {
+    let distances = (0..usize::BITS).map(|exponent| 1 << exponent).take_while(move |&distance| distance < size);
+    distances.filter_map(move |distance| {
+        let other = (rank + distance) % size;
+        (rank < other || !(size - distance).is_power_of_two()).then_some(other)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_pair_at_a_power_of_two_is_dialled_exactly_once() {
+        for size in 1..70_usize {
+            let pair = |a: usize, b: usize| (a.min(b), a.max(b));
+            let dials = (0..size).flat_map(|rank| standing_dials(rank, size).map(move |other| pair(rank, other)));
+            let mut dials: Vec<_> = dials.collect();
+            dials.sort_unstable();
+            let all = (0..size).flat_map(|a| (a + 1..size).map(move |b| (a, b)));
+            let wanted = all.filter(|(a, b)| (b - a).is_power_of_two() || (size - (b - a)).is_power_of_two());
+            assert_eq!(dials, wanted.collect::<Vec<_>>(), "{size} ranks");
+        }
+    }
+}
