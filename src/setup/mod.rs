@@ -18,6 +18,7 @@ pub(crate) mod mesh;
 mod negotiate;
 pub(crate) mod network;
 pub(crate) mod peers;
+mod rdma;
 mod shared_memory;
 pub(crate) mod socket;
 pub(crate) mod thread;

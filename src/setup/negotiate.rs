@@ -5,13 +5,13 @@
 
 use std::time::Duration;
 
-use super::{Fault, codec::wire, shared_memory, socket::Socket};
+use super::{Fault, codec::wire, rdma, shared_memory, socket::Socket};
 use crate::{
     Error, ErrorKind, Transport,
     config::Config,
     proto::handshake::Role,
     reactor::{Link, Reactor, Terms},
-    tcp,
+    tcp, verbs,
 };
 
 /// How a try at one transport ended: with a link, or with the reason why not.
@@ -98,7 +98,7 @@ fn obstacle(config: &Config, transport: Transport) -> Option<String> {
     }
     match transport {
         Transport::Shm | Transport::Tcp => None,
-        Transport::Verbs => Some("tagwire was built without it; turn on the feature `verbs`".into()),
+        Transport::Verbs => verbs::NOT_BUILT.map(String::from),
     }
 }
 
@@ -119,7 +119,12 @@ async fn choose(
             (Some(here), None, _) => Err(format!("at this end, {here}")),
             (None, Some(there), _) => Err(format!("at the other end, {there}")),
             (None, None, Transport::Shm) => shared_memory::try_it(&socket, role).await?,
-            (None, None, Transport::Verbs) => Err("tagwire was built without it".into()),
+            (None, None, Transport::Verbs) => match rdma::try_it(&socket, reactor, role).await? {
+                Ok(channel) => {
+                    return Ok(Connection { link: Link::Verbs(verbs::Link::new(channel, socket.into_raw())), terms });
+                }
+                Err(reason) => Err(reason),
+            },
             (None, None, Transport::Tcp) => return Ok(Connection { link: stay_on_tcp(socket, reactor)?, terms }),
         };
         match tried {

@@ -33,6 +33,13 @@ use crate::{
     proto::{ConnId, wire::Remote},
 };
 
+/// In a build without RDMA, how to get it.
+pub const NOT_BUILT: Option<&str> = if cfg!(any(feature = "verbs", feature = "verbs-bundled")) {
+    None
+} else {
+    Some("tagwire was built without it; turn on the feature `verbs`, or with libclang 16 or later `verbs-bundled`")
+};
+
 /// `TAGWIRE_DEVICES`: names, each perhaps with a port. An empty list allows all.
 pub type Wishes = [(String, Option<u8>)];
 
@@ -142,13 +149,10 @@ impl Link {
 
 #[cfg(not(any(feature = "verbs", feature = "verbs-bundled")))]
 mod absent {
-    use super::{Arc, Fabric, PortReport, Wishes};
-
-    const REASON: &str = "tagwire was built without it; turn on the feature `verbs`, or with libclang 16 or later \
-                          `verbs-bundled`";
+    use super::{Arc, Fabric, NOT_BUILT, PortReport, Wishes};
 
     pub fn open(_: &Wishes) -> Result<Arc<dyn Fabric>, String> {
-        Err(REASON.into())
+        Err(NOT_BUILT.unwrap_or_default().into())
     }
 
     pub fn survey(_: &Wishes) -> Vec<PortReport> {
