@@ -28,6 +28,7 @@ use self::{
 };
 use crate::{
     Error, Result,
+    collectives::Member,
     config::Secret,
     proto::ScopeId,
     reactor::Reactor,
@@ -99,7 +100,9 @@ async fn attend<G>(
 
     // Without a secret, the job's id has crossed only Unix sockets between one user's processes, and can serve as one.
     let secret = meeting.secret.clone().unwrap_or(Secret::from_key(job));
+    let member = Member::new(rank, directory.layout());
     let (mesh, scope) = Mesh::start(reactor.clone(), Membership { rank, job, secret, directory, network }, listeners)?;
+    reactor.lock().runner.open(scope, member);
     let group = own(scope);
     meeting.during(try_join_all(standing_dials(rank, size).map(|other| mesh.clone().connect(other)))).await?;
     meeting.exchange::<()>(Round::Ready, &()).await?;

@@ -3,6 +3,7 @@
 use std::{collections::HashMap, net::IpAddr};
 
 use super::{codec::wire, network::Place};
+use crate::collectives::Layout;
 
 /// What a rank says of itself.
 pub(crate) struct Card {
@@ -17,12 +18,18 @@ pub(crate) struct Directory {
     hosts: Vec<Vec<IpAddr>>,
     /// For each rank, an index into `hosts` and a port.
     ranks: Vec<(u32, u16)>,
+    /// Whether rank 0's host has more ranks than cores. Rank 0 judges for all, who must choose algorithms alike.
+    crowded: bool,
 }
-wire!(struct Directory { hosts, ranks });
+wire!(struct Directory { hosts, ranks, crowded });
 
 impl Directory {
     pub fn size(&self) -> usize {
         self.ranks.len()
+    }
+
+    pub fn layout(&self) -> Layout {
+        Layout::new(self.ranks.iter().map(|&(host, _)| host), self.crowded)
     }
 
     /// The number of the rank's host, that host's addresses, and the rank's port.
@@ -42,6 +49,14 @@ impl FromIterator<Card> for Directory {
             });
             directory.ranks.push((*host, port));
         }
+        directory.crowded = directory.ranks.iter().filter(|&&(host, _)| host == 0).count() > cores();
         directory
     }
+}
+
+/// The cores that this host's ranks share. A rank that may use only one was most likely pinned to its own.
+fn cores() -> usize {
+    let pinned = rustix::thread::sched_getaffinity(None).is_ok_and(|cores| cores.count() == 1);
+    let usable = std::thread::available_parallelism().map_or(1, usize::from);
+    if pinned { usize::MAX } else { usable }
 }
