@@ -2,5 +2,7 @@
 
 mod harness;
 
+mod collectives;
 mod harness_checks;
 mod run;
+mod shuffle;
