@@ -1,10 +1,13 @@
 //! Async tagged messaging between processes.
 
 mod api;
+mod availability;
 mod bootstrap;
 mod collectives;
 mod config;
 mod error;
+#[doc(hidden)]
+pub mod internals;
 mod memory;
 mod proto;
 mod reactor;

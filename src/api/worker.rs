@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::reactor::Reactor;
 use crate::setup::thread::SetupThread;
-use crate::{Builder, IoDriver, Result};
+use crate::{Builder, IoDriver, Result, availability};
 
 /// One reactor, with its connections and its receive budget. Clones share it.
 ///
@@ -52,9 +52,12 @@ impl Worker {
 }
 
 impl Builder {
-    /// Makes the worker. A bad setting is a [`Config`](crate::ErrorKind::Config) error that names it.
+    /// Makes the worker. A bad setting is a [`Config`](crate::ErrorKind::Config) error that names it; permitting
+    /// only transports that cannot be used here is an [`Unavailable`](crate::ErrorKind::Unavailable) one.
     pub fn build(self) -> Result<Worker> {
-        Ok(Worker(Arc::new(Inner { reactor: Reactor::start(self.resolve()?)?, setup: SetupThread::default() })))
+        let config = self.resolve()?;
+        availability::require_any(&config)?;
+        Ok(Worker(Arc::new(Inner { reactor: Reactor::start(config)?, setup: SetupThread::default() })))
     }
 }
 

@@ -19,6 +19,7 @@ pub(crate) use interfaces::Interfaces;
 pub use settings::SettingInForce;
 pub(crate) use transport::TransportSet;
 pub use transport::{IoDriver, Transport};
+pub use units::{format_size, parse_size};
 
 /// The most ranks that a job may have, which bounds what a peer can make us allocate while joining.
 pub(crate) const MAX_JOB_SIZE: usize = 1 << 20;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 /// Reads `65536`, `64k`, `64KiB` or `1.5 GB`. `kB`, `MB`, `GB` and `TB` are powers of 1000, the others of 1024.
-pub(super) fn parse_size(text: &str) -> Result<u64, String> {
+pub fn parse_size(text: &str) -> Result<u64, String> {
     scaled(text, |unit| match unit {
         "" | "b" => Some(1),
         "k" | "ki" | "kib" => Some(1 << 10),
@@ -46,7 +46,8 @@ fn scaled(text: &str, factor_of: impl Fn(&str) -> Option<u64>) -> Result<u64, St
     value.ok_or_else(|| "it is too large".into())
 }
 
-pub(super) fn format_size(bytes: u64) -> String {
+/// Writes a size in the largest binary unit that shows it exactly.
+pub fn format_size(bytes: u64) -> String {
     let units = [(40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")];
     let exact = units.into_iter().find(|&(shift, _)| bytes != 0 && bytes.trailing_zeros() >= shift);
     exact.map_or_else(|| format!("{bytes} B"), |(shift, unit)| format!("{} {unit}", bytes >> shift))

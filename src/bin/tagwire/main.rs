@@ -1,5 +1,8 @@
 //! The `tagwire` command: one module for each subcommand, with its `Args` and its `main`.
 
+mod bench;
+mod info;
+mod job;
 mod run;
 
 use std::{env, io, process::ExitCode};
@@ -17,7 +20,9 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    Bench(bench::Args),
     Run(run::Args),
+    Info(info::Args),
 }
 
 /// How a subcommand ends. `main` prints the error and exits with 1.
@@ -33,6 +38,8 @@ fn main() -> ExitCode {
 fn run(cli: Cli) -> Outcome {
     start_logging()?;
     match cli.command {
+        Command::Bench(args) => bench::main(args),
+        Command::Info(args) => info::main(args),
         Command::Run(args) => run::main(args),
     }
 }

@@ -1,0 +1,67 @@
+//! `tagwire info`: what this machine offers, and the settings in force.
+
+use std::{
+    fmt::Display,
+    io::{self, Write},
+    process::ExitCode,
+};
+
+use serde_json::{Value, json};
+use tagwire::internals::{self, Status, Survey};
+
+use crate::Outcome;
+
+/// Show which transports are usable, why the others are not, and the settings in force
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn main(args: Args) -> Outcome {
+    let (survey, out) = (internals::survey()?, &mut io::stdout());
+    if args.json {
+        writeln!(out, "{:#}", to_json(&survey))?;
+    } else {
+        write_text(out, &survey)?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn write_text(out: &mut impl Write, survey: &Survey) -> io::Result<()> {
+    writeln!(out, "tagwire {}", env!("CARGO_PKG_VERSION"))?;
+    write_statuses(out, "Transports, the most preferred first", &survey.transports)?;
+    write_statuses(out, "I/O drivers for TCP", &survey.io_drivers)?;
+    writeln!(out, "\nSettings (* from the environment)")?;
+    for setting in &survey.settings {
+        writeln!(out, "{} {:26}{}", if setting.is_default { ' ' } else { '*' }, setting.variable, setting.value)?;
+    }
+    Ok(())
+}
+
+fn write_statuses(out: &mut impl Write, heading: &str, statuses: &[Status<impl Display>]) -> io::Result<()> {
+    writeln!(out, "\n{heading}")?;
+    statuses.iter().try_for_each(|Status { name, problem }| match problem {
+        None => writeln!(out, "  {name:7} usable"),
+        Some(problem) => writeln!(out, "  {name:7} not usable: {problem}"),
+    })
+}
+
+fn to_json(survey: &Survey) -> Value {
+    let settings = survey
+        .settings
+        .iter()
+        .map(|it| json!({ "name": it.variable, "value": it.value, "is_default": it.is_default, "meaning": it.help }));
+    json!({
+        "version": env!("CARGO_PKG_VERSION"),
+        "transports": statuses_to_json(&survey.transports),
+        "io_drivers": statuses_to_json(&survey.io_drivers),
+        "settings": settings.collect::<Value>(),
+    })
+}
+
+fn statuses_to_json(statuses: &[Status<impl Display>]) -> Value {
+    let entry = |it: &Status<_>| json!({ "name": format!("{}", it.name), "usable": it.problem.is_none(), "reason": it.problem });
+    statuses.iter().map(entry).collect()
+}

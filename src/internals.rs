@@ -1,0 +1,44 @@
+//! What the `tagwire` command needs beyond the public interface. It promises nothing: any release may change it.
+
+pub use crate::config::{SettingInForce, format_size, parse_size};
+use crate::{Builder, IoDriver, Result, Transport, availability, tcp};
+
+/// What this machine offers under the environment's settings.
+#[derive(Debug)]
+pub struct Survey {
+    /// The most preferred first.
+    pub transports: Vec<Status<Transport>>,
+    pub io_drivers: Vec<Status<IoDriver>>,
+    pub settings: Vec<SettingInForce>,
+}
+
+/// Whether something can be used.
+#[derive(Debug)]
+pub struct Status<T> {
+    pub name: T,
+    /// Why it cannot, and what to do about it.
+    pub problem: Option<String>,
+}
+
+/// Tries each transport and driver. Fails only on a bad setting.
+pub fn survey() -> Result<Survey> {
+    let config = Builder::default().resolve()?;
+    let transports =
+        Transport::BY_PREFERENCE.map(|name| Status { name, problem: availability::obstacle(&config, name) });
+    let io_drivers = [IoDriver::Uring, IoDriver::Epoll].map(|name| {
+        let problem = match (config.io, name) {
+            (Some(chosen), _) if chosen != name => {
+                Some(format!("TAGWIRE_IO is {chosen}; unset it, or set it to {name}"))
+            }
+            (_, IoDriver::Uring) => tcp::probe_uring().err().map(|cause| {
+                format!(
+                    "io_uring is refused: {cause}; epoll does the same work, or see the seccomp profile, the sysctl \
+                     kernel.io_uring_disabled and ulimit -l"
+                )
+            }),
+            (_, IoDriver::Epoll) => None,
+        };
+        Status { name, problem }
+    });
+    Ok(Survey { transports: transports.into(), io_drivers: io_drivers.into(), settings: config.describe() })
+}
