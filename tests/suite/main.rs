@@ -4,5 +4,6 @@ mod harness;
 
 mod collectives;
 mod harness_checks;
+mod pipelines;
 mod run;
 mod shuffle;
