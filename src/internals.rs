@@ -1,7 +1,8 @@
 //! What the `tagwire` command needs beyond the public interface. It promises nothing: any release may change it.
 
 pub use crate::config::{SettingInForce, format_size, parse_size};
-use crate::{Builder, IoDriver, Result, Transport, availability, tcp};
+pub use crate::verbs::PortReport;
+use crate::{Builder, IoDriver, Result, Transport, availability, tcp, verbs};
 
 /// What this machine offers under the environment's settings.
 #[derive(Debug)]
@@ -9,6 +10,7 @@ pub struct Survey {
     /// The most preferred first.
     pub transports: Vec<Status<Transport>>,
     pub io_drivers: Vec<Status<IoDriver>>,
+    pub rdma_ports: Vec<PortReport>,
     pub settings: Vec<SettingInForce>,
 }
 
@@ -40,5 +42,10 @@ pub fn survey() -> Result<Survey> {
         };
         Status { name, problem }
     });
-    Ok(Survey { transports: transports.into(), io_drivers: io_drivers.into(), settings: config.describe() })
+    Ok(Survey {
+        transports: transports.into(),
+        io_drivers: io_drivers.into(),
+        rdma_ports: verbs::survey(&config.devices),
+        settings: config.describe(),
+    })
 }

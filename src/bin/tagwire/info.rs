@@ -7,7 +7,7 @@ use std::{
 };
 
 use serde_json::{Value, json};
-use tagwire::internals::{self, Status, Survey};
+use tagwire::internals::{self, PortReport, Status, Survey};
 
 use crate::Outcome;
 
@@ -33,6 +33,10 @@ fn write_text(out: &mut impl Write, survey: &Survey) -> io::Result<()> {
     writeln!(out, "tagwire {}", env!("CARGO_PKG_VERSION"))?;
     write_statuses(out, "Transports, the most preferred first", &survey.transports)?;
     write_statuses(out, "I/O drivers for TCP", &survey.io_drivers)?;
+    if !survey.rdma_ports.is_empty() {
+        writeln!(out, "\nRDMA ports")?;
+        survey.rdma_ports.iter().try_for_each(|port| write_port(out, port))?;
+    }
     writeln!(out, "\nSettings (* from the environment)")?;
     for setting in &survey.settings {
         writeln!(out, "{} {:26}{}", if setting.is_default { ' ' } else { '*' }, setting.variable, setting.value)?;
@@ -48,6 +52,34 @@ fn write_statuses(out: &mut impl Write, heading: &str, statuses: &[Status<impl D
     })
 }
 
+fn write_port(out: &mut impl Write, port: &PortReport) -> io::Result<()> {
+    let rate = f64::from(port.megabits_per_second) / 1000.0;
+    write!(out, "  {}:{}  {}, {}, {rate} Gb/s", port.device, port.port, port.state, port.link_layer)?;
+    write!(out, ", MTU {}", port.mtu_bytes)?;
+    port.lid.iter().try_for_each(|lid| write!(out, ", LID {lid}"))?;
+    port.gid.iter().try_for_each(|gid| write!(out, ", GID {gid}"))?;
+    match &port.obstacle {
+        Some(obstacle) => writeln!(out, "; not usable: {obstacle}"),
+        None => writeln!(out, "; {}", if port.is_chosen { "chosen" } else { "usable" }),
+    }
+}
+
+fn port_to_json(port: &PortReport) -> Value {
+    json!({
+        "device": port.device,
+        "port": port.port,
+        "state": port.state,
+        "link_layer": port.link_layer,
+        "megabits_per_second": port.megabits_per_second,
+        "mtu_bytes": port.mtu_bytes,
+        "lid": port.lid,
+        "gid": port.gid,
+        "usable": port.obstacle.is_none(),
+        "reason": port.obstacle,
+        "chosen": port.is_chosen,
+    })
+}
+
 fn to_json(survey: &Survey) -> Value {
     let settings = survey
         .settings
@@ -57,6 +89,7 @@ fn to_json(survey: &Survey) -> Value {
         "version": env!("CARGO_PKG_VERSION"),
         "transports": statuses_to_json(&survey.transports),
         "io_drivers": statuses_to_json(&survey.io_drivers),
+        "rdma_ports": survey.rdma_ports.iter().map(port_to_json).collect::<Value>(),
         "settings": settings.collect::<Value>(),
     })
 }
