@@ -24,4 +24,4 @@ pub use api::{CollectiveFuture, ShuffleFuture, ShuffleReceiver, ShuffleSender};
 pub use collectives::{Op, Reduction};
 pub use config::{Builder, IoDriver, Transport};
 pub use error::{Error, ErrorKind, Result};
-pub use memory::{Element, Payload, RecvBuffer};
+pub use memory::{Buffer, Element, Payload, RecvBuffer};

@@ -3,9 +3,10 @@
 use std::fmt;
 use std::sync::Arc;
 
+use crate::memory::pool::Pool;
 use crate::reactor::Reactor;
 use crate::setup::thread::SetupThread;
-use crate::{Builder, IoDriver, Result, availability};
+use crate::{Buffer, Builder, IoDriver, Result, availability};
 
 /// One reactor, with its connections and its receive budget. Clones share it.
 ///
@@ -17,6 +18,8 @@ pub struct Worker(Arc<Inner>);
 struct Inner {
     reactor: Arc<Reactor>,
     setup: SetupThread,
+    /// The reactor's, reachable without its lock.
+    pool: Pool,
 }
 
 impl Drop for Inner {
@@ -34,6 +37,17 @@ impl Worker {
     /// Starts from the settings of the environment, which the builder's methods override.
     pub fn builder() -> Builder {
         Builder::default()
+    }
+
+    /// A buffer of `len` bytes to fill and send. It holds zeros, or whatever this worker's earlier buffers did.
+    ///
+    /// Above the eager limit, `recv` at a trusted process of this machine gives a read-only view of this very memory,
+    /// which stays valid while it is held, even if this process dies. The ranks of a job trust each other; peers do if
+    /// both set [`Builder::shared_views`]. Otherwise, and where shared memory is refused, it travels like any payload.
+    ///
+    /// The pool grows rather than waits, and fails with [`TooLarge`](crate::ErrorKind::TooLarge) if it cannot.
+    pub fn alloc(&self, len: usize) -> Result<Buffer> {
+        self.0.pool.alloc(len)
     }
 
     /// What moves this worker's TCP traffic.
@@ -57,7 +71,9 @@ impl Builder {
     pub fn build(self) -> Result<Worker> {
         let config = self.resolve()?;
         availability::require_any(&config)?;
-        Ok(Worker(Arc::new(Inner { reactor: Reactor::start(config)?, setup: SetupThread::default() })))
+        let reactor = Reactor::start(config)?;
+        let pool = reactor.lock().pool.clone();
+        Ok(Worker(Arc::new(Inner { reactor, setup: SetupThread::default(), pool })))
     }
 }
 

@@ -98,6 +98,10 @@ impl Block {
         self.len = 0;
     }
 
+    pub fn truncate(&mut self, len: usize) {
+        self.len = self.len.min(len);
+    }
+
     /// # Safety
     /// The first `count` bytes of [`Block::spare`] have been written.
     #[inline]

@@ -7,8 +7,12 @@ mod block;
 pub(crate) mod cache;
 mod element;
 mod payload;
+pub(crate) mod pool;
+mod segment;
 mod storage;
 
 pub use element::{Element, ElementType};
 pub use payload::Payload;
+pub use pool::Buffer;
+pub use segment::Segment;
 pub use storage::{RecvBuffer, Storage};

@@ -5,15 +5,16 @@ use std::fmt;
 use bytes::{Bytes, BytesMut};
 
 use super::block::Block;
-use super::{Element, Storage};
+use super::pool::{Lease, Memory};
+use super::{Buffer, Element, Storage};
 
 /// As much as fits without making the type larger.
 const INLINE_BYTES: usize = 32;
 
 /// The contents of a message on its way out.
 ///
-/// It comes from [`Bytes`], [`BytesMut`], `String` and `Vec<T>` without a copy, from `&[T]` and `&str` by copying,
-/// and from several pieces through [`Payload::from_segments`].
+/// It comes from [`Bytes`], [`BytesMut`], [`Buffer`], `String` and `Vec<T>` without a copy, from `&[T]` and `&str` by
+/// copying, and from several pieces through [`Payload::from_segments`].
 pub struct Payload(Repr);
 
 enum Repr {
@@ -23,6 +24,7 @@ enum Repr {
     },
     Bytes(Bytes),
     Block(Block),
+    Pooled(Box<Lease>),
     /// Each segment, none empty, with the offset at which it ends.
     Segments(Vec<(usize, Bytes)>),
 }
@@ -59,6 +61,7 @@ impl Payload {
             Repr::Inline { len, bytes } => &bytes[offset..usize::from(*len)],
             Repr::Bytes(bytes) => &bytes[offset..],
             Repr::Block(block) => &block.as_slice()[offset..],
+            Repr::Pooled(lease) => &lease.as_slice()[offset..],
             Repr::Segments(segments) => match segments.get(segments.partition_point(|&(end, _)| end <= offset)) {
                 Some((end, segment)) => &segment[segment.len() - (end - offset)..],
                 None => &[],
@@ -66,11 +69,21 @@ impl Payload {
         }
     }
 
+    /// The block of the pool that holds the bytes, if one does.
+    pub(crate) fn lease(&self) -> Option<&Lease> {
+        if let Repr::Pooled(lease) = &self.0 { Some(lease) } else { None }
+    }
+
+    pub(crate) fn lease_mut(&mut self) -> Option<&mut Lease> {
+        if let Repr::Pooled(lease) = &mut self.0 { Some(lease) } else { None }
+    }
+
     /// The contents as one run of bytes. This copies only segments and the smallest payloads.
     pub(crate) fn into_bytes(self) -> Bytes {
         match self.0 {
             Repr::Bytes(bytes) => bytes,
             Repr::Block(block) => Storage::from_block(block).into_bytes(),
+            Repr::Pooled(lease) => Bytes::from_owner(Buffer(Memory::Shared(lease))),
             Repr::Inline { len, bytes } => Bytes::copy_from_slice(&bytes[..len.into()]),
             Repr::Segments(segments) => {
                 segments.iter().map(|(_, bytes)| &bytes[..]).collect::<Vec<_>>().concat().into()
@@ -103,6 +116,15 @@ impl From<BytesMut> for Payload {
     #[inline]
     fn from(bytes: BytesMut) -> Payload {
         bytes.freeze().into()
+    }
+}
+
+impl From<Buffer> for Payload {
+    fn from(buffer: Buffer) -> Payload {
+        Payload(match buffer.0 {
+            Memory::Shared(lease) => Repr::Pooled(lease),
+            Memory::Private(block) => Repr::Block(block),
+        })
     }
 }
 

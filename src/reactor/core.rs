@@ -9,6 +9,7 @@ use super::links::{Link, LinkSet};
 use super::pace::Pace;
 use crate::collectives::{Call, CallId, Layout, Member, Runner};
 use crate::config::Config;
+use crate::memory::pool::Pool;
 use crate::proto::{ConnId, Endpoint, Engine, Limits, Outbound, Request, Route, ScopeId, Ticket};
 use crate::{Error, Result};
 
@@ -31,6 +32,7 @@ pub struct Core {
     pub engine: Engine,
     pub links: LinkSet,
     pub runner: Runner,
+    pub pool: Pool,
     pub(super) pace: Pace,
     pub(super) attention: Attention,
     dialer: Option<Dialer>,
@@ -56,6 +58,7 @@ impl Core {
             }),
             links: LinkSet::new(config.io)?,
             runner: Runner::default(),
+            pool: Pool::default(),
             pace: Pace::new(born),
             attention: Attention::default(),
             dialer: None,
@@ -70,7 +73,7 @@ impl Core {
     pub(super) fn add_peer(&mut self, link: Link, terms: Terms, label: String) -> Result<ConnId> {
         self.serve_requests();
         let conn = self.engine.add_peer(label, terms.max_message_size);
-        self.links.add(conn, link).map(|()| conn).map_err(|cause| {
+        self.links.add(conn, link.on_terms(terms)).map(|()| conn).map_err(|cause| {
             self.engine.link_ended(conn, "its socket cannot be watched");
             self.engine.release_handle(Endpoint::Peer(conn));
             Error::io("cannot watch a new connection", cause)
@@ -95,7 +98,7 @@ impl Core {
     pub(super) fn attach_rank(&mut self, rank: usize, link: Link, terms: Terms) {
         self.serve_requests();
         if let Some(conn) = self.engine.attach_rank(rank, terms.max_message_size)
-            && let Err(cause) = self.links.add(conn, link)
+            && let Err(cause) = self.links.add(conn, link.on_terms(terms))
         {
             self.engine.link_ended(conn, &format!("its socket cannot be watched: {cause}"));
         }
@@ -230,6 +233,7 @@ impl Core {
         self.links.keep_house(&mut self.engine);
         if std::mem::replace(&mut self.pace.moved_at_housekeeping, self.links.moved) == self.links.moved {
             self.engine.trim();
+            self.pool.trim();
             crate::memory::cache::trim();
         } else {
             self.housekeeping = Some(Instant::now() + LinkSet::HOUSEKEEPING);

@@ -38,6 +38,14 @@ pub enum Link {
 }
 
 impl Link {
+    /// The link, allowed what the two ends have agreed on.
+    pub(super) fn on_terms(mut self, terms: super::Terms) -> Link {
+        if let (Link::Shm(link), true) = (&mut self, terms.views) {
+            link.allow_views();
+        }
+        self
+    }
+
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         match self {
             Link::Shm(link) => Some(link.doorbell()),
@@ -415,6 +423,7 @@ impl Links for LinkSet {
 
     fn exposure(&self, conn: ConnId, payload: &Payload) -> Exposure {
         match &self.slots[conn.index()].link {
+            Link::Shm(link) if link.can_expose(payload) => Exposure::View,
             Link::Verbs(_) if verbs::Link::is_worth_reading(payload) => Exposure::Read,
             _ => Exposure::None,
         }
@@ -422,13 +431,15 @@ impl Links for LinkSet {
 
     fn expose(&mut self, conn: ConnId, id: u64, payload: Payload) -> Result<Remote, Payload> {
         match &mut self.slots[conn.index()].link {
+            Link::Shm(link) => link.expose(id, payload),
             Link::Verbs(link) => link.channel.expose(id, payload),
             _ => Err(payload),
         }
     }
 
-    fn conceal(&mut self, conn: ConnId, id: u64, _taken: bool) -> Option<Payload> {
+    fn conceal(&mut self, conn: ConnId, id: u64, taken: bool) -> Option<Payload> {
         match &mut self.slots[conn.index()].link {
+            Link::Shm(link) => link.conceal(id, taken),
             Link::Verbs(link) => link.channel.conceal(id),
             _ => None,
         }
@@ -438,6 +449,14 @@ impl Links for LinkSet {
         match self.channel(conn) {
             Some(channel) => channel.fetch(id, at, len, storage),
             None => Err(storage),
+        }
+    }
+
+    fn view(&mut self, conn: ConnId, at: Remote, len: usize) -> Option<bytes::Bytes> {
+        self.warm(conn);
+        match &mut self.slots[conn.index()].link {
+            Link::Shm(link) => link.view(at, len),
+            _ => None,
         }
     }
 }

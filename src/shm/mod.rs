@@ -4,7 +4,7 @@
 //! and nothing depends on `/dev/shm`. Whatever is read from the rings is checked like network input.
 
 mod ring;
-mod segment;
+mod views;
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -13,8 +13,9 @@ use std::os::unix::net::UnixStream;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags};
 
+use crate::memory::Segment;
 use ring::{Reader, Writer};
-use segment::Segment;
+use views::Views;
 
 /// Whether this process may use shared memory at all.
 pub fn probe() -> io::Result<()> {
@@ -28,6 +29,8 @@ pub struct Link {
     reader: Reader,
     socket: UnixStream,
     hung_up: bool,
+    /// Only between ends that trust each other.
+    views: Option<Box<Views>>,
     /// What the writer and the reader point into.
     segment: Segment,
 }
@@ -46,7 +49,7 @@ impl Link {
     fn new(socket: UnixStream, segment: Segment, side: usize) -> Link {
         // SAFETY: the segment has the right size, starts zeroed, and lives as long as both halves, in this link.
         let (writer, reader) = unsafe { ring::halves(segment.start(), side) };
-        Link { writer, reader, socket, hung_up: false, segment }
+        Link { writer, reader, socket, hung_up: false, views: None, segment }
     }
 
     /// Readable when the doorbell has rung, or the other end has gone.
@@ -96,8 +99,12 @@ impl Link {
 
     /// Answers the doorbell.
     pub fn answer(&mut self) {
-        match rustix::net::recv(&self.socket, &mut [0; 64], RecvFlags::DONTWAIT) {
-            Ok((1.., _)) | Err(Errno::AGAIN | Errno::INTR) => {}
+        let read = match &mut self.views {
+            Some(views) => views.read(&self.socket),
+            None => rustix::net::recv(&self.socket, &mut [0; 64], RecvFlags::DONTWAIT).map(|(count, _)| count),
+        };
+        match read {
+            Ok(1..) | Err(Errno::AGAIN | Errno::INTR) => {}
             _ => self.hung_up = true,
         }
     }

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
 
 /// Memory that two processes share. Its size is sealed, so touching it never raises `SIGBUS`.
 #[derive(Debug)]
@@ -16,6 +16,8 @@ pub struct Segment {
 
 // SAFETY: a mapping belongs to the process, not to a thread.
 unsafe impl Send for Segment {}
+// SAFETY: shared references give out only a raw pointer, and make system calls that any thread may.
+unsafe impl Sync for Segment {}
 
 impl Segment {
     /// A zeroed segment, and the descriptor that opens it.
@@ -48,6 +50,13 @@ impl Segment {
 
     pub fn start(&self) -> NonNull<u8> {
         self.start
+    }
+
+    /// Makes the rest of the mapping, from a page boundary on, read-only in this process.
+    pub fn forbid_writes_from(&self, offset: usize) -> io::Result<()> {
+        assert!(offset <= self.len);
+        // SAFETY: the range is within the mapping, into which this type hands out no reference.
+        Ok(unsafe { mm::mprotect(self.start.as_ptr().add(offset).cast(), self.len - offset, MprotectFlags::READ) }?)
     }
 
     /// Frees the pages of a range in both processes; they read as zeros afterwards. Failure only wastes memory.

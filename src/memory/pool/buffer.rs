@@ -1,0 +1,140 @@
+//! A buffer in the user's hands, or on its way out.
+
+use std::fmt;
+use std::ops::{Deref, DerefMut};
+use std::sync::{Arc, Mutex, Weak};
+
+use super::{Borrower, Place, Pool, Region, Shelf};
+use crate::memory::block::Block;
+
+/// The sole right to one block, until it is lent.
+#[derive(Debug)]
+pub struct Lease {
+    pool: Weak<Mutex<Vec<Shelf>>>,
+    region: Arc<Region>,
+    block: usize,
+    /// At most the block's size.
+    len: usize,
+    borrower: Option<Weak<()>>,
+}
+
+impl Lease {
+    pub(super) fn new(pool: Weak<Mutex<Vec<Shelf>>>, region: Arc<Region>, block: usize, len: usize) -> Lease {
+        assert!(block < region.blocks() && len <= region.block_bytes());
+        Lease { pool, region, block, len, borrower: None }
+    }
+
+    pub fn region(&self) -> &Arc<Region> {
+        &self.region
+    }
+
+    fn place(&self) -> Place {
+        Place { block: self.block, offset: self.block * self.region.block_bytes() }
+    }
+
+    #[inline]
+    pub fn as_slice(&self) -> &[u8] {
+        // SAFETY: the block lies within the mapping, which starts zeroed, and only this lease may write to it.
+        unsafe { std::slice::from_raw_parts(self.region.start().add(self.place().offset).as_ptr(), self.len) }
+    }
+
+    /// Only for a [`Buffer`], which has never been lent.
+    pub(super) fn as_mut_slice(&mut self) -> &mut [u8] {
+        // SAFETY: as in `as_slice`; the borrow is exclusive, and the pool hands out no block that a view is left of.
+        unsafe { std::slice::from_raw_parts_mut(self.region.start().add(self.place().offset).as_ptr(), self.len) }
+    }
+
+    /// Keeps the block from reuse until the view that `borrower`'s other end makes of it is dropped.
+    pub fn lend(&mut self, borrower: &Borrower) -> Place {
+        self.borrower = Some(Arc::downgrade(&borrower.0));
+        self.region.set_lent(self.block, true);
+        self.place()
+    }
+
+    /// The other end has made no view after all.
+    pub fn recall(&mut self) {
+        self.borrower = None;
+        self.region.set_lent(self.block, false);
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if let Some(shelves) = self.pool.upgrade() {
+            Pool(shelves).take_back(&self.region, self.block, self.borrower.take());
+        }
+    }
+}
+
+/// Memory from [`Worker::alloc`](crate::Worker::alloc), to fill and then send. It derefs to its bytes, and is 64-byte
+/// aligned.
+///
+/// It returns to the pool when it is dropped, when it has been sent, or when the receiver drops its view of it.
+pub struct Buffer(pub(in crate::memory) Memory);
+
+pub(in crate::memory) enum Memory {
+    Shared(Box<Lease>),
+    Private(Block),
+}
+
+impl Buffer {
+    pub(super) fn shared(lease: Lease) -> Buffer {
+        Buffer(Memory::Shared(Box::new(lease)))
+    }
+
+    pub(super) fn private(len: usize) -> Option<Buffer> {
+        let mut block = Block::allocate(len, 64, 1)?;
+        block.spare().fill(std::mem::MaybeUninit::new(0));
+        // SAFETY: just written.
+        unsafe { block.advance(len) };
+        Some(Buffer(Memory::Private(block)))
+    }
+
+    /// Shortens the buffer to `len` bytes, if it is longer.
+    pub fn truncate(&mut self, len: usize) {
+        match &mut self.0 {
+            Memory::Shared(lease) => lease.len = lease.len.min(len),
+            Memory::Private(block) => block.truncate(len),
+        }
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        match &self.0 {
+            Memory::Shared(lease) => lease.as_slice(),
+            Memory::Private(block) => block.as_slice(),
+        }
+    }
+}
+
+impl DerefMut for Buffer {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        match &mut self.0 {
+            Memory::Shared(lease) => lease.as_mut_slice(),
+            Memory::Private(block) => block.as_mut_slice(),
+        }
+    }
+}
+
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl AsMut<[u8]> for Buffer {
+    fn as_mut(&mut self) -> &mut [u8] {
+        self
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Buffer").field("len", &self.len()).finish()
+    }
+}

@@ -1,0 +1,126 @@
+//! Hands pool buffers to a trusted other end, which looks at them where they are.
+//!
+//! A region's descriptor goes over the link's socket, once, before the frame that first names the region. Whatever goes
+//! wrong with that, the receiver declines, the message is copied, and the descriptor is sent again with the next.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Weak};
+
+use bytes::Bytes;
+use foldhash::HashMap;
+use rustix::io::retry_on_intr;
+use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+
+use super::Link;
+use crate::memory::Payload;
+use crate::memory::pool::{Borrowed, Borrower, Place, Region};
+use crate::proto::wire::Remote;
+
+/// The most regions that one connection keeps mapped for later views.
+const MAX_REGIONS: usize = 1024;
+/// The most reads of the socket in search of a descriptor.
+const MAX_READS: usize = 4096;
+/// A `Remote`'s key is the region's id above these bits, and the block's number in them.
+const BLOCK_BITS: u32 = 16;
+
+/// What a trusted link knows of both ends' pools.
+#[derive(Debug, Default)]
+pub struct Views {
+    borrower: Borrower,
+    /// Our regions that the other end has been sent, by id.
+    shared: HashMap<u64, Weak<Region>>,
+    /// By the id of the offer.
+    exposed: HashMap<u64, Payload>,
+    /// The other end's regions, by id.
+    borrowed: HashMap<u64, Arc<Borrowed>>,
+}
+
+impl Views {
+    fn share(&mut self, socket: &UnixStream, region: &Arc<Region>) -> rustix::io::Result<()> {
+        if self.shared.contains_key(&region.id()) {
+            return Ok(());
+        }
+        let (mut space, descriptors) =
+            ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], [region.descriptor()]);
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        control.push(SendAncillaryMessage::ScmRights(&descriptors));
+        let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+        retry_on_intr(|| net::sendmsg(socket, &[IoSlice::new(&[0])], &mut control, flags))?;
+        self.shared.retain(|_, known| known.upgrade().is_some_and(|known| !known.is_retired()));
+        self.shared.insert(region.id(), Arc::downgrade(region));
+        Ok(())
+    }
+
+    /// Reads the doorbell, and maps the region that may come with it.
+    pub(super) fn read(&mut self, socket: &UnixStream) -> rustix::io::Result<usize> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
+        let read = retry_on_intr(|| net::recvmsg(socket, &mut [IoSliceMut::new(&mut [0; 64])], &mut control, flags))?;
+        for message in control.drain() {
+            let RecvAncillaryMessage::ScmRights(descriptors) = message else { continue };
+            for memfd in descriptors {
+                self.borrowed.retain(|_, known| !known.is_retired());
+                if self.borrowed.len() >= MAX_REGIONS {
+                    self.borrowed.clear();
+                }
+                match Borrowed::open(memfd.as_fd()) {
+                    Ok(region) => drop(self.borrowed.insert(region.id(), Arc::new(region))),
+                    Err(cause) => tracing::debug!(%cause, "cannot map the other end's pool, so its buffers are copied"),
+                }
+            }
+        }
+        Ok(read.bytes)
+    }
+}
+
+impl Link {
+    /// Both ends trust each other with their pools.
+    pub fn allow_views(&mut self) {
+        self.views = Some(Box::default());
+    }
+
+    /// Whether the other end could be given a view of `payload`.
+    pub fn can_expose(&self, payload: &Payload) -> bool {
+        self.views.is_some() && payload.lease().is_some()
+    }
+
+    pub fn expose(&mut self, id: u64, mut payload: Payload) -> Result<Remote, Payload> {
+        let (Some(views), Some(lease)) = (&mut self.views, payload.lease_mut()) else { return Err(payload) };
+        if let Err(cause) = views.share(&self.socket, lease.region()) {
+            tracing::debug!(%cause, "cannot pass on the pool's descriptor, so a buffer is copied");
+            return Err(payload);
+        }
+        let Place { block, offset } = lease.lend(&views.borrower);
+        let remote = Remote { address: offset as u64, key: lease.region().id() << BLOCK_BITS | block as u64 };
+        views.exposed.insert(id, payload);
+        Ok(remote)
+    }
+
+    pub fn conceal(&mut self, id: u64, taken: bool) -> Option<Payload> {
+        let views = self.views.as_mut()?;
+        let mut payload = views.exposed.remove(&id)?;
+        if let Some(lease) = payload.lease_mut().filter(|_| !taken) {
+            lease.recall();
+            views.shared.remove(&lease.region().id());
+        }
+        Some(payload)
+    }
+
+    /// The caller must keep the link hot afterwards, since this may swallow a ring of the doorbell.
+    pub fn view(&mut self, at: Remote, len: usize) -> Option<Bytes> {
+        let views = self.views.as_mut()?;
+        let place = Place { block: (at.key % (1 << BLOCK_BITS)) as usize, offset: at.address.try_into().ok()? };
+        for _ in 0..MAX_READS {
+            if let Some(region) = views.borrowed.get(&(at.key >> BLOCK_BITS)) {
+                return region.view(place, len);
+            }
+            views.read(&self.socket).ok().filter(|&count| count > 0)?;
+        }
+        None
+    }
+}
