@@ -89,6 +89,17 @@ impl Reactor {
         core
     }
 
+    /// For a driver that has just unlocked, and would be back at once: lets those who wait have the lock first. It is
+    /// not fair, and a thread on the same core would never get it.
+    fn make_way(&self) {
+        for _ in 0..64 {
+            if self.contenders.load(Relaxed) == 0 {
+                return;
+            }
+            std::thread::yield_now();
+        }
+    }
+
     /// Runs a user's call on the core, and sees that what it leaves undone gets done.
     #[inline]
     pub fn enter<T>(self: &Arc<Self>, call: impl FnOnce(&mut Core) -> T) -> T {

@@ -30,7 +30,8 @@ pub fn spawn(runtime: &Handle, reactor: Arc<Reactor>) {
     let duty = Duty(Some(reactor));
     runtime.spawn(async move {
         let mut duty = duty;
-        while duty.0.as_deref().is_some_and(turn) {
+        while let Some(reactor) = duty.0.as_deref().filter(|reactor| turn(reactor)) {
+            reactor.make_way();
             tokio::task::yield_now().await;
         }
         duty.0 = None;

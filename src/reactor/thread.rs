@@ -65,10 +65,7 @@ fn work<'a>(reactor: &'a Reactor, mut core: Locked<'a>) -> Locked<'a> {
         }
         if reactor.contenders.load(Relaxed) > 0 || core.has_deferred() {
             drop(core);
-            // The lock is not fair: without this, whoever waits for it might never get it.
-            while reactor.contenders.load(Relaxed) > 0 {
-                std::thread::yield_now();
-            }
+            reactor.make_way();
             core = reactor.lock();
         }
     }

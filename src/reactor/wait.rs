@@ -82,6 +82,7 @@ impl Reactor {
                 }
             }
         }
+        self.make_way();
         Poll::Pending
     }
 
