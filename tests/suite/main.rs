@@ -3,6 +3,9 @@
 mod harness;
 
 mod collectives;
+mod command;
+mod conformance;
+mod faults;
 mod harness_checks;
 mod pipelines;
 mod run;

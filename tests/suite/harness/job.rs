@@ -50,6 +50,7 @@ pub fn reserve_port() -> (Socket, SocketAddr) {
 }
 
 /// Processes that are given `TAGWIRE_RANK`, `_SIZE`, `_ROOT` and `_SECRET`, and no other setting but those asked for.
+#[derive(Clone)]
 #[must_use]
 pub struct Job {
     ranks: Vec<Process>,

@@ -2,8 +2,8 @@
 //!
 //! ```ignore
 //! fn message_arrives(variant: Variant) {
-//!     Job::new(2).variant(variant).rank(1, |p| p.env("TAGWIRE_RECEIVE_BUDGET", "8m")).run(async |me| {
-//!         let world = tagwire::init().await.unwrap();
+//!     Job::new(2).variant(variant).rank(1, |p| p.env("TAGWIRE_RECEIVE_BUDGET", "8m")).run_world(async |me, world| {
+//!         world.send(1 - me.rank, 0, "hello").await.unwrap();
 //!         // ...
 //!     });
 //! }
@@ -20,16 +20,21 @@
 //! |---|---|
 //! | `TEST_REQUIRE_ALL=1` | a test that cannot run on this machine fails, rather than saying that it was left out |
 //! | `TEST_PATIENCE=SECONDS` | the guard against hangs, 60 by default |
+//! | `TEST_RUNS=COUNT` | how many jobs the hunt for races at `close` runs on each variant, 3 by default |
 
+mod checks;
+mod ends;
 mod job;
 mod needs;
 mod process;
 mod rank;
 mod variant;
 
+pub use checks::*;
+pub use ends::End;
 pub use job::{Job, in_parent, patience, reserve_port};
-pub use needs::{have_program, have_root, left_out};
-pub use process::{NOBODY, Process};
+pub use needs::{have_memory, have_program, have_root, left_out};
+pub use process::Process;
 pub use rank::Rank;
 pub use variant::Variant;
 pub(crate) use variant::{over_transports, over_variants, variant_tests};

@@ -1,6 +1,6 @@
 //! Lets a test say that this machine cannot run it.
 
-use std::{env, io::Write, os::unix::fs::PermissionsExt, thread};
+use std::{env, fs, io::Write, os::unix::fs::PermissionsExt, thread};
 
 use super::in_parent;
 
@@ -19,6 +19,21 @@ pub fn have_root() -> bool {
     let found = rustix::process::geteuid().is_root();
     if !found {
         left_out("root");
+    }
+    found
+}
+
+/// Whether this much memory is free; if not, the test is reported as left out.
+#[must_use]
+pub fn have_memory(bytes: u64) -> bool {
+    let text = |path| fs::read_to_string(path).unwrap_or_default();
+    let free_kib = text("/proc/meminfo")
+        .lines()
+        .find_map(|line| line.strip_prefix("MemAvailable:")?.trim().strip_suffix(" kB")?.parse::<u64>().ok());
+    let container_limit = text("/sys/fs/cgroup/memory.max").trim().parse().unwrap_or(u64::MAX);
+    let found = container_limit.min(free_kib.unwrap_or(0) << 10) >= bytes;
+    if !found {
+        left_out(&format!("{} MiB of free memory", bytes >> 20));
     }
     found
 }

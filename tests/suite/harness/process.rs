@@ -13,7 +13,7 @@ use rustix::process::{DumpableBehavior, Resource, Rlimit, Signal};
 use super::Variant;
 
 /// A user and group id with no privileges.
-pub const NOBODY: u32 = 65534;
+const NOBODY: u32 = 65534;
 
 /// How to start a rank of a [`Job`](super::Job), or any other command.
 #[derive(Clone, Default)]

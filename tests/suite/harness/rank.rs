@@ -22,11 +22,12 @@ pub struct Rank {
     /// Shared by the job's ranks, and removed after it.
     pub folder: PathBuf,
     meetings: Cell<usize>,
+    pub(super) pairs_connected: Cell<usize>,
 }
 
 impl Rank {
     pub(super) fn new(rank: usize, size: usize, folder: PathBuf) -> Rank {
-        Rank { rank, size, folder, meetings: Cell::new(0) }
+        Rank { rank, size, folder, meetings: Cell::new(0), pairs_connected: Cell::new(0) }
     }
 
     pub(super) fn has_note(folder: &Path, name: &str) -> bool {
@@ -82,8 +83,24 @@ impl Rank {
 
     /// Sends a signal to a rank of this job, which must still be running.
     pub fn signal(&self, rank: usize, signal: Signal) {
-        let pid = Pid::from_raw(self.wait_blocking(&format!("pid-{rank}")).parse().unwrap()).unwrap();
-        rustix::process::kill_process(pid, signal).unwrap();
+        rustix::process::kill_process(self.pid(rank), signal).unwrap();
+    }
+
+    /// Stops another rank, and returns once it stands still.
+    pub fn stop(&self, rank: usize) {
+        self.signal(rank, Signal::STOP);
+        let status = format!("/proc/{}/status", self.pid(rank).as_raw_nonzero());
+        while !fs::read_to_string(&status).unwrap().contains("(stopped)") {
+            thread::sleep(LOOK_EVERY);
+        }
+    }
+
+    pub fn resume(&self, rank: usize) {
+        self.signal(rank, Signal::CONT);
+    }
+
+    fn pid(&self, rank: usize) -> Pid {
+        Pid::from_raw(self.wait_blocking(&format!("pid-{rank}")).parse().unwrap()).unwrap()
     }
 
     /// Ends this rank by `SIGKILL`.

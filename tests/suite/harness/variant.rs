@@ -1,5 +1,7 @@
 //! The ways in which a message can travel, and the macros that repeat a test over them.
 
+use tagwire::Transport;
+
 use super::left_out;
 
 /// A transport with its I/O driver.
@@ -24,6 +26,13 @@ impl Variant {
 
     pub const fn with_rendezvous(self) -> Variant {
         Variant { rendezvous: true, ..self }
+    }
+
+    pub fn transport(self) -> Transport {
+        match self.link {
+            Link::Shm => Transport::Shm,
+            Link::Uring | Link::Epoll => Transport::Tcp,
+        }
     }
 
     pub(super) fn settings(self) -> Vec<(&'static str, &'static str)> {
