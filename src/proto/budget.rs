@@ -5,8 +5,10 @@
 
 use std::collections::VecDeque;
 
+use foldhash::HashSet;
+
 use super::message::{Stage, cost_of};
-use super::wire::{Frame, MAX_EAGER_BYTES, OVERHEAD_BYTES, USER_LANE, WINDOW_BYTES};
+use super::wire::{Frame, MAX_EAGER_BYTES, MAX_OFFERS, OVERHEAD_BYTES, USER_LANE, WINDOW_BYTES};
 use super::{ConnId, Engine};
 
 /// Owed credit rides along with a message from here on,
@@ -94,8 +96,14 @@ impl Engine {
     }
 
     /// The unasked offer `id` is to be pulled when the budget has room.
-    pub(super) fn await_room(&mut self, conn: ConnId, id: u64) {
-        self.conns[conn].rx.waiting.push_back(id);
+    pub(super) fn await_room(&mut self, conn: ConnId, id: u64, len: usize) {
+        let rx = &mut self.conns[conn].rx;
+        // Admission passes over entries that do not fit without looking them up, so the matched ones go here.
+        if rx.waiting.len() >= 2 * MAX_OFFERS {
+            let mut open: HashSet<u64> = rx.offers.keys().copied().collect();
+            rx.waiting.retain(|(id, _)| open.remove(id));
+        }
+        rx.waiting.push_back((id, cost_of(len)));
         self.mark_hungry(conn);
         self.budget.admission_due = true;
     }
@@ -119,7 +127,17 @@ impl Engine {
             state.rx.hungry = true;
             let mut waiting = std::mem::take(&mut state.rx.waiting);
             self.move_to_budget(conn);
-            waiting.retain(|&id| !self.admit_offer(conn, id));
+            while waiting.pop_front_if(|&mut (id, _)| self.admit_offer(conn, id)).is_some() {}
+            let mut room = self.room(conn);
+            if room >= OVERHEAD_BYTES {
+                waiting.retain(|&(id, cost)| {
+                    let stays = cost > room || !self.admit_offer(conn, id);
+                    if !stays {
+                        room = self.room(conn);
+                    }
+                    stays
+                });
+            }
             let rx = &mut self.conns[conn].rx;
             rx.hungry = !waiting.is_empty() || rx.lanes[USER_LANE].held_bytes > 0;
             rx.waiting = waiting;

@@ -149,8 +149,8 @@ pub struct Incoming {
     pub lanes: [RecvLane; 2],
     /// Offered and not finished, by the id on the wire.
     pub offers: HashMap<u64, u32>,
-    /// Ids of offers that wait for room in the budget; some may have been matched since.
-    pub waiting: VecDeque<u64>,
+    /// Ids and costs of offers that wait for room in the budget; some may have been matched since.
+    pub waiting: VecDeque<(u64, usize)>,
     /// This sender's part of the receive budget.
     pub budgeted_bytes: usize,
     /// The connection is in `Budget::hungry`.

@@ -171,7 +171,10 @@ impl Engine {
         if still_unasked {
             let message = &mut self.messages[key as usize];
             match (message.stage, message.offer, message.conn) {
-                (Stage::Offered, Some(offer), conn) if !offer.sync => self.await_room(conn, offer.id),
+                (Stage::Offered, Some(offer), conn) if !offer.sync => {
+                    let len = message.len;
+                    self.await_room(conn, offer.id, len);
+                }
                 (Stage::Offered, ..) => {}
                 (.., conn) => {
                     let cost = cost_of(message.len);

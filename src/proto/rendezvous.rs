@@ -120,7 +120,7 @@ impl Engine {
         message.offer = Some(offer);
         self.messages.insert(message);
         if self.find_claim(key, true) && lane == USER_LANE && !offer.sync {
-            self.await_room(conn, offer.id);
+            self.await_room(conn, offer.id, len);
         }
         Ok(())
     }
