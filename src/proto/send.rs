@@ -58,6 +58,7 @@ pub enum Ticket {
     /// The link took it all; it is sent once the link's backlog starts at or after `mark`.
     Written {
         conn: ConnId,
+        context: u64,
         mark: u64,
     },
     Pending(u32),
@@ -159,7 +160,7 @@ impl Engine {
                 tx.written = tx.written.wrapping_add(taken as u64);
             }
             if taken == HEADER_BYTES + len {
-                return Ticket::Written { conn: id, mark: tx.written };
+                return Ticket::Written { conn: id, context, mark: tx.written };
             }
         }
         let send = Send::new(id, label, Body::Owned(Payload::default()), SendState::Queued, owner);
@@ -210,8 +211,8 @@ impl Engine {
     #[inline]
     pub fn is_sent(&mut self, links: &impl Links, ticket: &mut Ticket) -> bool {
         match *ticket {
-            Ticket::Written { conn, mark } => {
-                self.has_left(links, conn, mark) || self.await_draining(conn, mark, ticket)
+            Ticket::Written { conn, context, mark } => {
+                self.has_left(links, conn, mark) || self.await_draining(conn, context, mark, ticket)
             }
             Ticket::Pending(key) => self.sends[key as usize].is_done(),
             Ticket::Failed(_) => true,
@@ -219,8 +220,8 @@ impl Engine {
     }
 
     /// Makes a written send one that can be waited for, and says whether it has failed already.
-    fn await_draining(&mut self, conn: ConnId, mark: u64, ticket: &mut Ticket) -> bool {
-        let label = Label { context: 0, tag: 0, aux: 0 };
+    fn await_draining(&mut self, conn: ConnId, context: u64, mark: u64, ticket: &mut Ticket) -> bool {
+        let label = Label { context, tag: 0, aux: 0 };
         let (body, state) = (Body::Owned(Payload::default()), SendState::Draining { mark });
         let key = self.sends.insert(Send::new(conn, label, body, state, Owner::Future)) as u32;
         *ticket = Ticket::Pending(key);
