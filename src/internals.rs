@@ -49,3 +49,8 @@ pub fn survey() -> Result<Survey> {
         settings: config.describe(),
     })
 }
+
+/// The eager limit that the environment sets, if any.
+pub fn eager_limit() -> Result<Option<usize>> {
+    Ok(Builder::default().resolve()?.eager_limit)
+}

@@ -75,6 +75,29 @@ fn bench_joins_the_job_of_a_launcher() {
 }
 
 #[test]
+fn bench_runs_and_verifies_each_collective() {
+    for (workload, size) in [("barrier", 0), ("broadcast", 100), ("allreduce", 100), ("allgather", 7), ("alltoall", 7)]
+    {
+        let rows =
+            rows(&output(Process::default(), &format!("bench {workload} --transport shm --sizes {size} --json")));
+        assert_eq!((rows.len(), &rows[0]["workload"], &rows[0]["size"]), (1, &workload.into(), &size.into()));
+    }
+}
+
+#[test]
+fn check_names_the_transport_of_each_pair() {
+    let report = output(Process::default(), "check -n 3 --transport tcp");
+    assert_has(&report, &["rank 0: tcp to ranks 1-2\n", "rank 1: tcp to rank 2\n", "ok  shuffle", "all is right"]);
+}
+
+#[test]
+fn check_fails_if_a_pair_cannot_exchange_its_messages() {
+    let ran = run(Process::default().env("TAGWIRE_MAX_MESSAGE_SIZE", "100k"), "check");
+    assert_eq!((ran.code, &*ran.stdout), (Some(1), ""));
+    assert_has(&ran.stderr, &["TAGWIRE_MAX_MESSAGE_SIZE"]);
+}
+
+#[test]
 fn bad_flag_is_named_before_anything_runs() {
     for (arguments, words) in [
         ("bnech", &["bnech", "bench"][..]),
@@ -88,6 +111,10 @@ fn bad_flag_is_named_before_anything_runs() {
         ("bench match --sizes 0", &["--sizes", "receives"]),
         ("bench --plot curves.png", &["--plot", ".svg"]),
         ("bench --plot /no/such/folder/curves.svg", &["--plot", "/no/such/folder"]),
+        ("bench allreduce --sizes 6", &["--sizes", "multiples of 4"]),
+        ("bench barrier --sizes 8", &["--sizes", "barrier"]),
+        ("check -n 0", &["--ranks", "2 or more"]),
+        ("check --transport shm,tcp", &["--transport", "shm,tcp"]),
         ("info --yaml", &["--yaml"]),
     ] {
         let ran = run(Process::default(), arguments);

@@ -1,6 +1,6 @@
 //! What `bench` and `check` share: being a rank, starting ranks of their own, and data that shows any mix-up.
 
-use std::{env, io, os::unix::process::CommandExt, process::Command};
+use std::{env, io, os::unix::process::CommandExt, process::Command, time::Duration};
 
 use bytes::Bytes;
 use rustix::process::Signal;
@@ -70,6 +70,40 @@ pub fn expect_pattern(received: &[u8], seed: [usize; 3], len: usize) -> Result<(
         Some(offset) if received.len() == len => format!("byte {offset} of {len} is wrong"),
         _ => format!("{} bytes arrived instead of {len}", received.len()),
     })
+}
+
+/// Fails unless there is one part for each rank, with the seed and length that `expected` gives for that rank.
+pub fn expect_parts(
+    world: &Group,
+    parts: &[Bytes],
+    expected: impl Fn(usize) -> ([usize; 3], usize),
+) -> Result<(), String> {
+    if parts.len() != world.size() {
+        return Err(format!("{} parts arrived instead of {}", parts.len(), world.size()));
+    }
+    parts.iter().enumerate().try_for_each(|(from, part)| {
+        let (seed, len) = expected(from);
+        expect_pattern(part, seed, len).map_err(|why| format!("in the part from rank {from}, {why}"))
+    })
+}
+
+/// Fails if a barrier lets this rank through while the last rank, which waits for its word, has not yet entered.
+pub async fn expect_barrier_to_hold(world: &Group) -> Outcome<()> {
+    const WORD_TAG: u64 = 0;
+    let last = world.size() - 1;
+    if world.rank() == last {
+        for rank in 0..last {
+            world.recv(rank, WORD_TAG).await?;
+        }
+        return Ok(world.barrier().await?);
+    }
+    let mut barrier = world.barrier();
+    if let Ok(early) = tokio::time::timeout(Duration::from_millis(5), &mut barrier).await {
+        early?;
+        return Err(format!("the barrier ended before rank {last} had entered it").into());
+    }
+    world.send(last, WORD_TAG, "").await?;
+    Ok(barrier.await?)
 }
 
 #[cfg(test)]

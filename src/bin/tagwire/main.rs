@@ -1,6 +1,7 @@
 //! The `tagwire` command: one module for each subcommand, with its `Args` and its `main`.
 
 mod bench;
+mod check;
 mod info;
 mod job;
 mod run;
@@ -23,6 +24,7 @@ enum Command {
     Bench(bench::Args),
     Run(run::Args),
     Info(info::Args),
+    Check(check::Args),
 }
 
 /// How a subcommand ends. `main` prints the error and exits with 1.
@@ -40,6 +42,7 @@ fn run(cli: Cli) -> Outcome {
     match cli.command {
         Command::Bench(args) => bench::main(args),
         Command::Info(args) => info::main(args),
+        Command::Check(args) => check::main(args),
         Command::Run(args) => run::main(args),
     }
 }

@@ -3,6 +3,7 @@
 //! Started by a launcher, the process is one rank, and rank 0 reports. Started alone, it runs one job for each
 //! transport and reports the rows that the job's rank 0 sends it as JSON.
 
+mod collectives;
 mod messages;
 mod placement;
 mod plot;
@@ -66,6 +67,16 @@ enum Workload {
     Stream,
     /// Rank 1 posts SIZE receives with distinct tags, and rank 0 serves the newest first
     Match,
+    /// One barrier
+    Barrier,
+    /// SIZE bytes, from a root that moves on each round
+    Broadcast,
+    /// The sum of SIZE bytes of f32, in place
+    Allreduce,
+    /// The same SIZE bytes from each rank to all others
+    Allgather,
+    /// Different SIZE bytes from each rank to each other
+    Alltoall,
 }
 
 impl Workload {
@@ -78,6 +89,7 @@ impl Workload {
         match self {
             Workload::Pingpong => "one way",
             Workload::Stream | Workload::Match => "per message",
+            _ => "per call",
         }
     }
 
@@ -86,7 +98,7 @@ impl Workload {
     }
 
     fn size_is_bytes(self) -> bool {
-        !matches!(self, Workload::Match)
+        !matches!(self, Workload::Match | Workload::Barrier)
     }
 
     fn size_heading(self) -> &'static str {
@@ -104,6 +116,7 @@ impl Workload {
     fn default_sizes(self) -> Vec<usize> {
         match self {
             Workload::Match => vec![1, 10, 100, 1_000, 10_000],
+            Workload::Barrier => vec![0],
             _ => [0, 8].into_iter().chain((6..=22).step_by(2).map(|power| 1 << power)).collect(),
         }
     }
@@ -111,6 +124,8 @@ impl Workload {
     fn check_size(self, size: usize) -> Result<(), String> {
         let takes = match self {
             Workload::Match if !(1..=MOST_RECEIVES).contains(&size) => format!("from 1 to {MOST_RECEIVES} receives"),
+            Workload::Allreduce if !size.is_multiple_of(size_of::<f32>()) => "multiples of 4 bytes".to_owned(),
+            Workload::Barrier if size != 0 => "no size but 0".to_owned(),
             _ => return Ok(()),
         };
         Err(format!("--sizes cannot hold {size}: {} takes {takes}", self.name()))
@@ -121,6 +136,11 @@ impl Workload {
             Workload::Pingpong => measure(world, messages::PingPong::new(world, size)).await,
             Workload::Stream => measure(world, messages::Stream::new(world, size)).await,
             Workload::Match => measure(world, messages::Match::new(world, size)).await,
+            Workload::Barrier => measure(world, collectives::Barrier(world)).await,
+            Workload::Broadcast => measure(world, collectives::Broadcast::new(world, size)).await,
+            Workload::Allreduce => measure(world, collectives::AllReduce::new(world, size)).await,
+            Workload::Allgather => measure(world, collectives::AllGather::new(world, size)).await,
+            Workload::Alltoall => measure(world, collectives::AllToAll::new(world, size)).await,
         }
     }
 }

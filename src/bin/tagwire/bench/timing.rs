@@ -18,7 +18,9 @@ const AGREEMENT_TAG: u64 = u64::MAX;
 /// One rank's part in a workload of one size.
 pub trait Rounds: Send {
     /// How many messages or calls a round counts as.
-    fn operations(&self) -> usize;
+    fn operations(&self) -> usize {
+        1
+    }
 
     /// Rounds are numbered alike on all ranks.
     fn round(&mut self, number: usize) -> impl Future<Output = Result<()>> + Send;
