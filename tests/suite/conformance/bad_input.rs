@@ -61,3 +61,14 @@ fn bad_setting_in_the_environment_is_named_with_what_it_takes() {
         });
     }
 }
+
+#[test]
+fn pool_buffer_beyond_any_memory_is_an_error() {
+    Job::new(1).run_blocking(|_| {
+        let worker = Worker::new().unwrap();
+        for len in [usize::MAX, usize::MAX / 2, 1 << 56] {
+            assert_fails(worker.alloc(len), ErrorKind::TooLarge, &[&len.to_string()]);
+        }
+        assert_eq!(worker.alloc(100).unwrap().len(), 100);
+    });
+}

@@ -19,6 +19,7 @@ over_transports!(
     many_senders_together_stay_within_the_budget,
     budget_comes_back_as_messages_are_read,
     messages_flow_with_no_budget_at_all,
+    collectives_pass_sends_that_wait_for_credit,
 );
 
 /// What each connection may hold beyond its share of the budget.
@@ -148,6 +149,21 @@ fn messages_flow_with_no_budget_at_all(variant: Variant) {
         let sends = sizes.map(|size| end.send(0, pattern(size, size)));
         for (size, receive) in sizes.map(|size| (size, end.recv(0))).into_iter().rev() {
             assert_pattern(&receive.await.unwrap(), size, size);
+        }
+        try_join_all(sends).await.unwrap();
+    });
+}
+
+fn collectives_pass_sends_that_wait_for_credit(variant: Variant) {
+    // More than the window and the envelopes together.
+    const SENDS: usize = 3000;
+    Job::new(2).variant(variant).env("TAGWIRE_RECEIVE_BUDGET", "0").run_world(async |me, world| {
+        let payload = Bytes::from(pattern(0, 2 * KIB));
+        let sends: Vec<_> = (0..SENDS * me.rank).map(|_| world.send(0, 0, payload.clone())).collect();
+        world.barrier().await.unwrap();
+        assert_pattern(&world.all_gather(pattern(me.rank, MIB)).await.unwrap()[1], 1, MIB);
+        for message in try_join_all((sends.len()..SENDS).map(|_| world.recv(1, 0))).await.unwrap() {
+            assert_eq!(message.into_payload(), payload);
         }
         try_join_all(sends).await.unwrap();
     });

@@ -11,6 +11,7 @@ over_variants!(
     receive_buffer_is_replaced_reused_and_grown,
     length_that_fits_no_whole_elements_is_a_mismatch_and_the_message_stays,
     allocated_payloads_are_aligned,
+    pool_buffer_arrives_and_stays_intact_while_the_pool_is_reused,
 );
 
 fn every_kind_of_payload_arrives_as_its_bytes(variant: Variant) {
@@ -98,6 +99,25 @@ fn allocated_payloads_are_aligned(variant: Variant) {
             let payload = receive.await.unwrap().into_payload();
             let alignment = if payload.len() < KIB { 8 } else { 64 };
             assert_eq!(payload.as_ptr().addr() % alignment, 0, "a payload of {} bytes", payload.len());
+        }
+    });
+}
+
+fn pool_buffer_arrives_and_stays_intact_while_the_pool_is_reused(variant: Variant) {
+    Job::new(2).variant(variant).run_ends_and_close(async |_, end| {
+        let sizes = [0, 1, 4 * KIB, MIB, MIB, 100, MIB, MIB];
+        let mut kept = Vec::new();
+        for (seed, size) in sizes.into_iter().enumerate() {
+            let mut buffer = end.worker().alloc(size).unwrap();
+            buffer.copy_from_slice(&pattern(seed, size));
+            end.send(0, buffer).await.unwrap();
+            kept.push(match seed % 2 {
+                0 => end.recv(0).await.unwrap().into_payload(),
+                _ => end.recv_into(0, BytesMut::new()).await.unwrap().into_payload().freeze(),
+            });
+        }
+        for (seed, message) in kept.iter().enumerate() {
+            assert_pattern(message, seed, sizes[seed]);
         }
     });
 }

@@ -19,6 +19,7 @@ over_transports!(
     close_fails_at_its_deadline_if_delivery_is_impossible,
     close_frees_unread_messages,
     future_keeps_its_end_open,
+    closing_or_dropping_a_group_leaves_the_others_open,
     receive_from_any_skips_closed_ranks_until_no_other_is_left,
     closed_rank_is_named_to_ranks_that_never_talked_to_it,
     rank_that_drops_its_group_counts_as_lost,
@@ -155,6 +156,25 @@ fn future_keeps_its_end_open(variant: Variant) {
             end.send(0, pattern(0, MIB)).await.unwrap();
         }
         me.meet().await;
+    });
+}
+
+fn closing_or_dropping_a_group_leaves_the_others_open(variant: Variant) {
+    Job::new(2).variant(variant).run_world(async |me, world| {
+        let (closed, dropped) = tokio::try_join!(world.duplicate(), world.duplicate()).unwrap();
+        world.send(1 - me.rank, 0, "before").await.unwrap();
+        if me.rank == 0 {
+            closed.close().await.unwrap();
+            drop(dropped);
+        } else {
+            assert_fails(closed.recv(0, 0).await, ErrorKind::Closed, &["rank 0"]);
+            assert_fails(dropped.recv(0, 0).await, ErrorKind::PeerLost, &["rank 0"]);
+        }
+        world.send(1 - me.rank, 0, "after").await.unwrap();
+        for text in ["before", "after"] {
+            assert_eq!(world.recv(Source::Any, 0).await.unwrap().into_payload(), text);
+        }
+        world.barrier().await.unwrap();
     });
 }
 

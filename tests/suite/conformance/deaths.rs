@@ -18,6 +18,7 @@ over_variants!(
 over_transports!(
     death_is_reported_to_ranks_that_never_talked_to_the_dead,
     each_death_is_reported_by_exactly_one_receive_from_any,
+    death_is_reported_in_each_group_of_the_dead_by_its_rank_there,
     death_while_joining_or_closing_hangs_nobody,
     process_that_is_stopped_or_busy_is_not_dead,
     dead_and_closed_peers_leave_no_descriptor_or_mapping,
@@ -145,6 +146,27 @@ fn each_death_is_reported_by_exactly_one_receive_from_any(variant: Variant) {
                 world.send(0, 0, "alive").await.unwrap();
             }
         }
+        assert_closes_despite_loss(world.close().await);
+    });
+}
+
+fn death_is_reported_in_each_group_of_the_dead_by_its_rank_there(variant: Variant) {
+    job(4, variant, &[3]).run(async |me| {
+        let world = tagwire::init().await.unwrap();
+        // Ranks 3 and 1, in that order, make one half.
+        let half = world.split(me.rank as u64 % 2, -(me.rank as i64)).await.unwrap();
+        me.meet().await;
+        if me.rank == 3 {
+            me.die();
+        }
+        assert_eq!(assert_fails(world.recv(Source::Any, 0).await, ErrorKind::PeerLost, &[]).rank(), Some(3));
+        assert_eq!(assert_fails(world.barrier().await, ErrorKind::PeerLost, &[]).rank(), Some(3));
+        if me.rank == 1 {
+            assert_eq!(assert_fails(half.recv(Source::Any, 0).await, ErrorKind::PeerLost, &[]).rank(), Some(0));
+        } else {
+            half.barrier().await.unwrap();
+        }
+        assert_closes_despite_loss(half.close().await);
         assert_closes_despite_loss(world.close().await);
     });
 }

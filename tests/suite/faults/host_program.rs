@@ -97,6 +97,7 @@ fn child_process_inherits_nothing_and_hides_no_death(variant: Variant) {
         let before = inherited();
         let world = tagwire::init().await.unwrap();
         let _listener = world.worker().listen("127.0.0.1:0").await.unwrap();
+        let _buffer = world.worker().alloc(MIB).unwrap();
         exchange_with_all(&world).await.unwrap();
         assert_eq!(String::from_utf8(inherited()), String::from_utf8(before));
         exchange_with_all(&world).await.unwrap();
