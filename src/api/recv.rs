@@ -20,15 +20,22 @@ pub(crate) struct Receiving {
 }
 
 impl Receiving {
-    #[inline]
+    #[inline(always)]
     pub fn start(handle: &Arc<Handle>, from: Route, filter: TagFilter, sink: Sink) -> Receiving {
         let wanted = Wanted { from, tag: filter.tag, mask: filter.mask };
-        let started = handle.reactor.enter(|core| core.engine.recv(wanted, sink));
+        let mut core = handle.reactor.lock();
+        let started = core.engine.recv(wanted, sink);
+        handle.reactor.leave(core, false);
         Receiving { handle: handle.clone(), started: Some(started) }
     }
 
     #[inline]
     pub fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<Delivery>> {
+        self.poll_with(cx, |sink| std::mem::replace(sink, Sink::Fresh))
+    }
+
+    #[inline(always)]
+    fn poll_with<C>(&mut self, cx: &mut Context<'_>, take: impl FnOnce(&mut Sink) -> C) -> Poll<Result<Delivery<C>>> {
         let Some(Ok(id)) = &mut self.started else {
             return Poll::Ready(Err(self
                 .started
@@ -36,8 +43,11 @@ impl Receiving {
                 .and_then(Result::err)
                 .expect("a receive was polled after it resolved")));
         };
-        let result = std::task::ready!(self.handle.reactor.wait(cx, id, |id, core| core.engine.collect_recv(*id)));
+        let id = *id;
+        let mut core = std::task::ready!(self.handle.reactor.wait_for(cx, &mut { id }));
         self.started = None;
+        let result = core.engine.collect_with(id, take);
+        self.handle.reactor.leave_ready(core);
         Poll::Ready(result)
     }
 }
@@ -125,7 +135,15 @@ impl<B: RecvBuffer> Future for RecvIntoFuture<B> {
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<Message<B>>> {
-        self.0.poll(cx).map_ok(|delivery| delivery.into_message(B::from_storage))
+        let take = |sink: &mut Sink| match sink {
+            Sink::Buffer(storage) => B::take_from(storage),
+            _ => unreachable!("a receive ends with a buffer"),
+        };
+        self.0.poll_with(cx, take).map_ok(|Delivery { tag, source, contents, .. }| Message {
+            tag,
+            source,
+            payload: contents,
+        })
     }
 }
 

@@ -19,6 +19,8 @@ pub struct SendFuture {
     handle: Arc<Handle>,
     /// `None` once it has resolved.
     ticket: Option<Ticket>,
+    /// It has succeeded once the worker has flushed more often than this.
+    flushes: u64,
 }
 
 impl SendFuture {
@@ -31,8 +33,14 @@ impl SendFuture {
         sync: bool,
     ) -> SendFuture {
         let mut message = Outbound { tag, aux, sync, body: Body::Owned(payload) };
-        let ticket = handle.reactor.enter(|core| core.send(to, &mut message));
-        SendFuture { handle: handle.clone(), ticket: Some(ticket) }
+        let mut core = handle.reactor.lock();
+        let ticket = core.send(to, &mut message);
+        let flushes = match ticket {
+            Ticket::Written { conn, .. } if core.links.never_holds_back(conn) => core.links.flushes,
+            _ => u64::MAX,
+        };
+        handle.reactor.leave(core, false);
+        SendFuture { handle: handle.clone(), ticket: Some(ticket), flushes }
     }
 
     /// Why the send could not even start, unless awaiting it has told that.
@@ -63,10 +71,15 @@ impl Future for SendFuture {
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        let SendFuture { handle, ticket } = &mut *self;
+        let SendFuture { handle, ticket, flushes } = &mut *self;
         let waiting = ticket.as_mut().expect("a send was polled after it resolved");
-        let result =
-            std::task::ready!(handle.reactor.wait(cx, waiting, |ticket, core| core.engine.collect_send(ticket)));
+        // Of sends that were called together, only the first needs the lock.
+        let result = match handle.reactor.flushes() > *flushes {
+            true => Ok(()),
+            false => {
+                std::task::ready!(handle.reactor.wait(cx, waiting, |ticket, core| core.engine.collect_send(ticket)))
+            }
+        };
         *ticket = None;
         Poll::Ready(result)
     }

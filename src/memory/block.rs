@@ -53,16 +53,16 @@ impl Block {
         }
     }
 
-    /// The whole elements as a vector, or the block again if it was not allocated as one.
-    #[inline]
-    pub fn into_vec<T: Element>(self) -> Result<Vec<T>, Block> {
+    /// Takes the whole elements as a vector and leaves the block without room, if it was allocated as such a vector.
+    #[inline(always)]
+    pub fn take_vec<T: Element>(&mut self) -> Option<Vec<T>> {
         if usize::from(self.align) != align_of::<T>() || usize::from(self.unit) != size_of::<T>() {
-            return Err(self);
+            return None;
         }
-        let block = ManuallyDrop::new(self);
-        let (len, capacity) = (block.len / size_of::<T>(), block.capacity / size_of::<T>());
-        // SAFETY: size and alignment are those of `capacity` elements, and any initialised bytes are a valid `T`.
-        Ok(unsafe { Vec::from_raw_parts(block.start.as_ptr().cast(), len, capacity) })
+        let start = std::mem::replace(&mut self.start, NonNull::<T>::dangling().cast());
+        let (len, capacity) = (std::mem::take(&mut self.len), std::mem::take(&mut self.capacity));
+        // SAFETY: size and alignment are those of that many elements, and any initialised bytes are a valid `T`.
+        Some(unsafe { Vec::from_raw_parts(start.as_ptr().cast(), len / size_of::<T>(), capacity / size_of::<T>()) })
     }
 
     #[inline]

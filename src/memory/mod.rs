@@ -5,12 +5,14 @@
 
 mod block;
 pub(crate) mod cache;
+mod copy;
 mod element;
 mod payload;
 pub(crate) mod pool;
 mod segment;
 mod storage;
 
+pub(crate) use copy::copy;
 pub use element::{Element, ElementType};
 pub use payload::Payload;
 pub use pool::Buffer;

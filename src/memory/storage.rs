@@ -61,12 +61,8 @@ impl Storage {
 
     /// The whole elements. This copies only if the storage did not begin as such a vector.
     #[inline]
-    pub(crate) fn into_vec<T: Element>(self) -> Vec<T> {
-        let copy = |bytes: &[u8]| bytes.chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned).collect();
-        match self.0 {
-            Kind::Block(block) => block.into_vec().unwrap_or_else(|block| copy(block.as_slice())),
-            other => copy(Storage(other).as_slice()),
-        }
+    pub(crate) fn into_vec<T: Element>(mut self) -> Vec<T> {
+        Vec::take_from(&mut self)
     }
 
     /// The contents, without a copy.
@@ -74,9 +70,9 @@ impl Storage {
         match self.0 {
             Kind::View(bytes) => bytes,
             Kind::Bytes(bytes) => bytes.freeze(),
-            Kind::Block(block) => match block.into_vec::<u8>() {
-                Ok(vec) => vec.into(),
-                Err(block) => Bytes::from_owner(Storage(Kind::Block(block))),
+            Kind::Block(mut block) => match block.take_vec::<u8>() {
+                Some(vec) => vec.into(),
+                None => Bytes::from_owner(Storage(Kind::Block(block))),
             },
             cached => Bytes::from_owner(Storage(cached)),
         }
@@ -196,10 +192,25 @@ impl Storage {
         }
     }
 
+    /// Makes `bytes` the contents; `false` if there is no memory for them.
+    #[inline(always)]
+    pub(crate) fn replace(&mut self, bytes: &[u8]) -> bool {
+        match &mut self.0 {
+            Kind::Block(block) if block.capacity() >= bytes.len() => {
+                block.clear();
+                super::copy(&mut block.spare()[..bytes.len()], bytes);
+                // SAFETY: just written.
+                unsafe { block.advance(bytes.len()) };
+                true
+            }
+            _ => self.prepare(bytes.len()).then(|| self.extend(bytes)).is_some(),
+        }
+    }
+
     /// Appends `bytes`, for which room has been made.
     #[inline]
     pub(crate) fn extend(&mut self, bytes: &[u8]) {
-        self.spare()[..bytes.len()].write_copy_of_slice(bytes);
+        super::copy(&mut self.spare()[..bytes.len()], bytes);
         // SAFETY: just written.
         unsafe { self.advance(bytes.len()) }
     }
@@ -227,7 +238,7 @@ pub trait Sealed: Sized {
     #[doc(hidden)]
     fn into_storage(self) -> Storage;
     #[doc(hidden)]
-    fn from_storage(storage: Storage) -> Self;
+    fn take_from(storage: &mut Storage) -> Self;
 }
 
 impl RecvBuffer for BytesMut {}
@@ -239,10 +250,10 @@ impl Sealed for BytesMut {
     }
 
     #[inline]
-    fn from_storage(storage: Storage) -> BytesMut {
-        match storage.0 {
-            Kind::Bytes(bytes) => bytes,
-            other => Storage(other).as_slice().into(),
+    fn take_from(storage: &mut Storage) -> BytesMut {
+        match &mut storage.0 {
+            Kind::Bytes(bytes) => std::mem::take(bytes),
+            _ => storage.as_slice().into(),
         }
     }
 }
@@ -255,9 +266,12 @@ impl<T: Element> Sealed for Vec<T> {
         Storage::from_vec(self)
     }
 
-    #[inline]
-    fn from_storage(storage: Storage) -> Vec<T> {
-        storage.into_vec()
+    #[inline(always)]
+    fn take_from(storage: &mut Storage) -> Vec<T> {
+        let own = if let Kind::Block(block) = &mut storage.0 { block.take_vec() } else { None };
+        own.unwrap_or_else(|| {
+            storage.as_slice().chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned).collect()
+        })
     }
 }
 

@@ -183,11 +183,16 @@ impl Conn {
         matches!(self.phase, Phase::Open | Phase::Dialing)
     }
 
+    /// Whether this is a `Peer` that neither end has closed or lost.
+    #[inline]
+    pub fn is_open_peer(&self) -> bool {
+        self.is_open() && self.peer.as_ref().is_some_and(|peer| peer.closing.is_none() && !peer.left)
+    }
+
     /// Why nothing more can pass between the two ends of a `Peer`, if that is so.
     #[inline]
     pub fn peer_dead_end(&self) -> Option<Error> {
-        let peer = self.peer.as_ref()?;
-        if peer.closing.is_none() && !peer.left && self.is_open() { None } else { Some(self.peer_error(peer)) }
+        if self.is_open_peer() { None } else { Some(self.peer_error(self.peer.as_ref()?)) }
     }
 
     #[cold]

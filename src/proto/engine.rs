@@ -12,6 +12,7 @@ use super::message::Message;
 use super::receive::Receive;
 use super::scope::{Context, Job, Scope};
 use super::send::Send;
+use super::table::Table;
 use super::wire::{Frame, MAX_EAGER_BYTES};
 use super::{ConnId, Endpoint, Links, Outbox, Request, ScopeId};
 use crate::memory::Storage;
@@ -54,7 +55,7 @@ pub struct Engine {
     pub(super) limits: Limits,
     pub(super) conns: Slab<Conn>,
     pub(super) sends: Slab<Send>,
-    pub(super) receives: Slab<Receive>,
+    pub(super) receives: Table<Receive>,
     pub(super) messages: Slab<Message>,
     pub(super) posted: Posted,
     pub(super) unexpected: Unexpected,
@@ -81,7 +82,7 @@ impl Engine {
             limits: Limits { eager_bytes: limits.eager_bytes.min(MAX_EAGER_BYTES), ..limits },
             conns: Slab::new(),
             sends: Slab::new(),
-            receives: Slab::new(),
+            receives: Table::default(),
             messages: Slab::new(),
             posted: Posted::default(),
             unexpected: Unexpected::default(),
@@ -222,11 +223,6 @@ impl Engine {
             }
         }
         self.advance_closings(links, now);
-    }
-
-    /// Whether tables have grown that [`Engine::trim`] might shrink.
-    pub fn has_grown(&self) -> bool {
-        self.sends.capacity().max(self.receives.capacity()).max(self.messages.capacity()) > 1024
     }
 
     /// Frees the tables that a past burst left empty.

@@ -28,6 +28,7 @@ mod receive;
 mod rendezvous;
 mod scope;
 mod send;
+mod table;
 mod transmit;
 pub mod wire;
 

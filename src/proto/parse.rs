@@ -70,6 +70,7 @@ impl Engine {
     }
 
     /// Collects a header and its control body, which may come in pieces. Returns the bytes that are left.
+    #[inline(never)]
     fn gather_frame<'a>(&mut self, conn: ConnId, mut bytes: &'a [u8]) -> Result<&'a [u8], Fault> {
         let partial = &mut self.conns[conn].rx.partial;
         let mut top_up = |partial: &mut Vec<u8>, len: usize| {
@@ -140,7 +141,7 @@ impl Engine {
     }
 
     /// Keeps peers out of groups, and messages within the agreed size.
-    #[inline]
+    #[inline(always)]
     fn check_envelope(&self, conn: ConnId, label: &Label, len: u64) -> Result<(), Fault> {
         let conn = &self.conns[conn];
         let valid = match &conn.peer {
@@ -155,7 +156,7 @@ impl Engine {
     }
 
     /// An eager header has come, with `rest` behind it. Returns the bytes that are left.
-    #[inline]
+    #[inline(always)]
     fn on_eager<'a>(&mut self, conn: ConnId, label: Label, len: usize, rest: &'a [u8]) -> Result<&'a [u8], Fault> {
         self.check_envelope(conn, &label, len as u64)?;
         let (lane, cost) = (lane_of(label.context), len + OVERHEAD_BYTES);

@@ -25,12 +25,12 @@ pub struct Wanted {
 
 /// A received message, or for a probe its envelope.
 #[derive(Debug)]
-pub struct Delivery {
+pub struct Delivery<C = Sink> {
     pub tag: u64,
     pub aux: u64,
     /// The rank in the group, or the peer's id.
     pub source: usize,
-    pub contents: Sink,
+    pub contents: C,
 }
 
 /// Where a receive wants its bytes, and in the end has them.
@@ -48,28 +48,39 @@ pub enum Sink {
 
 impl Sink {
     /// Takes a whole message; `false` without memory.
-    #[inline]
+    #[inline(always)]
     pub fn copy_from(&mut self, arena: &mut Slab<Storage>, bytes: &[u8]) -> bool {
         match self {
-            Sink::Buffer(storage) => storage.prepare(bytes.len()).then(|| storage.extend(bytes)).is_some(),
+            Sink::Buffer(storage) => storage.replace(bytes),
             Sink::Range(range, combine) => {
                 range.land(arena, 0, bytes, *combine);
                 true
             }
-            _ => Storage::allocate(bytes.len()).is_some_and(|mut storage| {
-                storage.extend(bytes);
-                *self = Sink::Buffer(storage);
-                true
-            }),
+            _ => self.allocate_copy(bytes),
         }
+    }
+
+    fn allocate_copy(&mut self, bytes: &[u8]) -> bool {
+        let Some(mut storage) = Storage::allocate(bytes.len()) else { return false };
+        storage.extend(bytes);
+        *self = Sink::Buffer(storage);
+        true
+    }
+
+    #[inline(always)]
+    fn take_buffer(&mut self) -> Option<Storage> {
+        let Sink::Buffer(_) = self else { return None };
+        let Sink::Buffer(storage) = std::mem::replace(self, Sink::Fresh) else { unreachable!("just matched") };
+        Some(storage)
     }
 
     /// The buffer, with room for `len` bytes.
     pub fn lend(&mut self, len: usize) -> Option<Storage> {
         let Sink::Buffer(storage) = self else { return None };
         let lent = storage.prepare(len).then(|| Sink::Lent(storage.empty_alike()))?;
-        let Sink::Buffer(storage) = std::mem::replace(self, lent) else { unreachable!("just matched") };
-        Some(storage)
+        let storage = self.take_buffer();
+        *self = lent;
+        storage
     }
 }
 
@@ -105,7 +116,7 @@ pub struct Receive {
 
 impl Engine {
     /// Starts a receive into `sink`, or a probe.
-    #[inline]
+    #[inline(always)]
     pub fn recv(&mut self, wanted: Wanted, sink: Sink) -> Result<RecvId> {
         let (context, source, scope) = match wanted.from {
             Route::Peer { conn, context } => (context, conn, None),
@@ -122,7 +133,7 @@ impl Engine {
         Ok(RecvId(self.start_receive(pattern, 0, scope, sink, Owner::Future)))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn start_receive(
         &mut self,
         pattern: Pattern,
@@ -131,14 +142,27 @@ impl Engine {
         sink: Sink,
         owner: Owner,
     ) -> u32 {
-        let (order, state) = (self.next_order(), RecvState::Posted);
-        let key = self.receives.insert(Receive { pattern, aux, order, scope, sink, state, owner }) as u32;
-        self.place(key, true);
+        let (order, state, is_probe) = (self.next_order(), RecvState::Posted, matches!(sink, Sink::Probe(_)));
+        let key = self.receives.insert_with(|| Receive { pattern, aux, order, scope, sink, state, owner }) as u32;
+        // The common case, without the calls: nothing has come, and something may yet.
+        if self.unexpected.is_empty() && !is_probe && self.is_undisturbed(scope, pattern.source) {
+            self.posted.push(pattern, order, key);
+        } else {
+            self.place(key, true);
+        }
         key
     }
 
+    /// Whether nobody has left the group, or the connection, that a receive waits on.
+    #[inline(always)]
+    fn is_undisturbed(&self, scope: Option<ScopeId>, source: ConnId) -> bool {
+        match scope.map(|scope| &self.scopes[scope]) {
+            Some(scope) => scope.closing.is_none() && scope.gone.is_empty(),
+            None => source == ConnId::ANY || self.conns[source].is_open_peer(),
+        }
+    }
+
     /// Matches a receive that is in no queue, fails it, or lets it wait.
-    #[inline]
     pub(super) fn place(&mut self, key: u32, is_new: bool) {
         let receive = &self.receives[key as usize];
         let (pattern, order, is_probe) = (receive.pattern, receive.order, matches!(receive.sink, Sink::Probe(_)));
@@ -194,7 +218,7 @@ impl Engine {
     }
 
     /// Copies a whole message to the oldest receive that takes it, if there is one.
-    #[inline]
+    #[inline(always)]
     pub(super) fn deliver_whole(&mut self, conn: ConnId, label: Label, order: u64, body: &[u8]) -> bool {
         let address = Address { context: label.context, tag: label.tag, source: conn };
         while let Some(key) = self.posted.take(&address) {
@@ -211,7 +235,7 @@ impl Engine {
     }
 
     /// Whether the receive can take such a message. If not, it has failed.
-    #[inline]
+    #[inline(always)]
     pub(super) fn accepts(&mut self, key: u32, conn: ConnId, label: &Label, len: usize) -> bool {
         let receive = &self.receives[key as usize];
         if let Owner::Part(owner) = receive.owner {
@@ -257,12 +281,12 @@ impl Engine {
     }
 
     /// The receive's sink has the message.
-    #[inline]
+    #[inline(always)]
     pub(super) fn finish_receive(&mut self, key: u32, conn: ConnId, label: Label, order: u64) {
         let receive = &mut self.receives[key as usize];
         if let Owner::Part(owner) = receive.owner {
-            let storage =
-                if let Sink::Buffer(storage) = self.receives.remove(key as usize).sink { Some(storage) } else { None };
+            let storage = receive.sink.take_buffer();
+            self.receives.free(key as usize);
             return self.outbox.parts.push_back(PartEvent::Received { owner, storage });
         }
         (receive.pattern.tag, receive.pattern.source, receive.aux, receive.order) = (label.tag, conn, label.aux, order);
@@ -302,15 +326,29 @@ impl Engine {
     /// The result of a receive that has ended. The id is spent.
     #[inline]
     pub fn collect_recv(&mut self, id: RecvId) -> Result<Delivery> {
-        let Receive { pattern, aux, scope, sink, state, owner, .. } = self.receives.remove(id.0 as usize);
-        self.outbox.dismiss(owner);
-        match state {
+        self.collect_with(id, |sink| std::mem::replace(sink, Sink::Fresh))
+    }
+
+    /// As [`Engine::collect_recv`], but `take` picks what it wants from the sink where that lies. Moving a value that
+    /// was just written in parts stalls the processor for longer than a small message's copy takes.
+    #[inline(always)]
+    pub fn collect_with<C>(&mut self, id: RecvId, take: impl FnOnce(&mut Sink) -> C) -> Result<Delivery<C>> {
+        let receive = &mut self.receives[id.0 as usize];
+        let result = match receive.state {
             RecvState::Done { name } => {
-                Ok(Delivery { tag: pattern.tag, aux, source: self.source_of(scope, name), contents: sink })
+                let (tag, aux, scope) = (receive.pattern.tag, receive.aux, receive.scope);
+                let contents = take(&mut receive.sink);
+                Ok(Delivery { tag, aux, source: self.source_of(scope, name), contents })
             }
-            RecvState::Failed { error, .. } => Err(error),
+            RecvState::Failed { ref error, .. } => Err(error.clone()),
             _ => unreachable!("only ended receives are collected"),
+        };
+        let owner = &mut self.receives[id.0 as usize].owner;
+        if !matches!(owner, Owner::Future) {
+            self.outbox.dismiss(std::mem::replace(owner, Owner::Future));
         }
+        self.receives.free(id.0 as usize);
+        result
     }
 
     /// Has `waker` woken when the receive ends.

@@ -226,6 +226,7 @@ impl Engine {
     }
 
     /// This rank's number in the group, and the group's size.
+    #[inline]
     pub fn place_in(&self, scope: ScopeId) -> (usize, usize) {
         (self.scopes[scope].rank, self.scopes[scope].members.len())
     }
@@ -236,6 +237,7 @@ impl Engine {
     }
 
     /// The connection to a member, if it was ever used.
+    #[inline]
     pub fn existing_conn(&self, scope: ScopeId, rank: usize) -> Option<ConnId> {
         let members = &self.scopes[scope].members;
         (rank < members.len()).then(|| self.job().conns[members.job_rank(rank) as usize])?
@@ -276,7 +278,12 @@ impl Engine {
     #[inline]
     pub(super) fn reach(&mut self, scope: ScopeId, rank: usize) -> Result<ConnId> {
         let conn = self.conn_of(scope, rank)?;
-        self.scopes[scope].gone.get(&(self.conns[conn].name as u32)).cloned().map_or(Ok(conn), Err)
+        let gone = &self.scopes[scope].gone;
+        if gone.is_empty() {
+            Ok(conn)
+        } else {
+            gone.get(&(self.conns[conn].name as u32)).cloned().map_or(Ok(conn), Err)
+        }
     }
 
     /// Why nothing will come from `source` in the group's `context`, if that is so.

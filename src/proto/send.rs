@@ -108,7 +108,7 @@ impl Send {
 
 impl Engine {
     /// Starts a send.
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, links: &mut impl Links, to: Route, message: &mut Outbound) -> Ticket {
         match self.destination(to) {
             Ok((conn, context)) => self.start_send(links, conn, context, message, Owner::Future),
@@ -116,7 +116,7 @@ impl Engine {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn destination(&mut self, to: Route) -> Result<(ConnId, u64)> {
         match to {
             Route::Peer { conn, context } => self.conns[conn].peer_dead_end().map_or(Ok((conn, context)), Err),
@@ -128,7 +128,7 @@ impl Engine {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn start_send(
         &mut self,
         links: &mut impl Links,
@@ -163,18 +163,21 @@ impl Engine {
                 return Ticket::Written { conn: id, context, mark: tx.written };
             }
         }
-        let send = Send::new(id, label, Body::Owned(Payload::default()), SendState::Queued, owner);
-        self.queue_send(Send { len, sync: message.sync, ..send }, &mut message.body, taken)
+        self.queue_send(id, context, message, owner, taken)
     }
 
     /// Keeps a send of whose frame the link has `taken` only so many bytes.
-    fn queue_send(&mut self, mut send: Send, body: &mut Body, taken: usize) -> Ticket {
+    #[inline(never)]
+    fn queue_send(&mut self, conn: ConnId, context: u64, message: &mut Outbound, owner: Owner, taken: usize) -> Ticket {
+        let label = Label { context, tag: message.tag, aux: message.aux };
+        let mut send = Send::new(conn, label, Body::Owned(Payload::default()), SendState::Queued, owner);
+        (send.len, send.sync) = (message.body.len(), message.sync);
         if let Err(error) = self.check_size(&send) {
             return Ticket::Failed(error);
         }
-        let (conn, key) = (send.conn, self.sends.vacant_key() as u32);
+        let key = self.sends.vacant_key() as u32;
         let tx = &mut self.conns[conn].tx;
-        send.body = body.take();
+        send.body = message.body.take();
         if taken == 0 {
             tx.lanes[lane_of(send.label.context)].queue.push_back(key);
         } else {

@@ -51,8 +51,8 @@ impl Reactor {
     }
 
     /// Unlocks after a user's call or poll. `parking` says that the caller now relies on being woken.
-    #[inline]
-    pub(super) fn leave(self: &Arc<Self>, core: Locked<'_>, parking: bool) {
+    #[inline(always)]
+    pub fn leave(self: &Arc<Self>, core: Locked<'_>, parking: bool) {
         if core.attention.attendant != Attendant::Task || parking {
             self.hand_over(core);
         }

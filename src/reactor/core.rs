@@ -105,7 +105,7 @@ impl Core {
     }
 
     /// Starts a send.
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, to: Route, message: &mut Outbound) -> Ticket {
         let ticket = self.engine.send(&mut self.links, to, message);
         // A message to oneself is there at once, or a receive might conclude that nobody is left to send one.
@@ -182,7 +182,7 @@ impl Core {
     }
 
     /// Polls the links once, and sends what that calls for. Says whether any bytes moved.
-    #[inline]
+    #[inline(always)]
     pub(super) fn pass(&mut self, greedy: bool) -> bool {
         let before = self.links.moved;
         if self.links.relies_on_poller() {

@@ -13,7 +13,7 @@ use super::poller::{ALARM, Poller, RDMA};
 use super::rdma::Rdma;
 use super::sockets::Sockets;
 use crate::memory::{Payload, Storage};
-use crate::proto::wire::{Exposure, Remote};
+use crate::proto::wire::{Exposure, HEADER_BYTES, Remote};
 use crate::proto::{ConnId, Engine, Links};
 use crate::{IoDriver, Result, shm, tcp, verbs};
 
@@ -114,6 +114,7 @@ pub struct LinkSet {
     pub moved: u64,
     /// System calls made so far, roughly; wraps.
     pub calls: u64,
+    pub flushes: u64,
 }
 
 impl LinkSet {
@@ -128,6 +129,7 @@ impl LinkSet {
             rdma: Rdma::default(),
             moved: 0,
             calls: 0,
+            flushes: 0,
         })
     }
 
@@ -206,11 +208,13 @@ impl LinkSet {
     }
 
     /// Feeds the engine from each hot link: one record, or if `greedy` a turn's worth.
-    #[inline]
+    #[inline(always)]
     pub fn poll_hot(&mut self, engine: &mut Engine, greedy: bool) {
         for at in 0..self.hot.len() {
             let conn = self.hot[at];
-            self.read(engine, conn, greedy);
+            if !matches!(&self.slots[conn.index()].link, Link::Shm(link) if link.is_silent()) {
+                self.read(engine, conn, greedy);
+            }
             if engine.is_blocked(conn) {
                 engine.transmit(self, conn);
             }
@@ -220,7 +224,6 @@ impl LinkSet {
         }
     }
 
-    #[inline]
     pub fn read(&mut self, engine: &mut Engine, conn: ConnId, greedy: bool) {
         let slot = &mut self.slots[conn.index()];
         let mut turn = 0;
@@ -272,9 +275,39 @@ impl LinkSet {
         alarm
     }
 
+    #[inline(never)]
+    fn write_any(&mut self, conn: ConnId, head: &[u8], body: &[u8]) -> usize {
+        let taken = match &mut self.slots[conn.index()].link {
+            Link::Shm(link) => link.write(head, body),
+            Link::Tcp(link) => link.write(&mut self.sockets.driver, head, body),
+            Link::Verbs(link) => link.channel.write(head, body),
+            Link::Local(bytes) if bytes.len() < LOCAL_BYTES => {
+                let body = &body[..body.len().min(LOCAL_BYTES)];
+                bytes.extend_from_slice(head);
+                bytes.extend_from_slice(body);
+                head.len() + body.len()
+            }
+            Link::Local(_) => 0,
+            Link::Gone(_) => return 0,
+        };
+        self.moved = self.moved.wrapping_add(taken as u64);
+        // A blocked link is retried in every pass, which is no traffic.
+        if taken > 0 || !self.slots[conn.index()].hot {
+            self.mark_unflushed(conn);
+        }
+        taken
+    }
+
+    /// Whether a flush always passes on all that was written to `conn`.
+    #[inline]
+    pub fn never_holds_back(&self, conn: ConnId) -> bool {
+        matches!(self.slots[conn.index()].link, Link::Shm(_))
+    }
+
     /// Passes on what was written.
     #[inline]
     pub fn flush(&mut self, engine: &mut Engine) {
+        self.flushes += 1;
         while let Some(conn) = self.unflushed.pop() {
             let slot = &mut self.slots[conn.index()];
             slot.unflushed = false;
@@ -375,27 +408,21 @@ impl LinkSet {
 }
 
 impl Links for LinkSet {
-    #[inline]
+    #[inline(always)]
     fn write(&mut self, conn: ConnId, head: &[u8], body: &[u8]) -> usize {
-        let taken = match &mut self.slots[conn.index()].link {
-            Link::Shm(link) => link.write(head, body),
-            Link::Tcp(link) => link.write(&mut self.sockets.driver, head, body),
-            Link::Verbs(link) => link.channel.write(head, body),
-            Link::Local(bytes) if bytes.len() < LOCAL_BYTES => {
-                let body = &body[..body.len().min(LOCAL_BYTES)];
-                bytes.extend_from_slice(head);
-                bytes.extend_from_slice(body);
-                head.len() + body.len()
-            }
-            Link::Local(_) => 0,
-            Link::Gone(_) => return 0,
-        };
-        self.moved = self.moved.wrapping_add(taken as u64);
-        // A blocked link is retried in every pass, which is no traffic.
-        if taken > 0 || !self.slots[conn.index()].hot {
+        if let Link::Shm(link) = &mut self.slots[conn.index()].link
+            && let Ok(head) = head.try_into()
+            && link.write_small(head, body)
+        {
+            self.moved = self.moved.wrapping_add((head.len() + body.len()) as u64);
             self.mark_unflushed(conn);
+            return head.len() + body.len();
         }
-        taken
+        // A copy, so that the header need not be in memory on the way above.
+        match <[u8; HEADER_BYTES]>::try_from(head) {
+            Ok(head) => self.write_any(conn, &head, body),
+            Err(_) => self.write_any(conn, head, body),
+        }
     }
 
     #[inline]

@@ -50,6 +50,8 @@ pub struct Reactor {
     contenders: AtomicU32,
     /// Grows while somebody polls the links, which the watchdog sees without the lock.
     ticks: AtomicU64,
+    /// Never more than the links' own count of flushes.
+    flushes: AtomicU64,
     gate: Gate,
     config: Config,
 }
@@ -59,8 +61,14 @@ impl Reactor {
     pub fn start(config: Config) -> Result<Arc<Reactor>> {
         let core = Core::new(&config)?;
         let gate = Gate::new(core.links.poller()).map_err(|cause| Error::io("cannot start a worker", cause))?;
-        let reactor =
-            Reactor { core: Mutex::new(core), contenders: AtomicU32::new(0), ticks: AtomicU64::new(0), gate, config };
+        let reactor = Reactor {
+            core: Mutex::new(core),
+            contenders: AtomicU32::new(0),
+            ticks: AtomicU64::new(0),
+            flushes: AtomicU64::new(0),
+            gate,
+            config,
+        };
         let reactor = Arc::new(reactor);
         thread::spawn(reactor.clone()).map_err(|cause| Error::io("cannot start a worker's thread", cause))?;
         Ok(reactor)
@@ -70,8 +78,15 @@ impl Reactor {
         &self.config
     }
 
-    /// Locks without handing over afterwards: for the drivers, and for calls that only look.
+    /// How many flushes are known to be complete.
     #[inline]
+    pub fn flushes(&self) -> u64 {
+        // Pairs with the release in `wait_for`.
+        self.flushes.load(std::sync::atomic::Ordering::Acquire)
+    }
+
+    /// Locks without handing over afterwards: for the drivers, and for calls that only look.
+    #[inline(always)]
     pub fn lock(&self) -> Locked<'_> {
         let core = Some(match self.core.try_lock() {
             Ok(core) => core,
@@ -174,7 +189,7 @@ impl DerefMut for Locked<'_> {
 }
 
 impl Drop for Locked<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if let Some(core) = self.0.take_if(|core| core.has_deferred()) {
             if core.runner.chores.is_empty() {

@@ -1,13 +1,13 @@
 //! A future's poll: the task that waits drives the reactor.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::task::{Context, Poll, Waker};
 
 use tokio::task::coop;
 
 use super::attention::Attendant;
-use super::{Core, Reactor};
+use super::{Core, Locked, Reactor};
 use crate::proto::ConnId;
 
 /// A future that may not spin still looks at the hot links, if they are no more than this.
@@ -44,12 +44,23 @@ impl Reactor {
         operation: &mut W,
         collect: impl FnOnce(&mut W, &mut Core) -> T,
     ) -> Poll<T> {
+        let mut core = std::task::ready!(self.wait_for(cx, operation));
+        let result = collect(operation, &mut core);
+        self.leave_ready(core);
+        Poll::Ready(result)
+    }
+
+    /// As [`Reactor::wait`], but the caller takes the result itself, and then calls [`Reactor::leave_ready`].
+    #[inline(always)]
+    pub fn wait_for(self: &Arc<Self>, cx: &mut Context<'_>, operation: &mut impl Wait) -> Poll<Locked<'_>> {
         if !coop::has_budget_remaining() && coop::poll_proceed(cx).is_pending() {
             return Poll::Pending;
         }
         let mut core = self.lock();
         if core.has_output() {
             core.push();
+            // Pairs with the acquire in `flushes`.
+            self.flushes.store(core.links.flushes, Release);
         }
         let spun = if core.pace.must_yield {
             Spun::SliceOver
@@ -58,17 +69,32 @@ impl Reactor {
         } else {
             self.spin(&mut core, operation)
         };
-        match spun {
-            Spun::Ready => {
-                let result = collect(operation, &mut core);
-                if core.step(4) {
-                    self.keep_time(&mut core, false);
-                    core.pace.must_yield = core.slice_is_over() && !spend_budget();
-                }
-                self.leave(core, false);
-                return Poll::Ready(result);
-            }
-            Spun::Enough => {
+        if let Spun::Ready = spun {
+            return Poll::Ready(core);
+        }
+        self.leave_pending(core, cx, operation, spun);
+        Poll::Pending
+    }
+
+    #[inline(always)]
+    pub fn leave_ready(self: &Arc<Self>, mut core: Locked<'_>) {
+        if core.step(4) {
+            self.keep_time(&mut core, false);
+            core.pace.must_yield = core.slice_is_over() && !spend_budget();
+        }
+        self.leave(core, false);
+    }
+
+    #[inline(never)]
+    fn leave_pending(
+        self: &Arc<Self>,
+        mut core: Locked<'_>,
+        cx: &mut Context<'_>,
+        operation: &mut impl Wait,
+        why: Spun,
+    ) {
+        match why {
+            Spun::Ready | Spun::Enough => {
                 operation.park(&mut core, cx.waker());
                 core.pace.end_slice();
                 self.leave(core, true);
@@ -83,10 +109,9 @@ impl Reactor {
             }
         }
         self.make_way();
-        Poll::Pending
     }
 
-    #[inline]
+    #[inline(never)]
     fn spin(&self, core: &mut Core, operation: &mut impl Wait) -> Spun {
         if core.attention.attendant != Attendant::Task {
             self.attend(core, Attendant::Caller);

@@ -3,6 +3,7 @@
 //! A Unix socket carries the doorbell, and its hang-up reports the other end's death. There is no file to go stale,
 //! and nothing depends on `/dev/shm`. Whatever is read from the rings is checked like network input.
 
+mod copy;
 mod ring;
 mod views;
 
@@ -60,6 +61,18 @@ impl Link {
     #[inline]
     pub fn write(&mut self, head: &[u8], body: &[u8]) -> usize {
         self.writer.write(head, body)
+    }
+
+    /// Writes a frame with a short body whole, or says that [`Link::write`] is needed.
+    #[inline(always)]
+    pub fn write_small(&mut self, head: &[u8; 32], body: &[u8]) -> bool {
+        self.writer.write_small(head, body)
+    }
+
+    /// Whether [`Link::read`] would find nothing.
+    #[inline(always)]
+    pub fn is_silent(&self) -> bool {
+        self.reader.is_empty() && !self.hung_up
     }
 
     /// Written bytes that the other end cannot see yet.

@@ -8,6 +8,8 @@ use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
 
+use super::copy::{Copier, LONG_RUN_BYTES};
+
 /// The bytes of one ring.
 const RING_BYTES: usize = 256 << 10;
 /// A whole number of pages, whatever their size; only the first is touched.
@@ -107,8 +109,17 @@ pub unsafe fn halves(segment: NonNull<u8>, side: usize) -> (Writer, Reader) {
     let ring = |direction: usize| unsafe {
         Ring { control: segment.cast().add(direction), bytes: segment.add(CONTROL_BYTES + direction * RING_BYTES) }
     };
-    let writer =
-        Writer { ring: ring(side), side, start: 0, open: 0, consumed: 0, zeroed: 0, in_burst: false, spread: false };
+    let writer = Writer {
+        ring: ring(side),
+        side,
+        start: 0,
+        open: 0,
+        consumed: 0,
+        zeroed: 0,
+        in_burst: false,
+        spread: false,
+        copier: Copier::default(),
+    };
     (writer, Reader { ring: ring(1 - side), position: 0, handed_back: 0 })
 }
 
@@ -128,6 +139,7 @@ pub struct Writer {
     in_burst: bool,
     /// Pages beyond the short lap are in use.
     spread: bool,
+    copier: Copier,
 }
 
 impl Writer {
@@ -155,6 +167,26 @@ impl Writer {
         moved
     }
 
+    /// Takes all of a short write that fits the open record, or nothing.
+    #[inline(always)]
+    pub fn write_small(&mut self, head: &[u8; 32], body: &[u8]) -> bool {
+        let open = self.open + head.len() + body.len();
+        if open > GATHER_BYTES || open > self.room() {
+            return false;
+        }
+        // SAFETY: as in `write`.
+        unsafe {
+            let to = self.ring.bytes.add(offset(self.start) + WORD + self.open).as_ptr();
+            to.cast::<[u8; 32]>().write(*head);
+            crate::memory::copy(std::slice::from_raw_parts_mut(to.add(head.len()).cast(), body.len()), body);
+        }
+        self.open = open;
+        if !std::mem::replace(&mut self.in_burst, true) {
+            self.publish();
+        }
+        true
+    }
+
     /// Copies a prefix of `head` and `body`, and returns its length.
     #[inline]
     pub fn write(&mut self, head: &[u8], body: &[u8]) -> usize {
@@ -175,7 +207,10 @@ impl Writer {
         unsafe {
             let to = self.ring.bytes.add(offset(self.start) + WORD + self.open).as_ptr();
             to.copy_from_nonoverlapping(head.as_ptr(), head.len());
-            to.add(head.len()).copy_from_nonoverlapping(body.as_ptr(), body.len());
+            match body.len() {
+                ..LONG_RUN_BYTES => to.add(head.len()).copy_from_nonoverlapping(body.as_ptr(), body.len()),
+                _ => self.copier.copy(body, to.add(head.len())),
+            }
         }
         self.open += count;
         if !std::mem::replace(&mut self.in_burst, true) || self.open >= GATHER_BYTES || count < total {
@@ -258,6 +293,11 @@ pub struct Reader {
 }
 
 impl Reader {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.ring.word(self.position).load(Relaxed) == 0
+    }
+
     /// Shows the next record to `take`, and returns its length: 0 if there is none, `None` if it cannot be one.
     #[inline]
     pub fn read(&mut self, take: impl FnOnce(&[u8])) -> Option<usize> {
@@ -294,7 +334,7 @@ impl Reader {
     pub fn arm(&mut self) -> (bool, bool) {
         let ring_writer = self.position != self.handed_back && self.publish_position();
         fall_asleep(&self.ring.control().reader_asleep);
-        (self.ring.word(self.position).load(Relaxed) == 0, ring_writer)
+        (self.is_empty(), ring_writer)
     }
 
     pub fn disarm(&mut self) {

@@ -1,0 +1,94 @@
+//! Copies long runs into a ring, through the cache or past it, whichever is faster just now.
+//!
+//! Between cores that share a cache, ordinary stores are about twice as fast as streaming ones. Between cores that do
+//! not (two dies, two sockets), each line has to be taken from the reader first, and streaming stores are the faster by
+//! as much. Threads move, and a virtual machine does not know its cores, so the choice is made by timing both.
+
+use std::time::Instant;
+
+/// Shorter runs are not worth the fence that streaming needs.
+pub const LONG_RUN_BYTES: usize = 8 << 10;
+/// Runs that are timed in each way; the fastest counts, since any one may be interrupted.
+const TRIALS: u32 = 3;
+/// Runs from one comparison to the next.
+const PERIOD: u32 = 1024;
+
+#[derive(Debug, Default)]
+pub struct Copier {
+    streaming: bool,
+    /// Counts runs within the period.
+    run: u32,
+    /// The best bytes per microsecond of this comparison: ordinary, and streaming.
+    rates: [u64; 2],
+}
+
+impl Copier {
+    /// # Safety
+    /// `to` is valid for writing `from.len()` bytes, apart from `from`.
+    #[inline(never)]
+    pub unsafe fn copy(&mut self, from: &[u8], to: *mut u8) {
+        self.run = (self.run + 1) % PERIOD;
+        // The comparison comes a few laps in, so that the first one meets no page faults.
+        let trial = self.run.wrapping_sub(32);
+        let streaming = self.streaming ^ (TRIALS..2 * TRIALS).contains(&trial);
+        let start = (trial < 2 * TRIALS).then(Instant::now);
+        // SAFETY: passed on from the caller.
+        unsafe { if streaming { stream(from, to) } else { to.copy_from_nonoverlapping(from.as_ptr(), from.len()) } }
+        let Some(start) = start else { return };
+        let rate = &mut self.rates[usize::from(streaming)];
+        *rate = (from.len() as u64 * 1000 / (start.elapsed().as_nanos() as u64).max(1)).max(*rate);
+        if trial == 2 * TRIALS - 1 {
+            // Streaming also makes the reader go to memory, so it has to win clearly.
+            let [ordinary, streamed] = std::mem::take(&mut self.rates);
+            self.streaming = streamed > ordinary + ordinary / 4;
+                eprintln!("{ordinary} {streamed}");
+            }
+        }
+    }
+}
+
+/// # Safety
+/// As for [`Copier::copy`].
+#[cfg(target_arch = "x86_64")]
+unsafe fn stream(from: &[u8], to: *mut u8) {
+    use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+
+    let (head, rest) = from.split_at(to.align_offset(64).min(from.len()));
+    let (lines, tail) = rest.as_chunks::<64>();
+    // SAFETY: the three parts cover `from` exactly, and the lines' targets are aligned. The fence orders the streaming
+    // stores before whatever publishes them.
+    unsafe {
+        let mut at = to.add(head.len()).cast::<__m128i>();
+        for line in lines {
+            for quarter in 0..4 {
+                _mm_stream_si128(at.add(quarter), _mm_loadu_si128(line.as_ptr().cast::<__m128i>().add(quarter)));
+            }
+            at = at.add(4);
+        }
+        to.copy_from_nonoverlapping(head.as_ptr(), head.len());
+        at.cast::<u8>().copy_from_nonoverlapping(tail.as_ptr(), tail.len());
+        _mm_sfence();
+    }
+}
+
+/// # Safety
+/// As for [`Copier::copy`].
+#[cfg(not(target_arch = "x86_64"))]
+unsafe fn stream(from: &[u8], to: *mut u8) {
+    // SAFETY: passed on from the caller.
+    unsafe { to.copy_from_nonoverlapping(from.as_ptr(), from.len()) }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn streaming_copies_exactly_its_bytes_at_any_alignment() {
+        let from: Vec<u8> = (1..=255).cycle().take(400).collect();
+        for (offset, len) in (0..70).flat_map(|offset| [0, 1, 63, 64, 65, 400].map(|len| (offset, len))) {
+            let mut to = vec![0; 500];
+            // SAFETY: the vector is long enough.
+            unsafe { super::stream(&from[..len], to.as_mut_ptr().add(offset)) };
+            assert_eq!(to, [&vec![0; offset], &from[..len], &vec![0; 500 - offset - len]].concat());
+        }
+    }
+}
