@@ -41,8 +41,6 @@ impl Copier {
             // Streaming also makes the reader go to memory, so it has to win clearly.
             let [ordinary, streamed] = std::mem::take(&mut self.rates);
             self.streaming = streamed > ordinary + ordinary / 4;
-                eprintln!("{ordinary} {streamed}");
-            }
         }
     }
 }
