@@ -4,6 +4,7 @@
 //! transport and reports the rows that the job's rank 0 sends it as JSON.
 
 mod collectives;
+mod handoff;
 mod messages;
 mod placement;
 mod plot;
@@ -63,6 +64,8 @@ pub struct Args {
 enum Workload {
     /// Rank 0 sends, and rank 1 sends as much back
     Pingpong,
+    /// A ping-pong of pool buffers, each written in full by its sender and checked in full by its receiver
+    Handoff,
     /// Up to 64 messages in flight from rank 0 to rank 1, then one empty reply
     Stream,
     /// Rank 1 posts SIZE receives with distinct tags, and rank 0 serves the newest first
@@ -87,14 +90,14 @@ impl Workload {
     /// What one time stands for.
     fn unit(self) -> &'static str {
         match self {
-            Workload::Pingpong => "one way",
+            Workload::Pingpong | Workload::Handoff => "one way",
             Workload::Stream | Workload::Match => "per message",
             _ => "per call",
         }
     }
 
     fn is_collective(self) -> bool {
-        !matches!(self, Workload::Pingpong | Workload::Stream | Workload::Match)
+        !matches!(self, Workload::Pingpong | Workload::Handoff | Workload::Stream | Workload::Match)
     }
 
     fn size_is_bytes(self) -> bool {
@@ -134,6 +137,7 @@ impl Workload {
     async fn measure(self, world: &Group, size: usize) -> Outcome<Times> {
         match self {
             Workload::Pingpong => measure(world, messages::PingPong::new(world, size)).await,
+            Workload::Handoff => measure(world, handoff::Handoff::new(world, size)).await,
             Workload::Stream => measure(world, messages::Stream::new(world, size)).await,
             Workload::Match => measure(world, messages::Match::new(world, size)).await,
             Workload::Barrier => measure(world, collectives::Barrier(world)).await,
