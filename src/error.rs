@@ -21,7 +21,7 @@ pub enum ErrorKind {
     InvalidInput,
     /// A setting is wrong or missing.
     Config,
-    /// No permitted transport, device or address can be used.
+    /// No permitted transport, device or address can be used, or the other end dropped a call's request.
     Unavailable,
     /// One end could not prove that it holds the secret.
     Denied,

@@ -16,12 +16,15 @@ mod shm;
 mod tcp;
 mod verbs;
 
+pub use api::{ByteStream, CallFuture, Incoming, MessageSink, MessageStream, ReplyFuture, Request, RequestStream};
 pub use api::{
     CloseFuture, Envelope, Group, Listener, Message, Peer, ProbeFuture, RecvFuture, RecvIntoFuture, SendFuture, Source,
     TagFilter, Worker, init,
 };
 pub use api::{CollectiveFuture, ShuffleFuture, ShuffleReceiver, ShuffleSender};
+pub use api::{Snapshot, Stats, Waiting};
 pub use collectives::{Op, Reduction};
 pub use config::{Builder, IoDriver, Transport};
 pub use error::{Error, ErrorKind, Result};
 pub use memory::{Buffer, Element, Payload, RecvBuffer};
+pub use proto::{PeerStats, Traffic, WaitKind};

@@ -30,7 +30,7 @@ impl Group {
     }
 
     #[inline]
-    fn route(&self, source: Source) -> Route {
+    pub(super) fn route(&self, source: Source) -> Route {
         match source {
             Source::Any => Route::AnyMember { scope: self.scope },
             Source::Rank(rank) => Route::Member { scope: self.scope, rank },

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use super::Worker;
-use crate::proto::Endpoint;
+use crate::proto::{ConnId, Endpoint};
 use crate::reactor::Reactor;
 
-/// Keeps an endpoint, and its number in the engine, alive.
+/// Keeps an endpoint, and its number in the engine, alive. The peer [`ConnId::ANY`] stands for all, and keeps none.
 #[derive(Debug)]
 pub struct Handle {
     pub endpoint: Endpoint,
@@ -23,6 +23,9 @@ impl Handle {
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        self.reactor.enter_and_settle(|core| core.engine.release_handle(self.endpoint));
+        match self.endpoint {
+            Endpoint::Peer(conn) if conn == ConnId::ANY || self.reactor.lock().engine.unshare_peer(conn) => {}
+            endpoint => self.reactor.enter_and_settle(|core| core.engine.release_handle(endpoint)),
+        }
     }
 }

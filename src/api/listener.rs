@@ -1,6 +1,11 @@
 //! The accepting side of a service.
 
+use std::pin::Pin;
+use std::task::{Context, Poll};
 use std::{fmt, net::SocketAddr};
+
+use futures::Stream;
+use futures::stream::BoxStream;
 
 use super::{Peer, Worker};
 use crate::{Error, ErrorKind, Result, setup::peers::Listening};
@@ -32,6 +37,12 @@ impl Listener {
         Ok(Peer::new(self.worker.clone(), arrival.ok_or_else(stopped)?.claim()))
     }
 
+    /// [`accept`](Listener::accept) over and over, as a stream that owns the listener, and ends after an error.
+    pub fn incoming(self) -> Incoming {
+        let next = async |listener: Listener| Ok(Some((listener.accept().await?, listener)));
+        Incoming(Box::pin(futures::stream::try_unfold(self, next)))
+    }
+
     /// The address that it listens on, with the port that the system chose if 0 was asked for.
     pub fn local_addr(&self) -> SocketAddr {
         self.listening.address
@@ -41,5 +52,26 @@ impl Listener {
 impl fmt::Debug for Listener {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Listener").field("local_addr", &self.local_addr()).finish_non_exhaustive()
+    }
+}
+
+/// The peers that connect to a [`Listener`], from [`Listener::incoming`].
+///
+/// # Cancel safety
+/// Dropping a `next()` loses no peer. Dropping the stream drops the listener.
+#[must_use = "a stream accepts nothing until it is polled"]
+pub struct Incoming(BoxStream<'static, Result<Peer>>);
+
+impl Stream for Incoming {
+    type Item = Result<Peer>;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Peer>>> {
+        self.0.as_mut().poll_next(cx)
+    }
+}
+
+impl fmt::Debug for Incoming {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Incoming").finish_non_exhaustive()
     }
 }

@@ -3,28 +3,37 @@
 //! A call starts its operation under the worker's lock and returns a future that only waits. The future keeps its
 //! peer or group open, and dropping it tells the engine that nobody waits any more.
 
+mod any_peer;
+mod byte_stream;
+mod call;
 mod close;
 mod collective_future;
 mod collectives;
 mod connect;
 mod group;
 mod handle;
+mod inspect;
 mod listener;
 mod message;
 mod peer;
 mod recv;
 mod send;
 mod shuffle;
+mod stream;
 mod worker;
 
+pub use byte_stream::ByteStream;
+pub use call::{CallFuture, ReplyFuture, Request, RequestStream};
 pub use close::CloseFuture;
 pub use collective_future::CollectiveFuture;
 pub use connect::init;
 pub use group::Group;
-pub use listener::Listener;
+pub use inspect::{Snapshot, Stats, Waiting};
+pub use listener::{Incoming, Listener};
 pub use message::{Envelope, Message, Source, TagFilter};
 pub use peer::Peer;
 pub use recv::{ProbeFuture, RecvFuture, RecvIntoFuture};
 pub use send::SendFuture;
 pub use shuffle::{ShuffleFuture, ShuffleReceiver, ShuffleSender};
+pub use stream::{MessageSink, MessageStream};
 pub use worker::Worker;

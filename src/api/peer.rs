@@ -4,9 +4,10 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::handle::Handle;
-use crate::proto::{ConnId, Endpoint, Route};
+use super::recv::Receiving;
+use crate::proto::{ConnId, Endpoint, Route, Sink, context};
 use crate::{CloseFuture, Envelope, Payload, ProbeFuture, RecvBuffer, RecvFuture, RecvIntoFuture, SendFuture};
-use crate::{TagFilter, Transport, Worker};
+use crate::{Error, ErrorKind, TagFilter, Transport, Worker};
 
 /// A connection to another worker, from [`Worker::connect`] or a [`Listener`](crate::Listener). Clones share it.
 ///
@@ -32,8 +33,8 @@ impl Peer {
     }
 
     #[inline]
-    fn route(&self) -> Route {
-        Route::Peer { conn: self.conn, context: 0 }
+    pub(super) fn route(&self) -> Route {
+        Route::Peer { conn: self.conn, context: context::PLAIN }
     }
 
     /// Sends `payload` with `tag`. It needs no waiting receive while the other end's budget has room.
@@ -79,6 +80,18 @@ impl Peer {
     /// Describes the oldest matching message that has arrived, if any. Only [`probe`](Peer::probe) reports errors.
     pub fn try_probe(&self, tag: impl Into<TagFilter>) -> Option<Envelope> {
         ProbeFuture::once(&self.handle, self.route(), tag.into())
+    }
+
+    /// Waits until either end has closed, or the other is lost, and says which. Messages that came before can still be
+    /// received, for as long as this end is open.
+    ///
+    /// # Cancel safety
+    /// Dropping the future changes nothing. Until then it keeps the peer open, as a clone does.
+    pub fn closed(&self) -> impl Future<Output = Error> + Send + Unpin + 'static + use<> {
+        let from = Route::Peer { conn: self.conn, context: context::SILENT };
+        let mut silence = Receiving::start(&self.handle, from, TagFilter::ANY, Sink::Fresh);
+        let broken = || Error::new(ErrorKind::Protocol, "the peer broke the protocol: it used a reserved context");
+        std::future::poll_fn(move |cx| silence.poll(cx).map(|result| result.err().unwrap_or_else(broken)))
     }
 
     /// A number that no other peer of this worker has, or ever had.

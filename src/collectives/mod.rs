@@ -26,4 +26,4 @@ pub(crate) use call::{Call, Member};
 pub(crate) use plan::Layout;
 pub use reduction::{Op, Reduction};
 pub(crate) use runner::{CallId, Chore, Runner};
-pub(crate) use signature::Kind;
+pub(crate) use signature::{Kind, Signature};

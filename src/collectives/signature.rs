@@ -90,6 +90,12 @@ const OPERATOR_NAMES: [&str; 10] = [
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Signature(pub [u64; 2]);
 
+impl std::fmt::Display for Signature {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} (collective number {})", kind_name(self.get(KIND)), self.get(CALL) + 1)
+    }
+}
+
 impl Signature {
     #[inline]
     pub fn new(kind: Kind, root: usize) -> Signature {

@@ -42,7 +42,7 @@ impl Closing {
 impl Engine {
     fn closing_slot(&mut self, endpoint: Endpoint) -> &mut Option<Closing> {
         match endpoint {
-            Endpoint::Peer(conn) => &mut self.conns[conn].peer.as_mut().expect("an endpoint is a peer").closing,
+            Endpoint::Peer(conn) => &mut self.peer_state(conn).closing,
             Endpoint::Scope(scope) => &mut self.scopes[scope].closing,
         }
     }
@@ -56,11 +56,17 @@ impl Engine {
         self.start_closing(endpoint, false);
     }
 
-    /// The last handle is gone. An open peer closes; an open group counts this rank as lost.
+    /// A handle is gone. With the last, an open peer closes, and an open group counts this rank as lost.
     pub fn release_handle(&mut self, endpoint: Endpoint) {
+        if matches!(endpoint, Endpoint::Peer(conn) if self.unshare_peer(conn)) {
+            return;
+        }
         self.start_closing(endpoint, matches!(endpoint, Endpoint::Scope(_)));
         match endpoint {
-            Endpoint::Peer(conn) => self.conns[conn].peer.as_mut().expect("an endpoint is a peer").released = true,
+            Endpoint::Peer(conn) => {
+                self.peer_state(conn).handles = 0;
+                self.peers.remove(&self.conns[conn].name);
+            }
             Endpoint::Scope(scope) => self.scopes[scope].released = true,
         }
         self.forget_if_unused(endpoint);
@@ -264,8 +270,8 @@ impl Engine {
         }
         let why = self.closing(endpoint).refusal();
         match endpoint {
-            Endpoint::Peer(conn) if self.conns[conn].peer.as_ref().is_some_and(|peer| peer.released) => {
-                self.conns.remove(conn.index());
+            Endpoint::Peer(conn) if self.conns[conn].peer.as_ref().is_some_and(|peer| peer.handles == 0) => {
+                self.forgotten.add(&self.conns.remove(conn.index()).stats);
             }
             Endpoint::Scope(scope) if self.scopes[scope].released => {
                 let scope = self.scopes.remove(scope.index());

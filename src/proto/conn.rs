@@ -8,6 +8,8 @@ use foldhash::HashMap;
 use slab::Slab;
 
 use super::close::Closing;
+use super::inspect::PeerStats;
+use super::services::Services;
 use super::wire::{HEADER_BYTES, WINDOW_BYTES};
 use crate::{Error, ErrorKind};
 
@@ -67,8 +69,9 @@ pub struct PeerState {
     pub left: bool,
     /// This end has.
     pub closing: Option<Closing>,
-    /// No handle is left.
-    pub released: bool,
+    /// How many handles have not been released.
+    pub handles: usize,
+    pub services: Services,
 }
 
 #[derive(Debug)]
@@ -82,6 +85,8 @@ pub struct Conn {
     pub max_message_bytes: u64,
     pub tx: Outgoing,
     pub rx: Incoming,
+    /// All but `budget_bytes`, which `rx` has.
+    pub stats: PeerStats,
 }
 
 /// The sending half. The `u32`s are keys of sends.
@@ -119,12 +124,14 @@ pub struct SendLane {
     pub credit_bytes: usize,
     /// The receiver is sitting on its window.
     pub full: bool,
+    /// The oldest send has found no credit, and was counted.
+    pub stalled: bool,
     pub open_offers: usize,
 }
 
 impl Default for SendLane {
     fn default() -> SendLane {
-        SendLane { queue: VecDeque::new(), credit_bytes: WINDOW_BYTES, full: false, open_offers: 0 }
+        SendLane { queue: VecDeque::new(), credit_bytes: WINDOW_BYTES, full: false, stalled: false, open_offers: 0 }
     }
 }
 
@@ -170,7 +177,16 @@ pub struct RecvLane {
 
 impl Conn {
     pub fn new(name: usize, peer: Option<Box<PeerState>>, phase: Phase, max_message_bytes: u64) -> Conn {
-        Conn { name, peer, phase, heard: false, max_message_bytes, tx: Outgoing::default(), rx: Incoming::default() }
+        Conn {
+            name,
+            peer,
+            phase,
+            heard: false,
+            max_message_bytes,
+            tx: Outgoing::default(),
+            rx: Incoming::default(),
+            stats: PeerStats::default(),
+        }
     }
 
     #[inline]

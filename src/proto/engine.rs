@@ -14,7 +14,7 @@ use super::scope::{Context, Job, Scope};
 use super::send::Send;
 use super::table::Table;
 use super::wire::{Frame, MAX_EAGER_BYTES};
-use super::{ConnId, Endpoint, Links, Outbox, Request, ScopeId};
+use super::{ConnId, Endpoint, Links, Outbox, PeerStats, Request, ScopeId};
 use crate::memory::Storage;
 use crate::{Error, ErrorKind};
 
@@ -71,6 +71,10 @@ pub struct Engine {
     /// Closes that have not ended.
     pub(super) closings: Vec<Endpoint>,
     pub(super) absent: Vec<ConnId>,
+    /// The peers that have a handle, by id.
+    pub(super) peers: HashMap<usize, ConnId>,
+    /// The figures of the connections that are no longer in `conns`.
+    pub(super) forgotten: PeerStats,
     next_peer_id: usize,
 }
 
@@ -94,6 +98,8 @@ impl Engine {
             contexts: HashMap::default(),
             closings: Vec::new(),
             absent: Vec::new(),
+            peers: HashMap::default(),
+            forgotten: PeerStats::default(),
             next_peer_id: 0,
         }
     }
@@ -106,9 +112,12 @@ impl Engine {
 
     /// Adds the connection of a new `Peer`, whose link is ready.
     pub fn add_peer(&mut self, label: String, max_message_bytes: u64) -> ConnId {
-        let peer = Box::new(PeerState { label, left: false, closing: None, released: false });
+        let peer = Box::new(PeerState { label, left: false, closing: None, handles: 1, services: Default::default() });
+        let conn =
+            ConnId::new(self.conns.insert(Conn::new(self.next_peer_id, Some(peer), Phase::Open, max_message_bytes)));
+        self.peers.insert(self.next_peer_id, conn);
         self.next_peer_id += 1;
-        ConnId::new(self.conns.insert(Conn::new(self.next_peer_id - 1, Some(peer), Phase::Open, max_message_bytes)))
+        conn
     }
 
     /// The peer's id, or the rank in the job, at the other end.
@@ -168,7 +177,11 @@ impl Engine {
     #[cold]
     pub(super) fn end(&mut self, id: ConnId, error: Error) {
         let conn = &mut self.conns[id];
-        tracing::debug!(to = conn.title(), %error, "connection ended");
+        if error.kind() == ErrorKind::Closed || conn.peer.as_ref().is_some_and(|peer| peer.left) {
+            tracing::debug!(to = conn.title(), "connection closed");
+        } else {
+            tracing::info!(to = conn.title(), %error, "connection ended");
+        }
         if matches!(std::mem::replace(&mut conn.phase, Phase::Ended(error.clone())), Phase::Open) {
             self.outbox.requests.push_back(Request::HangUp(id));
         }

@@ -152,7 +152,8 @@ impl Engine {
                 return false;
             }
         }
-        if let Some(why) = self.refusal(address.source, address.context) {
+        let unwanted = || self.is_unwanted(&address).then_some(Refusal::Discarded);
+        if let Some(why) = self.refusal(address.source, address.context).or_else(unwanted) {
             self.discard(key, why);
             return false;
         }

@@ -16,6 +16,7 @@ mod close;
 mod conn;
 mod engine;
 pub mod handshake;
+mod inspect;
 mod link;
 mod matching;
 mod message;
@@ -29,18 +30,21 @@ mod rendezvous;
 mod scope;
 mod send;
 mod table;
+mod services;
 mod transmit;
 pub mod wire;
 
 pub use close::Endpoint;
 pub use conn::ConnId;
 pub use engine::{Engine, Limits, Route};
+pub use inspect::{PeerStats, Traffic, Unfinished, WaitKind};
 pub use link::{Landing, Links};
 pub use outbox::{Deferred, Outbox, Owner, Request};
 pub use parts::{Combine, PartEvent, Range, Target};
 pub use receive::{Delivery, RecvId, Sink, Wanted};
 pub use scope::ScopeId;
 pub use send::{Body, Outbound, Ticket};
+pub use services::context;
 
 /// The same `cases` in every run.
 #[cfg(test)]

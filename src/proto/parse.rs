@@ -164,6 +164,7 @@ impl Engine {
         if len > MAX_EAGER_BYTES || window.held_bytes + window.owed_bytes + cost > WINDOW_BYTES {
             return Err(format!("an eager message of {len} bytes without the credit for it").into());
         }
+        self.conns[conn].stats.received.count(len);
         let order = self.next_order();
         if let Some((body, rest)) = rest.split_at_checked(len)
             && self.deliver_whole(conn, label, order, body)

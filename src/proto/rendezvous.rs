@@ -94,6 +94,7 @@ impl Engine {
         let key = self.conns[conn].tx.offers[&id];
         let payload = links.conceal(conn, id, taken);
         if taken {
+            self.conns[conn].stats.sent.zero_copy += 1;
             self.outbox.deferred.extend(payload.map(Deferred::DropPayload));
             return self.finish_send(key, Ok(()));
         }
@@ -116,6 +117,9 @@ impl Engine {
         }
         rx.offers.insert(offer.id, key);
         rx.lanes[lane].open_offers += 1;
+        let received = &mut self.conns[conn].stats.received;
+        received.count(len);
+        received.rendezvous += 1;
         let mut message = Message::new(conn, label, order, len, Stage::Offered);
         message.offer = Some(offer);
         self.messages.insert(message);
@@ -268,6 +272,7 @@ impl Engine {
     }
 
     fn acknowledge(&mut self, conn: ConnId, id: u64, key: u32) {
+        self.conns[conn].stats.received.zero_copy += 1;
         self.post(conn, &Frame::Done { id });
         self.complete(key);
     }

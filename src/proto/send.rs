@@ -158,6 +158,7 @@ impl Engine {
             if taken > 0 {
                 tx.lanes[lane].credit_bytes -= len + OVERHEAD_BYTES;
                 tx.written = tx.written.wrapping_add(taken as u64);
+                conn.stats.sent.count(len);
             }
             if taken == HEADER_BYTES + len {
                 return Ticket::Written { conn: id, context, mark: tx.written };

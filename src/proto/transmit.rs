@@ -1,7 +1,7 @@
 //! Turns a connection's queues into frames, as far as credit and the link allow.
 
 use super::budget::RIDING_CREDIT_BYTES;
-use super::conn::Started;
+use super::conn::{Conn, Started};
 use super::send::SendState;
 use super::wire::{Exposure, Frame, HEADER_BYTES, Header, MAX_DATA_BYTES, MAX_OFFERS, OVERHEAD_BYTES};
 use super::{Body, ConnId, Engine, Links, Owner};
@@ -134,10 +134,14 @@ impl Engine {
             self.post_credit(conn, lane);
             return true;
         }
-        let (send, tx) = (&mut self.sends[key as usize], &mut self.conns[conn].tx);
+        let (send, Conn { tx, stats, .. }) = (&mut self.sends[key as usize], &mut self.conns[conn]);
         let state = &mut tx.lanes[lane];
         let small = send.len <= self.limits.eager_bytes && !send.sync;
-        if small && send.len + OVERHEAD_BYTES <= state.credit_bytes {
+        let has_credit = send.len + OVERHEAD_BYTES <= state.credit_bytes;
+        if small && !has_credit && !std::mem::replace(&mut state.stalled, true) {
+            stats.stalls += 1;
+        }
+        if small && has_credit {
             state.credit_bytes -= send.len + OVERHEAD_BYTES;
             tx.since_bulk_bytes += send.len + OVERHEAD_BYTES;
             let head = Header::eager(send.label, send.len).encode();
@@ -148,6 +152,7 @@ impl Engine {
             tx.next_offer = id.wrapping_add(1);
             tx.offers.insert(id, key);
             state.open_offers += 1;
+            stats.sent.rendezvous += 1;
             (send.offer, send.state) = (Some(id), SendState::Offered);
             let exposure = match &send.body {
                 Body::Owned(payload) if !payload.is_empty() => links.exposure(conn, payload),
@@ -158,6 +163,8 @@ impl Engine {
         } else {
             return false;
         }
+        stats.sent.count(send.len);
+        state.stalled = false;
         state.queue.pop_front();
         true
     }

@@ -93,6 +93,7 @@ impl Reactor {
         if std::mem::take(&mut core.attention.gate_shut) {
             self.gate.open(core.links.poller());
         }
+        core.sleeps += u64::from(core.attention.attendant != Attendant::Asleep);
         core.attention.attendant = Attendant::Asleep;
         core.pace.fall_asleep();
         if core.attention.retiring && !core.engine.has_deadlines() {

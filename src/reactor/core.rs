@@ -33,6 +33,8 @@ pub struct Core {
     pub links: LinkSet,
     pub runner: Runner,
     pub pool: Pool,
+    /// How often the links were armed after being polled.
+    pub sleeps: u64,
     pub(super) pace: Pace,
     pub(super) attention: Attention,
     dialer: Option<Dialer>,
@@ -59,6 +61,7 @@ impl Core {
             links: LinkSet::new(config.io)?,
             runner: Runner::default(),
             pool: Pool::default(),
+            sleeps: 0,
             pace: Pace::new(born),
             attention: Attention::default(),
             dialer: None,
@@ -72,6 +75,7 @@ impl Core {
 
     pub(super) fn add_peer(&mut self, link: Link, terms: Terms, label: String) -> Result<ConnId> {
         self.serve_requests();
+        tracing::debug!(peer = label, transport = link.transport().map(display), terms.views, "connected");
         let conn = self.engine.add_peer(label, terms.max_message_size);
         self.links.add(conn, link.on_terms(terms)).map(|()| conn).map_err(|cause| {
             self.engine.link_ended(conn, "its socket cannot be watched");
@@ -97,6 +101,7 @@ impl Core {
 
     pub(super) fn attach_rank(&mut self, rank: usize, link: Link, terms: Terms) {
         self.serve_requests();
+        tracing::debug!(rank, transport = link.transport().map(display), "connected");
         if let Some(conn) = self.engine.attach_rank(rank, terms.max_message_size)
             && let Err(cause) = self.links.add(conn, link.on_terms(terms))
         {

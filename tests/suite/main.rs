@@ -9,4 +9,5 @@ mod faults;
 mod harness_checks;
 mod pipelines;
 mod run;
+mod services;
 mod shuffle;

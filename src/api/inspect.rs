@@ -1,0 +1,142 @@
+//! Statistics, and the snapshot of what waits on what.
+
+use std::fmt;
+
+use crate::collectives::Signature;
+use crate::proto::wire::{USER_LANE, lane_of};
+use crate::proto::{Unfinished, context};
+use crate::{Group, Peer, PeerStats, WaitKind, Worker};
+
+/// A worker's figures since it was made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// The sums over all its connections, past ones included.
+    pub total: PeerStats,
+    /// The connections that are open now. A job's rank has one to itself.
+    pub connections: usize,
+    /// How often it has stopped polling, to sleep until there is traffic.
+    pub sleeps: u64,
+    /// The shared memory that [`Worker::alloc`] has mapped now. Only what was written to is resident.
+    pub pool_bytes: usize,
+}
+
+/// What a worker was waiting for at one moment. It displays as one line for each entry.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Snapshot {
+    /// Sends, then receives, unread messages and closes.
+    pub waiting: Vec<Waiting>,
+}
+
+/// One entry of a [`Snapshot`]. It displays as a sentence for people, whose wording may change.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Waiting {
+    /// What waits. Calls, byte streams and collectives show as the sends and receives that they are made of.
+    pub kind: WaitKind,
+    /// The other end's [`Peer::id`], or its rank in the whole job; `None` if it is no single one.
+    pub other: Option<usize>,
+    /// The tag of a plain message, unless several would do.
+    pub tag: Option<u64>,
+    text: String,
+}
+
+impl Worker {
+    /// The figures of all this worker's connections together.
+    pub fn stats(&self) -> Stats {
+        let core = self.reactor().lock();
+        let (total, connections) = core.engine.stats();
+        Stats { total, connections, sleeps: core.sleeps, pool_bytes: core.pool.bytes() }
+    }
+
+    /// The operations that have not ended, and the messages that no receive has matched. To find a deadlock, print
+    /// this in each process after a timeout. It may be called from any thread.
+    pub fn snapshot(&self) -> Snapshot {
+        let unfinished = self.reactor().enter(|core| {
+            core.look_everywhere();
+            core.engine.unfinished()
+        });
+        Snapshot { waiting: unfinished.iter().map(Waiting::new).collect() }
+    }
+}
+
+impl Peer {
+    /// The figures of this connection.
+    pub fn stats(&self) -> PeerStats {
+        self.handle.reactor.lock().engine.conn_stats(self.conn)
+    }
+}
+
+impl Group {
+    /// The figures of the connection to `rank`, which all of the worker's groups share; zeros while there is none.
+    pub fn stats(&self, rank: usize) -> PeerStats {
+        let engine = &self.handle.reactor.lock().engine;
+        engine.existing_conn(self.scope, rank).map(|conn| engine.conn_stats(conn)).unwrap_or_default()
+    }
+}
+
+impl Waiting {
+    fn new(entry: &Unfinished) -> Waiting {
+        let Unfinished { kind, label, mask, ref other, group, len, state } = *entry;
+        let tags = |noun: &str| match mask {
+            0 => format!("any {noun}"),
+            u64::MAX => format!("{noun} {}", label.tag),
+            _ => format!("{noun} {:#x} under the mask {mask:#x}", label.tag),
+        };
+        let stream = || format!("byte stream {}", label.tag >> 1);
+        let mut is_plain = false;
+        let subject = match label.context {
+            _ if kind == WaitKind::Close || (kind, mask) == (WaitKind::Send, 0) => None,
+            context if lane_of(context) != USER_LANE => Some(Signature([label.tag, label.aux]).to_string()),
+            context::REQUEST => Some(format!("a request with {}", tags("method"))),
+            context::REPLY => Some(format!("the reply to call {}", label.tag)),
+            context::STREAM_OPEN => Some("a new byte stream".to_owned()),
+            context::STREAM_DATA => Some(stream()),
+            context::STREAM_CREDIT => Some(format!("credit for {}", stream())),
+            context::SILENT => Some("the connection's end".to_owned()),
+            _ => {
+                is_plain = true;
+                Some(tags("tag"))
+            }
+        };
+        let whom = match (other, group, kind) {
+            (Some((_, title)), ..) => title,
+            (None, _, WaitKind::Close) => "the group",
+            (None, Some(_), _) => "any rank",
+            (None, None, _) => "any peer",
+        };
+        let verb = match kind {
+            WaitKind::Send => "send to",
+            WaitKind::Receive => "receive from",
+            WaitKind::Unread => "message from",
+            WaitKind::Close => "close of",
+        };
+        let details = [
+            subject,
+            len.map(|len| format!("{len} bytes")),
+            group.map(|(rank, size)| format!("in the group of {size} where this is rank {rank}")),
+        ];
+        let details: String = details.iter().flatten().flat_map(|detail| [", ", detail]).collect();
+        Waiting {
+            kind,
+            other: other.as_ref().map(|&(name, _)| name),
+            tag: (is_plain && mask == u64::MAX).then_some(label.tag),
+            text: format!("{verb} {whom}{details}: {state}"),
+        }
+    }
+}
+
+impl fmt::Display for Waiting {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
+impl fmt::Display for Snapshot {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Some((first, rest)) = self.waiting.split_first() else { return f.write_str("nothing waits") };
+        write!(f, "{first}")?;
+        rest.iter().try_for_each(|waiting| write!(f, "\n{waiting}"))
+    }
+}
