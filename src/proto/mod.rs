@@ -29,8 +29,8 @@ mod receive;
 mod rendezvous;
 mod scope;
 mod send;
-mod table;
 mod services;
+mod table;
 mod transmit;
 pub mod wire;
 
