@@ -14,6 +14,7 @@ mod links;
 mod pace;
 mod poller;
 mod rdma;
+mod sharing;
 mod sockets;
 mod task;
 mod thread;

@@ -5,6 +5,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use super::sharing::Sharing;
 use super::{Core, Reactor};
 
 /// Cold links, and what was put off, are looked at this often while the worker is busy.
@@ -16,12 +17,6 @@ const POLL_SPIN: Duration = Duration::from_micros(60);
 /// and that the worker does, with its drivers, before it sleeps. Waking costs some tens of microseconds.
 const WORKER_SPIN: Duration = Duration::from_micros(250);
 const SHORTEST_WORKER_SPIN: Duration = Duration::from_micros(4);
-/// A spinner offers its core to others this often,
-const YIELD_EVERY: Duration = Duration::from_micros(15);
-/// and all the time once an offer took this long, which means that somebody took it.
-const CROWDED_YIELD: Duration = Duration::from_micros(3);
-/// Whoever keeps the core this long is not waiting for us, and sleeping gets it back sooner.
-const HOGGED_YIELD: Duration = Duration::from_millis(2);
 /// The clock is read after this many idle passes, or as much other work.
 const CLOCK_WORK: u64 = 64;
 
@@ -41,9 +36,7 @@ pub struct Pace {
     pub must_yield: bool,
     /// Time spent spinning since the last traffic.
     idle: Duration,
-    next_yield: Duration,
-    /// Not zero while other threads want this core.
-    crowded: u8,
+    sharing: Sharing,
     poll_spin: Duration,
     worker_spin: Duration,
     /// Spins of futures in a row that ended with nothing.
@@ -63,8 +56,7 @@ impl Pace {
             slice_start: None,
             must_yield: false,
             idle: Duration::ZERO,
-            next_yield: YIELD_EVERY,
-            crowded: 0,
+            sharing: Sharing::new(now),
             poll_spin: POLL_SPIN,
             worker_spin: WORKER_SPIN,
             misses: 0,
@@ -78,12 +70,12 @@ impl Pace {
         (self.poll_spin, self.misses) = (POLL_SPIN, 0);
     }
 
-    /// A future spun in vain. Its thread may be what the answer is waiting for, so the next ones spin less; now and
-    /// then one tries in full.
+    /// A future spun in vain. Its thread may be what the answer is waiting for, so the next ones spin less, though
+    /// never so little that they cannot hit; now and then one tries in full.
     pub fn miss(&mut self) {
         self.misses = self.misses.wrapping_add(1);
         let retry = self.misses.is_multiple_of(256) || (self.misses >= 16 && self.misses.is_power_of_two());
-        self.poll_spin = if retry { POLL_SPIN } else { POLL_SPIN / (1 << (2 * self.misses.min(8))) };
+        self.poll_spin = if retry { POLL_SPIN } else { POLL_SPIN / (1 << (2 * self.misses.min(4))) };
     }
 
     pub fn end_slice(&mut self) {
@@ -135,7 +127,7 @@ impl Core {
 
     #[inline]
     pub(super) fn is_crowded(&self) -> bool {
-        self.pace.crowded > 0
+        self.pace.sharing.is_crowded()
     }
 
     /// Whether the running task has had the thread for long enough. The next slice starts afresh.
@@ -154,7 +146,8 @@ impl Reactor {
         if std::mem::replace(&mut pace.moved_at_clock, core.links.moved) == core.links.moved {
             pace.idle += now.saturating_duration_since(pace.clock);
         } else {
-            (pace.idle, pace.next_yield) = (Duration::ZERO, YIELD_EVERY);
+            pace.idle = Duration::ZERO;
+            pace.sharing.restart();
         }
         pace.clock = now;
         let idle = pace.idle;
@@ -167,24 +160,14 @@ impl Reactor {
         } else if idling && !idle.is_zero() && (core.engine.wants_settling() || core.engine.has_deadlines()) {
             core.settle();
         }
-        if idling && (core.is_crowded() || idle >= core.pace.next_yield) && core.links.moved == core.pace.moved_at_clock
-        {
-            offer_core(&mut core.pace);
+        if idling && core.links.moved == core.pace.moved_at_clock && core.pace.sharing.is_due(idle) {
+            let pace = &mut core.pace;
+            pace.idle += pace.sharing.offer_core(idle);
+            pace.clock = Instant::now();
             if !core.is_crowded() {
                 core.poll_cold();
             }
         }
         core.pace.work_at_clock = core.work();
     }
-}
-
-/// Lets another thread have the core. The time that it takes is not spinning.
-fn offer_core(pace: &mut Pace) {
-    let before = Instant::now();
-    std::thread::yield_now();
-    pace.clock = Instant::now();
-    let away = pace.clock - before;
-    pace.crowded = if away >= CROWDED_YIELD { 4 } else { pace.crowded.saturating_sub(1) };
-    pace.idle += if away >= HOGGED_YIELD { WORKER_SPIN } else { away.min(CROWDED_YIELD) };
-    pace.next_yield = pace.idle + YIELD_EVERY;
 }

@@ -131,6 +131,10 @@ impl Reactor {
             if core.engine.outbox.woken > 0 || self.contenders.load(Relaxed) > 0 || !core.runner.chores.is_empty() {
                 return Spun::Enough;
             }
+            if !moved {
+                // Without this the processor runs ahead through further passes, and has to undo them.
+                std::hint::spin_loop();
+            }
             if core.step(1) || (!moved && core.is_crowded()) {
                 self.keep_time(core, !moved);
                 if operation.is_ready(core) {
