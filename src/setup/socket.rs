@@ -4,14 +4,17 @@ use std::{
     ffi::OsStr,
     fmt, io,
     net::SocketAddr,
-    os::unix::ffi::OsStrExt,
+    os::{
+        fd::{AsRawFd, OwnedFd},
+        unix::ffi::OsStrExt,
+    },
     task::{Context, Poll, ready},
     time::Duration,
 };
 
 use rustix::{
     event::{PollFd, PollFlags, Timespec},
-    net::{RecvFlags, SendFlags, sockopt},
+    net::{RecvFlags, SendFlags},
 };
 use socket2::{Domain, SockAddr, TcpKeepalive, Type};
 use tokio::io::{Interest, unix::AsyncFd};
@@ -70,9 +73,8 @@ pub(crate) struct Socket(AsyncFd<socket2::Socket>);
 
 impl Socket {
     /// Registers a non-blocking socket with the current runtime.
-    #[allow(deprecated, reason = "sound for a socket that owns its descriptor; its successor needs the newest tokio")]
     pub fn new(socket: socket2::Socket) -> io::Result<Socket> {
-        AsyncFd::new(socket).map(Socket)
+        register(socket).map(Socket)
     }
 
     pub async fn connect(address: &Address) -> io::Result<Socket> {
@@ -196,14 +198,30 @@ impl Socket {
     }
 }
 
+/// Has the current runtime watch a descriptor.
+#[allow(deprecated, reason = "it is sound for an owned descriptor, and its successor needs the newest tokio")]
+pub(crate) fn register<T: AsRawFd + Into<OwnedFd>>(owned: T) -> io::Result<AsyncFd<T>> {
+    AsyncFd::new(owned)
+}
+
 /// Fails unless the other end of this Unix socket is the same user as this process.
 pub(crate) fn require_same_user(socket: &socket2::Socket) -> io::Result<()> {
-    let (ours, theirs) = (rustix::process::geteuid(), sockopt::socket_peercred(socket)?.uid);
+    let (ours, theirs) = (rustix::process::geteuid().as_raw(), peer_user(socket)?);
     if ours == theirs {
         return Ok(());
     }
-    let text = format!("the two ends run as different users ({} and {})", ours.as_raw(), theirs.as_raw());
+    let text = format!("the two ends run as different users ({ours} and {theirs})");
     Err(io::Error::new(io::ErrorKind::PermissionDenied, text))
+}
+
+/// rustix's call will not do: it cannot hold the process id 0, which a peer in another container has.
+fn peer_user(socket: &socket2::Socket) -> io::Result<libc::uid_t> {
+    let mut peer = libc::ucred { pid: 0, uid: libc::uid_t::MAX, gid: 0 };
+    let mut len = size_of_val(&peer) as libc::socklen_t;
+    let (fd, out) = (socket.as_raw_fd(), (&raw mut peer).cast());
+    // SAFETY: `out` points to `len` writable bytes of the type that this option fills in.
+    let status = unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, out, &mut len) };
+    if status == 0 { Ok(peer.uid) } else { Err(io::Error::last_os_error()) }
 }
 
 /// A name for an [`Address::Local`] that nobody can take in advance.
