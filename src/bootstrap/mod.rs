@@ -13,6 +13,7 @@
 mod introduce;
 mod launcher;
 mod meeting;
+mod orphan;
 mod pmi;
 mod pmix;
 mod root;
@@ -53,6 +54,7 @@ wire!(struct Plan { job, one_machine });
 /// `own` turns the job's scope into a handle as soon as there is one, so that a later failure, which drops the handle,
 /// shows to the other ranks as a loss.
 pub(crate) async fn join<G>(reactor: Arc<Reactor>, own: impl FnOnce(ScopeId) -> G) -> Result<G> {
+    reactor.lock().engine.check_no_job()?;
     let config = reactor.config();
     let deadline = Instant::now() + config.join_timeout;
     let launch = launcher::detect(config, &|name| std::env::var(name).ok())?;
@@ -65,11 +67,14 @@ pub(crate) async fn join<G>(reactor: Arc<Reactor>, own: impl FnOnce(ScopeId) -> 
     let Some(summons) = summons else { return reactor.start_job(0, 1, Box::new(drop)).map(own) };
     tracing::debug!(summons.rank, summons.size, root = %summons.root, "joining a job");
 
-    let network = network()?;
+    let (network, launcher) = (network()?, orphan::Launcher::find());
     let mut meeting = Meeting::open(summons, config, &network, deadline)?;
     match attend(&mut meeting, &reactor, network, own).await {
         Ok(group) => {
             meeting.adjourn().await;
+            if let Some(launcher) = launcher {
+                tokio::spawn(launcher.watch(reactor.clone()));
+            }
             Ok(group)
         }
         Err(error) => Err(meeting.fail(error).await),

@@ -152,6 +152,18 @@ impl Engine {
         }
     }
 
+    /// Ends the connections to all other ranks, made or not.
+    pub fn abandon_job(&mut self, error: &Error) {
+        let Some(job) = &self.job else { return };
+        let own = job.rank as usize;
+        for job_rank in (0..job.conns.len()).filter(|&job_rank| job_rank != own) {
+            let conn = self.job().conns[job_rank].unwrap_or_else(|| self.add_rank(job_rank));
+            if self.conns[conn].is_usable() {
+                self.end(conn, error.clone());
+            }
+        }
+    }
+
     fn dialing(&self, job_rank: usize) -> Option<ConnId> {
         let conn = (*self.job.as_ref()?.conns.get(job_rank)?)?;
         matches!(self.conns[conn].phase, Phase::Dialing).then_some(conn)

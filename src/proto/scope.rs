@@ -159,13 +159,20 @@ impl Engine {
     /// Makes this worker `rank` of a job of `size`. Returns the job's group, and the connection of this rank to itself,
     /// for which the caller supplies a link.
     pub fn start_job(&mut self, rank: usize, size: usize, max_message_bytes: u64) -> Result<(ScopeId, ConnId)> {
-        if self.job.is_some() {
-            return Err(Error::new(ErrorKind::InvalidInput, "this worker has joined a job already; clone its group"));
-        }
+        self.check_no_job()?;
         self.job = Some(Job { rank: rank as u32, conns: vec![None; size], max_message_bytes, farewells: Vec::new() });
         let own = self.add_rank(rank);
         self.conns[own].phase = Phase::Open;
         Ok((self.add_scope(FIRST_GROUP_CONTEXT, Members::All(size as u32), rank), own))
+    }
+
+    pub fn check_no_job(&self) -> Result<()> {
+        match self.job {
+            None => Ok(()),
+            Some(_) => {
+                Err(Error::new(ErrorKind::InvalidInput, "this worker has joined a job already; clone its group"))
+            }
+        }
     }
 
     /// Opens a group of the given `ranks` of `parent`, or of all. Its members must all pass the same `name`, and no
