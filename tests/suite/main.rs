@@ -2,6 +2,7 @@
 
 mod harness;
 
+mod clusters;
 mod collectives;
 mod command;
 mod conformance;

@@ -43,7 +43,7 @@ fn signal(launcher: &Child, signal: Signal) {
 }
 
 /// Waits until the process's state, as in /proc, is one of `states`. `X` stands for a process that is gone.
-fn await_state(pid: &str, states: &str) {
+pub fn await_state(pid: &str, states: &str) {
     let start = Instant::now();
     let state = || fs::read_to_string(format!("/proc/{pid}/stat")).ok()?.rsplit_once(") ")?.1.chars().next();
     while !states.contains(state().unwrap_or('X')) {
