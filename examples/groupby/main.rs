@@ -17,7 +17,7 @@ use std::{io::Write, path::PathBuf, process::ExitCode};
 
 use clap::Parser;
 use futures::TryStreamExt;
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use tagwire::{Group, ShuffleReceiver};
 
 use batches::Router;
@@ -46,6 +46,9 @@ struct Options {
     /// Where to write the result [default: standard output]
     #[arg(long, short)]
     output: Option<PathBuf>,
+    /// Show no progress bar
+    #[arg(long, short)]
+    quiet: bool,
 }
 
 fn main() -> ExitCode {
@@ -79,8 +82,8 @@ async fn group_by(world: &Group, options: &Options) -> Result<()> {
         Some(path) => Some(Share::open(world, path, options).await?),
         None => None,
     };
-    let progress = if world.rank() == 0 { ProgressBar::no_length() } else { ProgressBar::hidden() };
-    progress.set_style(ProgressStyle::with_template("rank 0's share {wide_bar} {percent}% {eta}")?);
+    let progress =
+        (world.rank() == 0 && !options.quiet).then(progress_bar).flatten().unwrap_or_else(ProgressBar::hidden);
 
     // Both halves run at once: a rank that only sent would wait for ever once the receivers' budgets were full.
     let (sender, receiver) = world.shuffle();
@@ -111,6 +114,14 @@ async fn group_by(world: &Group, options: &Options) -> Result<()> {
             written => Ok(written?),
         },
     }
+}
+
+/// Drawn straight on the terminal, if there is one, since launchers put a pipe in the place of standard error.
+fn progress_bar() -> Option<ProgressBar> {
+    let terminal = std::fs::File::options().write(true).open("/dev/tty").ok()?;
+    let target = ProgressDrawTarget::term(console::Term::read_write_pair(terminal.try_clone().ok()?, terminal), 10);
+    let style = ProgressStyle::with_template("rank 0's share {wide_bar} {percent}% {eta}").ok()?;
+    Some(ProgressBar::with_draw_target(None, target).with_style(style))
 }
 
 async fn aggregate(mut receiver: ShuffleReceiver) -> Result<Totals> {

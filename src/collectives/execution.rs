@@ -6,7 +6,7 @@ use super::{
     call::{Call, Member},
     kernels::Kernel,
     parts::Parts,
-    plan::{Cargo, Direction, Merge, Plan, Plans, Recipe, Sharing, Step},
+    plan::{Cargo, Direction, Landing, Merge, Plan, Plans, Recipe, Sharing, Step},
     reduction::{Function, Reducer},
 };
 use crate::{
@@ -97,7 +97,7 @@ pub(super) struct Execution {
 }
 
 impl Execution {
-    #[inline]
+    #[inline(always)]
     pub fn begin(&mut self, call: &Call, vector_bytes: usize, member: &Member) {
         self.plans.select(call.recipe, member);
         let end = match call.recipe.segment_bytes(member.size(), member.tuning) {
@@ -129,20 +129,44 @@ impl Execution {
     }
 
     #[inline]
+    pub fn is_waiting(&self) -> bool {
+        self.in_flight > 0
+    }
+
+    /// Whether [`Execution::advance`] would only say `Finished`. Most short calls end this way, without a port.
+    #[inline]
+    pub fn is_finished(&self, call: &Call) -> bool {
+        self.in_flight == 0
+            && self.next_step == self.plans.selected().steps.len()
+            && self.segment.end == self.vector_bytes
+            && self.staged.is_empty()
+            && !matches!(call.recipe, Recipe::Announce { .. })
+    }
+
+    #[inline]
     fn post_round(&mut self, call: &mut Call, port: &mut impl Port) {
         let plan = self.plans.selected();
         let mut sends_are_over = true;
-        loop {
-            let step = plan.steps[self.next_step];
-            let unfinished = match step.direction {
-                Direction::Send => {
-                    let over = outgoing(step, plan, &self.segment, call).is_none_or(|what| port.send(step.peer, what));
+        for step in &plan.steps[self.next_step..] {
+            let index = self.next_step as u32;
+            let place = match step.cargo {
+                Cargo::Check => (self.segment.start == 0).then_some((0..0, None)),
+                Cargo::Span(span, landing) => {
+                    Some((span.within(self.segment.clone(), call.record_bytes as usize), Some(landing)))
+                }
+                _ => None,
+            };
+            let unfinished = match (place, step.direction) {
+                (Some((range, _)), Direction::Send) => {
+                    let over = port.send(step.peer, Outgoing::Vector(range));
                     sends_are_over &= over;
                     !over
                 }
-                Direction::Receive => incoming(step, &self.segment, call, sends_are_over)
-                    .map(|into| port.receive(step.peer, self.next_step as u32, into))
-                    .is_some(),
+                (Some((range, landing)), Direction::Receive) => {
+                    port.receive(step.peer, index, incoming(range, landing, call, sends_are_over));
+                    true
+                }
+                (None, _) => call.parts.as_deref_mut().is_some_and(|parts| post_part(step, index, plan, parts, port)),
             };
             self.in_flight += usize::from(unfinished);
             self.next_step += 1;
@@ -166,6 +190,7 @@ impl Execution {
         Ok(())
     }
 
+    #[inline(never)]
     fn keep(&mut self, call: &mut Call, step: u32, bytes: Storage) -> Result<()> {
         let plan = self.plans.selected();
         let Step { peer, cargo, .. } = plan.steps[step as usize];
@@ -188,6 +213,7 @@ impl Execution {
         if well_formed { Ok(()) } else { Err(malformed(peer as usize)) }
     }
 
+    #[inline(never)]
     fn merge_staged(&mut self, call: &Call, port: &mut impl Port) -> Option<Box<Computation>> {
         self.staged.sort_unstable_by_key(|staged| staged.step);
         // A round either combines or replaces.
@@ -221,6 +247,7 @@ impl Execution {
 }
 
 /// Gives `vector` the root's length. Returns that length if the contents are still to come.
+#[inline(never)]
 fn accept_announcement(call: &Call, member: &Member, vector: &mut Storage) -> Result<Option<usize>> {
     let announcement = call.parts.as_deref().and_then(|parts| parts.held(0)?.split_first_chunk());
     let (len, inline) = announcement.ok_or_else(|| malformed(call.root()))?;
@@ -242,49 +269,40 @@ fn accept_announcement(call: &Call, member: &Member, vector: &mut Storage) -> Re
     Ok((!short).then_some(len))
 }
 
-/// What a sending step sends, if anything.
-#[inline]
-fn outgoing(step: Step, plan: &Plan, segment: &Range<usize>, call: &mut Call) -> Option<Outgoing> {
-    let from_parts = |parts: &mut Parts| match step.cargo {
-        Cargo::Part(slot) => parts.take_outgoing(slot),
-        Cargo::Copy(slot) => parts.held(slot).cloned().map(Payload::from),
-        Cargo::CopyIfLarge(slot) => parts.held_if_large(slot).cloned().map(Payload::from),
-        Cargo::Bundle(slots) => Some(parts.pack(&plan.bundles[slots as usize])),
-        Cargo::Check | Cargo::Span(..) => None,
+/// Posts a step that moves parts, if it has any to move, and says whether that is unfinished.
+#[inline(never)]
+fn post_part(step: &Step, index: u32, plan: &Plan, parts: &mut Parts, port: &mut impl Port) -> bool {
+    let payload = match (step.direction, step.cargo) {
+        (_, Cargo::Check | Cargo::Span(..)) => None,
+        (Direction::Send, Cargo::Part(slot)) => parts.take_outgoing(slot),
+        (Direction::Send, Cargo::Copy(slot)) => parts.held(slot).cloned().map(Payload::from),
+        (Direction::Send, Cargo::CopyIfLarge(slot)) => parts.held_if_large(slot).cloned().map(Payload::from),
+        (Direction::Send, Cargo::Bundle(slots)) => Some(parts.pack(&plan.bundles[slots as usize])),
+        (_, Cargo::Part(slot) | Cargo::Copy(slot) | Cargo::CopyIfLarge(slot)) if parts.held(slot).is_some() => None,
+        (Direction::Receive, _) => {
+            port.receive(step.peer, index, Incoming::Fresh);
+            return true;
+        }
     };
-    match step.cargo {
-        Cargo::Check => (segment.start == 0).then_some(Outgoing::Vector(0..0)),
-        Cargo::Span(span, _) => Some(Outgoing::Vector(span.within(segment.clone(), call.record_bytes as usize))),
-        _ => from_parts(call.parts.as_deref_mut()?).map(Outgoing::Payload),
-    }
+    payload.is_some_and(|payload| !port.send(step.peer, Outgoing::Payload(payload)))
 }
 
-/// Where a receiving step's message goes, if one is due.
+/// Where the message for `range` of the vector goes.
 #[inline]
-fn incoming(step: Step, segment: &Range<usize>, call: &Call, sends_are_over: bool) -> Option<Incoming> {
-    match step.cargo {
-        Cargo::Check => (segment.start == 0).then_some(Incoming::Nothing),
-        Cargo::Span(span, landing) => {
-            let range = span.within(segment.clone(), call.record_bytes as usize);
-            let undisturbed = match landing.shared_with {
-                Sharing::Nothing => true,
-                Sharing::Sends => sends_are_over,
-                Sharing::Receives => false,
-            };
-            Some(match (landing.merge, &call.reducer) {
-                _ if range.is_empty() => Incoming::Nothing,
-                _ if !undisturbed => Incoming::Fresh,
-                (Merge::Replace, _) => Incoming::Overwrite(range),
-                (_, &Some(Reducer::Kernel(kernel))) => {
-                    Incoming::Combine { range, element_bytes: call.element_bytes as usize, kernel }
-                }
-                _ => Incoming::Fresh,
-            })
+fn incoming(range: Range<usize>, landing: Option<Landing>, call: &Call, sends_are_over: bool) -> Incoming {
+    let Some(landing) = landing.filter(|_| !range.is_empty()) else { return Incoming::Nothing };
+    let undisturbed = match landing.shared_with {
+        Sharing::Nothing => true,
+        Sharing::Sends => sends_are_over,
+        Sharing::Receives => false,
+    };
+    match (landing.merge, &call.reducer) {
+        _ if !undisturbed => Incoming::Fresh,
+        (Merge::Replace, _) => Incoming::Overwrite(range),
+        (_, &Some(Reducer::Kernel(kernel))) => {
+            Incoming::Combine { range, element_bytes: call.element_bytes as usize, kernel }
         }
-        Cargo::Part(slot) | Cargo::Copy(slot) | Cargo::CopyIfLarge(slot) => {
-            call.parts.as_deref()?.held(slot).is_none().then_some(Incoming::Fresh)
-        }
-        Cargo::Bundle(_) => Some(Incoming::Fresh),
+        _ => Incoming::Fresh,
     }
 }
 

@@ -19,6 +19,10 @@ fn zip_with<const N: usize>(accumulator: &mut [u8], incoming: &[u8], op: impl Fn
 /// Runs the loop with the widest vectors that this processor has. Elsewhere than on x86-64, the baseline has them.
 #[inline(always)]
 fn vectorised<const N: usize>(accumulator: &mut [u8], incoming: &[u8], op: impl Fn([u8; N], [u8; N]) -> [u8; N]) {
+    if accumulator.len() <= 2 * N {
+        // Spares the commonest reductions, of a number or two, the set-up of the unrolled loop.
+        return zip_with(accumulator, incoming, op);
+    }
     #[cfg(target_arch = "x86_64")]
     if accumulator.len() >= 128 && std::arch::is_x86_feature_detected!("avx2") {
         #[target_feature(enable = "avx2")]

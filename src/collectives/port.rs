@@ -62,7 +62,7 @@ impl<L: Links> Port for EnginePort<'_, L> {
         &mut self.engine.arena[self.buffer]
     }
 
-    #[inline]
+    #[inline(always)]
     fn send(&mut self, to: u32, what: Outgoing) -> bool {
         let body = match what {
             Outgoing::Payload(payload) if self.broken => {
@@ -76,7 +76,7 @@ impl<L: Links> Port for EnginePort<'_, L> {
         self.engine.send_part(self.links, self.scope, to as usize, self.signature.0, body, self.owner(0))
     }
 
-    #[inline]
+    #[inline(always)]
     fn receive(&mut self, from: u32, step: u32, into: Incoming) {
         let target = match into {
             _ if self.broken => return,

@@ -111,7 +111,7 @@ impl Runner {
         error
     }
 
-    #[inline]
+    #[inline(always)]
     fn enqueue(&mut self, engine: &mut Engine, scope: ScopeId, mut call: Call, state: State) -> Result<CallId> {
         match engine.begin_call(scope) {
             Ok(number) => {
@@ -133,7 +133,7 @@ impl Runner {
     }
 
     /// Gets the first call of the queue ready to run, and says whether there is one.
-    #[inline]
+    #[inline(always)]
     fn begin(&mut self, engine: &mut Engine, scope: ScopeId) -> bool {
         let group = group_of(&mut self.groups, scope);
         let Some(Entry { call, state: State::Unfinished, .. }) = group.queue.front().map(|&key| &mut self.calls[key])
@@ -228,7 +228,12 @@ impl Runner {
             PartEvent::Received { owner, storage } => {
                 let PartName { scope, step } = owner.into();
                 let group = group_of(&mut self.groups, scope);
-                match group.execution.received(&mut self.calls[group.queue[0]].call, step, storage) {
+                let call = &mut self.calls[group.queue[0]].call;
+                match group.execution.received(call, step, storage) {
+                    Ok(()) if group.execution.is_waiting() => {}
+                    Ok(()) if group.queue.len() == 1 && group.execution.is_finished(call) => {
+                        self.end(engine, scope, Ok(()))
+                    }
                     Ok(()) => self.advance(engine, links, scope),
                     Err(error) => self.fail(engine, scope, |_, _| error),
                 }

@@ -56,7 +56,7 @@ fn every_collective_gives_the_right_answer(variant: Variant) {
         Job::new(size).variant(variant).run(async |me| {
             let world = tagwire::init().await.unwrap();
             world.barrier().await.unwrap();
-            // Past the segment size for the small groups, which are quick.
+            // Past a tree's segment size for the small groups, which are quick.
             for len in [0, 2, 1500, if me.size <= 3 { 70_002 } else { 17_002 }] {
                 check_reductions(&world, len).await.unwrap();
                 check_parts(&world, 9 * len).await.unwrap();
@@ -66,6 +66,17 @@ fn every_collective_gives_the_right_answer(variant: Variant) {
     }
 }
 over_variants!(every_collective_gives_the_right_answer);
+
+fn a_vector_of_several_ring_segments_is_reduced_whole(variant: Variant) {
+    Job::new(2).variant(variant).run(async |me| {
+        let world = tagwire::init().await.unwrap();
+        let periods = |offset: u128| (0..1001).map(|at| at + offset).collect::<Vec<_>>().repeat(300);
+        let largest = world.all_reduce(periods(me.rank as u128), Op::Max).await.unwrap();
+        assert!(largest == periods(1));
+        world.close().await.unwrap();
+    });
+}
+over_transports!(a_vector_of_several_ring_segments_is_reduced_whole);
 
 #[test]
 fn groups_too_large_for_direct_exchange_bundle_their_small_parts() {

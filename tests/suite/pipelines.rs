@@ -22,7 +22,7 @@ fn group_by(ranks: usize, csv: impl AsRef<[u8]>, options: &[&str]) -> Option<Res
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, csv).unwrap();
     let Output { status, stdout, stderr } =
-        run("groupby", ranks, &[&[file.path().to_str().unwrap()], options].concat())?;
+        run("groupby", ranks, &[&[file.path().to_str().unwrap(), "--quiet"], options].concat())?;
     Some(if status.success() {
         Ok(String::from_utf8(stdout).unwrap())
     } else {
@@ -84,7 +84,9 @@ fn groupby_names_the_cause_and_the_line_of_what_it_cannot_read() {
 
 #[test]
 fn groupby_makes_up_the_same_rows_on_one_rank_and_on_four() {
-    let [Some(one), Some(four)] = [1, 4].map(|ranks| run("groupby", ranks, &["--rows", "100000"])) else { return };
+    let [Some(one), Some(four)] = [1, 4].map(|ranks| run("groupby", ranks, &["--quiet", "--rows", "100000"])) else {
+        return;
+    };
     assert!(one.status.success() && four.status.success(), "{one:?} {four:?}");
     assert_eq!(one.stdout, four.stdout);
     let counts = str::from_utf8(&one.stdout).unwrap().lines().skip(1).map(|line| line.split(',').nth(1).unwrap());

@@ -11,7 +11,10 @@ pub(crate) struct Tuning {
     pub short_bytes: usize,
     /// The least block that is worth a round of a ring or a chain.
     pub min_block_bytes: usize,
-    /// The most that a pipeline moves in one message: what was just received is then still in cache when it is sent on.
+    /// The longest block of a ring. Each round waits for a neighbour: with two ranks, 4 MiB in blocks of 128 KiB took
+    /// 1.1 times as long as in blocks of 512 KiB over shared memory, and 1.4 times over TCP.
+    pub ring_block_bytes: usize,
+    /// The most that a tree or chain moves in one message: what was just received is then still in cache when it is sent on.
     pub block_bytes: usize,
     /// Up to this many ranks exchange their parts directly, and larger groups with this many at a time.
     pub window: usize,
@@ -23,6 +26,7 @@ impl Tuning {
     pub const DEFAULT: Tuning = Tuning {
         short_bytes: 8 << 10,
         min_block_bytes: 16 << 10,
+        ring_block_bytes: 2 << 20,
         block_bytes: 128 << 10,
         window: 16,
         bundled_bytes: 512,
@@ -109,7 +113,7 @@ impl Recipe {
     #[inline]
     pub fn segment_bytes(self, size: usize, tuning: &Tuning) -> Option<usize> {
         match self {
-            Recipe::Ring | Recipe::RingReduce { .. } => Some(size * tuning.block_bytes),
+            Recipe::Ring | Recipe::RingReduce { .. } => Some(size * tuning.ring_block_bytes),
             Recipe::TreeBroadcast { .. } | Recipe::ChainBroadcast { .. } if size == 2 => None,
             Recipe::TreeReduce { .. }
             | Recipe::TreeReduceByHost { .. }
