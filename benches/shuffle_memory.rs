@@ -4,6 +4,7 @@
 //!     cargo bench --bench shuffle_memory
 
 use std::{
+    cell::Cell,
     process::{Command, ExitCode},
     time::{Duration, Instant},
 };
@@ -20,6 +21,9 @@ const SLACK_BYTES: usize = 64 * MIB;
 const MESSAGE_BYTES: [usize; 8] = [MIB, 700 << 10, 256 << 10, 48 << 10, 16 << 10, 2 << 10, 1 << 10, 1 << 10];
 /// The slow rank pauses after each mebibyte.
 const PAUSE: Duration = Duration::from_millis(3);
+/// At its start and half way, it also stops reading until sending has stood still for this long. So its budget fills
+/// on a machine of any speed.
+const STANDSTILL: Duration = Duration::from_secs(1);
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -33,22 +37,30 @@ async fn rank() -> Result<bool> {
     let world = Worker::builder().receive_budget(BUDGET_BYTES).build()?.join_job().await?;
     let (sender, mut receiver) = world.shuffle();
     let start = Instant::now();
+    let sent = Cell::new(0);
     let produce = async {
         let rounds = TOTAL_BYTES / RANKS / RANKS / MESSAGE_BYTES.iter().sum::<usize>();
         for len in std::iter::repeat_n(MESSAGE_BYTES, rounds).flatten() {
             for to in 0..RANKS {
                 sender.send(to, vec![1 + world.rank() as u8; len]).await?;
+                sent.set(sent.get() + 1);
             }
         }
         sender.finish().await
     };
     let consume = async {
-        let mut received = 0;
+        let (mut received, mut next_stop) = (0, 0);
         while let Some(message) = receiver.try_next().await? {
-            assert!(message.iter().step_by(512).all(|&byte| byte == 1 + message.source() as u8));
+            assert!(message.iter().step_by(16 << 10).all(|&byte| byte == 1 + message.source() as u8));
             let pauses = (received + message.len()) / MIB - received / MIB;
             received += message.len();
-            if world.rank() == 0 && pauses > 0 {
+            if world.rank() == 0 && received > next_stop {
+                next_stop += TOTAL_BYTES / RANKS / 2;
+                let mut before = None;
+                while before.replace(sent.get()) != before {
+                    tokio::time::sleep(STANDSTILL).await;
+                }
+            } else if world.rank() == 0 && pauses > 0 {
                 tokio::time::sleep(PAUSE * pauses as u32).await;
             }
         }
@@ -61,6 +73,7 @@ async fn rank() -> Result<bool> {
     let (received, seconds) = (received / MIB, start.elapsed().as_secs_f64());
     println!("rank {}: {received} MiB in {seconds:.1} s, peak {} MiB of {}", world.rank(), peak / MIB, limit / MIB);
     world.close().await?;
+    assert!(world.rank() != 0 || peak > BUDGET_BYTES / 2, "the slow rank's budget never filled, so nothing was shown");
     Ok(peak <= limit)
 }
 

@@ -110,7 +110,8 @@ fn own_buffers_come_back_without_a_copy() {
         let (vector, own) = (vec![1f32; 50_000], part(0, 0, 5000));
         let start = vector.as_ptr();
         let vector = world.all_reduce(vector, Op::Sum).await.unwrap();
-        assert_eq!(world.broadcast(1, vector).await.unwrap().as_ptr(), start);
+        let vector = world.broadcast(1, vector).await.unwrap();
+        assert_eq!(vector.as_ptr(), start);
         assert_eq!(world.all_gather(own.clone()).await.unwrap()[me.rank].as_ptr(), own.as_ptr());
         assert_eq!(world.all_to_all(vec![own.clone(); 2]).await.unwrap()[me.rank].as_ptr(), own.as_ptr());
         world.close().await.unwrap();

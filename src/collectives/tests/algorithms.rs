@@ -46,7 +46,8 @@ fn add(sums: &mut [u32], more: &[u32]) {
 fn check_reduction(group: &[Member], kind: Kind, flavour: usize, records: usize, seed: u64) -> Recipe {
     let (size, mut random) = (group.len(), Random(seed));
     let root = if kind == Kind::Reduce { random.below(size) } else { 0 };
-    let (how, reference, record_len): (Reduction<u32>, fn(&mut [u32], &[u32]), usize) = match flavour {
+    type Fold = fn(&mut [u32], &[u32]);
+    let (how, reference, record_len): (Reduction<u32>, Fold, usize) = match flavour {
         0 => (Op::Sum.into(), add, 1),
         1 => (Reduction::commutative(3, add), add, 3),
         _ => (Reduction::ordered(2, compose), compose, 2),
