@@ -104,7 +104,8 @@ pub struct Driver {
 impl Driver {
     pub fn new(choice: Option<IoDriver>) -> Result<Driver> {
         let uring = (choice == Some(IoDriver::Uring)).then(Uring::new).transpose().map_err(|cause| {
-            let text = format!("io_uring is refused here: {cause}; unset TAGWIRE_IO, or set it to epoll");
+            let refusal = Error::io("io_uring is refused here", cause);
+            let text = format!("{refusal}; unset TAGWIRE_IO, or set it to epoll");
             Error::new(ErrorKind::Unavailable, text)
         })?;
         Ok(Driver { untried: choice.is_none(), uring })
