@@ -133,6 +133,8 @@ fn tight_descriptor_limit_works_or_is_named(variant: Variant) {
             return drop(me.wait("done").await);
         }
         let address = me.wait("address").await;
+        // Dropped workers free their descriptors a little later, and the last note needs one at once.
+        let kept_for_the_note = File::open("/dev/null").unwrap();
         for spare in 0..16 {
             let mut hoard = all_free_descriptors();
             hoard.truncate(hoard.len().saturating_sub(spare));
@@ -146,6 +148,7 @@ fn tight_descriptor_limit_works_or_is_named(variant: Variant) {
             let error: tagwire::Error = attempt.await.expect_err("32 connections fitted in 32 descriptors");
             assert!(error.to_string().contains("ulimit -n"), "with {spare} to spare: {error}");
         }
+        drop(kept_for_the_note);
         me.post("done", "");
     });
 }
