@@ -203,8 +203,15 @@ impl Engine {
         let mut keys: Vec<_> = affected.map(|(key, receive)| (receive.order, key as u32)).collect();
         keys.sort_unstable();
         for (_, key) in keys {
-            if let RecvState::Posted = std::mem::replace(&mut self.receives[key as usize].state, RecvState::Posted) {
+            let receive = &mut self.receives[key as usize];
+            if let RecvState::Posted = std::mem::replace(&mut receive.state, RecvState::Posted) {
                 self.unpost(key);
+            } else if receive.pattern.source != ConnId::ANY
+                && let Some(error) = self.dead_end(key)
+            {
+                // A later message of the same sender must not stand in for the one that was cut off.
+                self.fail_receive(key, error);
+                continue;
             }
             self.place(key, false);
         }
