@@ -229,9 +229,9 @@ impl Engine {
         let (body, state) = (Body::Owned(Payload::default()), SendState::Draining { mark });
         let key = self.sends.insert(Send::new(conn, label, body, state, Owner::Future)) as u32;
         *ticket = Ticket::Pending(key);
-        match self.conns[conn].is_open() {
-            true => self.conns[conn].tx.draining.push(key),
-            false => self.fail_sends(conn, |_| true),
+        match self.conns[conn].phase {
+            Phase::Ended(_) => self.fail_sends(conn, |_| true),
+            _ => self.conns[conn].tx.draining.push(key),
         }
         self.sends[key as usize].is_done()
     }
