@@ -162,6 +162,8 @@ pub struct Incoming {
     pub budgeted_bytes: usize,
     /// The connection is in `Budget::hungry`.
     pub hungry: bool,
+    /// Its notices in `Context::Early`.
+    pub early_notices: usize,
 }
 
 /// The window is the sum of the sender's credit, what is on the way, `held_bytes` and `owed_bytes`.

@@ -14,6 +14,9 @@ use super::wire::Frame;
 use super::{ConnId, Engine, ScopeId};
 use crate::{Error, ErrorKind};
 
+/// Notices that one rank may send about groups that this one has yet to open, besides a few for each rank's loss.
+const EARLY_NOTICES: usize = 4096;
+
 impl Scope {
     /// An error about the member with `job_rank`; `what` follows its name.
     fn about(&self, job_rank: u32, kind: ErrorKind, what: &str) -> Error {
@@ -66,8 +69,15 @@ impl Engine {
             self.review_receives();
             return Ok(());
         }
+        let most_early = EARLY_NOTICES + 4 * self.job().conns.len();
         match self.contexts.entry(context).or_insert(Context::Early(Vec::new())) {
-            Context::Early(notices) => notices.push((conn, notice)),
+            Context::Early(_) if self.conns[conn].rx.early_notices >= most_early => {
+                return Err(format!("more than {most_early} notices about groups that this rank is not in").into());
+            }
+            Context::Early(notices) => {
+                notices.push((conn, notice));
+                self.conns[conn].rx.early_notices += 1;
+            }
             &mut Context::Known(scope) => {
                 self.apply(scope, conn, notice);
                 self.review_receives();
@@ -98,6 +108,7 @@ impl Engine {
     /// Tells a new group what happened before it was opened.
     pub(super) fn catch_up(&mut self, scope: ScopeId, early: Vec<(ConnId, Frame)>) {
         for (conn, notice) in early {
+            self.conns[conn].rx.early_notices -= 1;
             self.apply(scope, conn, notice);
         }
         for conn in self.member_conns(scope) {

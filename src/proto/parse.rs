@@ -7,7 +7,7 @@ use super::{ConnId, Engine, Landing};
 use crate::{Error, ErrorKind};
 
 /// More unwritten control frames than honest traffic can cause: the other end provokes answers and reads none.
-const CONTROL_BACKLOG_BYTES: usize = 16 << 20;
+pub(super) const CONTROL_BACKLOG_BYTES: usize = 16 << 20;
 
 /// Why a connection cannot go on.
 #[derive(Debug)]
@@ -87,9 +87,6 @@ impl Engine {
         let frame = Frame::decode(header, &partial[HEADER_BYTES..])?;
         partial.clear();
         self.on_frame(conn, frame)?;
-        if self.conns[conn].tx.control.len() > CONTROL_BACKLOG_BYTES {
-            return Err("requests without reading the answers".to_owned().into());
-        }
         Ok(bytes)
     }
 

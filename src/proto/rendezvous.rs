@@ -132,8 +132,8 @@ impl Engine {
     /// Pulls a matched offer, now or once there is leave to allocate for it; `false` without memory.
     pub(super) fn pull_when_admitted(&mut self, key: u32, receive: u32) -> bool {
         let message = &self.messages[key as usize];
+        // A view counts too, since either end may yet turn it into a copy.
         let allocates = match &mut self.receives[receive as usize].sink {
-            _ if message.offer.is_some_and(|offer| offer.exposure == Exposure::View) => false,
             // A collective must never wait for another's memory, which may be waiting for it.
             _ if lane_of(message.label.context) != USER_LANE => false,
             Sink::Buffer(storage) => !storage.clear_for(message.len),

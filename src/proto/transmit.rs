@@ -2,6 +2,7 @@
 
 use super::budget::RIDING_CREDIT_BYTES;
 use super::conn::{Conn, Started};
+use super::parse::CONTROL_BACKLOG_BYTES;
 use super::send::SendState;
 use super::wire::{Exposure, Frame, HEADER_BYTES, Header, MAX_DATA_BYTES, MAX_OFFERS, OVERHEAD_BYTES};
 use super::{Body, ConnId, Engine, Links, Owner};
@@ -16,6 +17,9 @@ impl Engine {
         (conn.tx.dirty, conn.tx.blocked) = (conn.is_open(), false);
         if !conn.is_open() {
             return;
+        }
+        if conn.tx.control.len() > CONTROL_BACKLOG_BYTES {
+            return self.end_for(id, "requests without reading the answers".to_owned().into());
         }
         let start = conn.tx.written;
         self.run_chores(links, id);
