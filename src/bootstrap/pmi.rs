@@ -45,8 +45,9 @@ impl Pmi {
         (&mut self.stream).take(LONGEST_REPLY_BYTES).read_line(&mut reply).map_err(|error| failed(&error))?;
         let field = |name: &str| reply.split_whitespace().find_map(|word| word.strip_prefix(name)?.strip_prefix('='));
         match (field("rc").unwrap_or("0"), field(wanted)) {
+            _ if reply.is_empty() => Err(failed(&"the launcher hung up")),
+            _ if !reply.ends_with('\n') => Err(failed(&"the reply is cut short, or too long")),
             ("0", Some(value)) => Ok(value.to_owned()),
-            ("0", None) if reply.is_empty() => Err(failed(&"the launcher hung up")),
             ("0", None) => Err(failed(&format_args!("the reply has no {wanted:?}"))),
             (code, _) => Err(failed(&format_args!("the launcher answered with code {code}"))),
         }
