@@ -12,3 +12,4 @@ mod pipelines;
 mod run;
 mod services;
 mod shuffle;
+mod soak;
