@@ -6,6 +6,9 @@ mod bootstrap;
 mod collectives;
 mod config;
 mod error;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzzing;
 #[doc(hidden)]
 pub mod internals;
 mod memory;
@@ -13,8 +16,12 @@ mod proto;
 mod reactor;
 mod setup;
 mod shm;
+#[cfg(test)]
+mod sim;
 mod tcp;
 mod verbs;
+#[cfg(test)]
+mod wire_v1;
 
 pub use api::{ByteStream, CallFuture, Incoming, MessageSink, MessageStream, ReplyFuture, Request, RequestStream};
 pub use api::{

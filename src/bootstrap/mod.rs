@@ -10,6 +10,8 @@
 //! A failure in any round reaches every rank, with its cause. A process that was started as one of several joins or
 //! fails; it never goes on alone.
 
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod introduce;
 mod launcher;
 mod meeting;

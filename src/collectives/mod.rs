@@ -24,6 +24,8 @@ mod tests;
 
 pub(crate) use call::{Call, Member};
 pub(crate) use plan::Layout;
+#[cfg(test)]
+pub(crate) use plan::Tuning;
 pub use reduction::{Op, Reduction};
 pub(crate) use runner::{CallId, Chore, Runner};
 pub(crate) use signature::{Kind, Signature};

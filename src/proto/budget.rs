@@ -39,7 +39,7 @@ pub struct Budget {
 
 impl Engine {
     /// What `conn` may still take of the budget.
-    fn room(&self, conn: ConnId) -> usize {
+    pub(super) fn room(&self, conn: ConnId) -> usize {
         let own = (self.limits.budget_bytes / 4).saturating_sub(self.conns[conn].rx.budgeted_bytes);
         own.min(self.limits.budget_bytes.saturating_sub(self.budget.used_bytes))
     }

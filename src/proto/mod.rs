@@ -11,6 +11,8 @@
 //! - Every id that comes from the wire is looked up and its stage checked. What fails ends that one connection.
 #![forbid(unsafe_code)]
 
+#[cfg(any(test, fuzzing))]
+mod audit;
 mod budget;
 mod close;
 mod conn;

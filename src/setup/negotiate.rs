@@ -150,3 +150,13 @@ fn stay_on_tcp(socket: Socket, reactor: &Reactor) -> Result<Link, Fault> {
     socket.raw().set_tcp_user_timeout(None)?;
     Ok(Link::Tcp(tcp::Link::new(socket.into_raw().into(), reactor.config().peer_timeout)?))
 }
+
+#[test]
+fn a_request_is_as_recorded_for_wire_version_1() {
+    use super::codec::Wire;
+
+    let offer = Offer { max_message_size: 9, views: true, transports: vec![("tcp".into(), None)] };
+    let recorded = "w9 01 01000000 03000000 746370 00";
+    assert_eq!(Answer::Granted(offer.clone()).encode(), crate::wire_v1::bytes(&format!("00 {recorded}")));
+    assert_eq!(Request { rank: Some(3), offer }.encode(), crate::wire_v1::bytes(&format!("01 03000000 {recorded}")));
+}

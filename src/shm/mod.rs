@@ -4,6 +4,8 @@
 //! and nothing depends on `/dev/shm`. Whatever is read from the rings is checked like network input.
 
 mod copy;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod ring;
 mod views;
 

@@ -1,0 +1,39 @@
+//! A link whose other end scribbles over the segment.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::os::unix::net::UnixStream;
+
+use super::Link;
+use super::ring::SEGMENT_BYTES;
+use crate::fuzzing::Input;
+
+/// Where the controls and the two rings start.
+const PARTS: [usize; 3] = [0, 64 << 10, 320 << 10];
+
+/// Whatever is in the segment, reads and writes stay within it, and none panics.
+pub fn ring(data: &[u8]) {
+    static BODY: [u8; 40_000] = [0xff; 40_000];
+    let (socket, _other_end) = UnixStream::pair().unwrap();
+    let (mut link, memfd) = Link::create(socket).unwrap();
+    let (memfd, mut input) = (File::from(memfd), Input(data));
+    let incoming = link.segment.start().addr().get() + PARTS[2]..=link.segment.start().addr().get() + SEGMENT_BYTES;
+    while !input.0.is_empty() {
+        match input.byte() % 8 {
+            part @ 0..3 => {
+                let at = PARTS[usize::from(part)] + 64 * input.len(4095);
+                memfd.write_all_at(input.take(8), at as u64).unwrap();
+            }
+            3 | 4 => {
+                let within = |at: *const u8| incoming.contains(&at.addr());
+                let _ = link.read(|bytes| assert!(within(bytes.as_ptr()) && within(bytes.as_ptr_range().end)));
+            }
+            5 => {
+                let (head, body) = (&BODY[..input.len(32)], &BODY[..input.len(BODY.len())]);
+                assert!(link.write(head, body) <= head.len() + body.len());
+            }
+            6 => link.flush(),
+            _ => _ = (link.arm(input.byte() & 1 == 1), link.shrink()),
+        }
+    }
+}

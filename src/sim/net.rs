@@ -1,0 +1,242 @@
+//! Simulated links: pipes that take and deliver bytes in arbitrary pieces, fill up, and lose what a real one may.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use bytes::Bytes;
+
+use super::random::Random;
+use crate::memory::{Payload, Storage};
+use crate::proto::wire::{Exposure, Remote};
+use crate::proto::{ConnId, Links};
+
+/// How a link behaves.
+#[derive(Clone, Copy, Debug)]
+pub struct Style {
+    pub capacity: usize,
+    /// Takes less than it has room for.
+    pub choppy: bool,
+    /// Keeps what is written in a backlog until it is flushed.
+    pub gathers: bool,
+    /// A hang-up may lose what the other end has not read.
+    pub resets: bool,
+    pub exposure: Exposure,
+    /// Either end turns some exposures down.
+    pub declines: bool,
+}
+
+impl Style {
+    pub const PERFECT: Style = Style {
+        capacity: usize::MAX,
+        choppy: false,
+        gathers: false,
+        resets: false,
+        exposure: Exposure::None,
+        declines: false,
+    };
+
+    pub fn any(random: &mut Random, least_capacity: usize) -> Style {
+        Style {
+            capacity: random.pick(&[20, 300, 5000, 70_000, 1 << 20]).max(least_capacity),
+            choppy: random.one_in(2),
+            gathers: random.one_in(2),
+            resets: random.one_in(2),
+            exposure: random.pick(&[Exposure::None, Exposure::Read, Exposure::View]),
+            declines: random.one_in(2),
+        }
+    }
+}
+
+/// One direction of a link.
+#[derive(Debug)]
+pub struct Pipe {
+    pub style: Style,
+    pub bytes: VecDeque<u8>,
+    /// So many of the last bytes are still with the writer.
+    pub backlog: usize,
+    /// The writer has hung up.
+    pub ended: bool,
+    /// The writer's node and connection, once it is attached.
+    pub writer: Option<(usize, ConnId)>,
+    pub exposed: BTreeMap<u64, Bytes>,
+    /// Reads that the other end has started.
+    pub fetches: Vec<(u64, Remote, Storage)>,
+}
+
+impl Pipe {
+    pub fn readable(&self) -> usize {
+        self.bytes.len() - self.backlog
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.bytes.len() < self.style.capacity
+    }
+
+    /// The bytes at `remote`, which only a hang-up may have taken away.
+    pub fn look_at(&self, remote: Remote) -> Option<Bytes> {
+        let bytes = self.exposed.get(&remote.address).cloned();
+        assert!(bytes.is_some() || self.ended, "an exposure ended before it was used");
+        bytes
+    }
+}
+
+/// One end of a link, by the numbers of its pipes.
+#[derive(Clone, Copy, Debug)]
+pub struct Port {
+    pub tx: usize,
+    pub rx: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Slot {
+    Live(Port),
+    /// With the bytes that never left.
+    Gone(usize),
+}
+
+#[derive(Debug)]
+pub struct Net {
+    pub pipes: Vec<Pipe>,
+    /// By node and connection.
+    slots: Vec<Vec<Slot>>,
+    /// By node.
+    pub written_bytes: Vec<usize>,
+    random: Random,
+}
+
+impl Net {
+    pub fn new(nodes: usize, seed: u64) -> Net {
+        Net { pipes: Vec::new(), slots: vec![Vec::new(); nodes], written_bytes: vec![0; nodes], random: Random(seed) }
+    }
+
+    fn add_pipe(&mut self, style: Style) -> usize {
+        let (bytes, exposed, fetches) = Default::default();
+        self.pipes.push(Pipe { style, bytes, backlog: 0, ended: false, writer: None, exposed, fetches });
+        self.pipes.len() - 1
+    }
+
+    pub fn link(&mut self, style: Style) -> [Port; 2] {
+        let (tx, rx) = (self.add_pipe(style), self.add_pipe(style));
+        [Port { tx, rx }, Port { tx: rx, rx: tx }]
+    }
+
+    pub fn loopback(&mut self) -> Port {
+        let pipe = self.add_pipe(Style { capacity: 64 << 10, ..Style::PERFECT });
+        Port { tx: pipe, rx: pipe }
+    }
+
+    pub fn attach(&mut self, node: usize, conn: ConnId, port: Port) {
+        let slots = &mut self.slots[node];
+        slots.resize(slots.len().max(conn.index() + 1), Slot::Gone(0));
+        assert!(matches!(slots[conn.index()], Slot::Gone(_)), "a connection's number was reused before its hang-up");
+        slots[conn.index()] = Slot::Live(port);
+        self.pipes[port.tx].writer = Some((node, conn));
+    }
+
+    pub fn port(&self, node: usize, conn: ConnId) -> Option<Port> {
+        if let Some(&Slot::Live(port)) = self.slots[node].get(conn.index()) { Some(port) } else { None }
+    }
+
+    /// Every number that the node's connections have had.
+    pub fn conns(&self, node: usize) -> impl ExactSizeIterator<Item = ConnId> + use<> {
+        (0..self.slots[node].len()).map(ConnId::new)
+    }
+
+    pub fn hang_up(&mut self, node: usize, conn: ConnId) {
+        if let Some(port) = self.port(node, conn) {
+            self.slots[node][conn.index()] = Slot::Gone(self.pipes[port.tx].backlog);
+            self.abandon(port);
+        }
+    }
+
+    pub fn abandon(&mut self, port: Port) {
+        let pipe = &mut self.pipes[port.tx];
+        let kept = if pipe.style.resets { self.random.below(pipe.readable() + 1) } else { pipe.readable() };
+        pipe.bytes.truncate(kept);
+        (pipe.backlog, pipe.ended, pipe.writer) = (0, true, None);
+        pipe.exposed.clear();
+        self.pipes[port.rx].fetches.clear();
+    }
+
+    /// The links of one node.
+    pub fn of(&mut self, node: usize) -> NodeLinks<'_> {
+        NodeLinks { net: self, node }
+    }
+}
+
+pub struct NodeLinks<'a> {
+    net: &'a mut Net,
+    node: usize,
+}
+
+impl NodeLinks<'_> {
+    fn port(&self, conn: ConnId) -> Port {
+        self.net.port(self.node, conn).expect("the engine uses only links that it has")
+    }
+
+    fn declines(&mut self, pipe: usize) -> bool {
+        self.net.pipes[pipe].style.declines && self.net.random.one_in(3)
+    }
+}
+
+impl Links for NodeLinks<'_> {
+    fn write(&mut self, conn: ConnId, head: &[u8], body: &[u8]) -> usize {
+        let tx = self.port(conn).tx;
+        let Net { pipes, random, written_bytes, .. } = self.net;
+        let pipe = &mut pipes[tx];
+        let mut count = (head.len() + body.len()).min(pipe.style.capacity - pipe.bytes.len());
+        if pipe.style.choppy && random.one_in(3) {
+            count = random.some_of(count);
+        }
+        pipe.bytes.extend(&head[..count.min(head.len())]);
+        pipe.bytes.extend(&body[..count.saturating_sub(head.len())]);
+        pipe.backlog += if pipe.style.gathers { count } else { 0 };
+        written_bytes[self.node] += count;
+        count
+    }
+
+    fn backlog(&self, conn: ConnId) -> usize {
+        match self.net.slots[self.node].get(conn.index()) {
+            Some(Slot::Live(port)) => self.net.pipes[port.tx].backlog,
+            Some(Slot::Gone(lost)) => *lost,
+            None => 0,
+        }
+    }
+
+    fn is_delivered(&mut self, conn: ConnId) -> bool {
+        let pipe = &self.net.pipes[self.port(conn).tx];
+        if pipe.style.resets { pipe.bytes.is_empty() } else { pipe.backlog == 0 }
+    }
+
+    fn exposure(&self, conn: ConnId, _: &Payload) -> Exposure {
+        self.net.pipes[self.port(conn).tx].style.exposure
+    }
+
+    fn expose(&mut self, conn: ConnId, id: u64, payload: Payload) -> Result<Remote, Payload> {
+        let tx = self.port(conn).tx;
+        if self.declines(tx) {
+            return Err(payload);
+        }
+        assert!(self.net.pipes[tx].exposed.insert(id, payload.into_bytes()).is_none(), "exposed twice");
+        Ok(Remote { address: id, key: 0 })
+    }
+
+    fn conceal(&mut self, conn: ConnId, id: u64, _: bool) -> Option<Payload> {
+        let tx = self.port(conn).tx;
+        Some(self.net.pipes[tx].exposed.remove(&id).expect("only what was exposed is concealed").into())
+    }
+
+    fn fetch(&mut self, conn: ConnId, id: u64, at: Remote, len: usize, mut storage: Storage) -> Result<(), Storage> {
+        assert!(storage.as_slice().is_empty() && storage.spare().len() >= len, "a read needs empty room");
+        let rx = self.port(conn).rx;
+        if self.declines(rx) {
+            return Err(storage);
+        }
+        self.net.pipes[rx].fetches.push((id, at, storage));
+        Ok(())
+    }
+
+    fn view(&mut self, conn: ConnId, at: Remote, _: usize) -> Option<Bytes> {
+        let rx = self.port(conn).rx;
+        if self.declines(rx) { None } else { self.net.pipes[rx].look_at(at) }
+    }
+}
