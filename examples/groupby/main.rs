@@ -13,11 +13,11 @@ mod decimal;
 mod shares;
 mod totals;
 
-use std::{io::Write, path::PathBuf, process::ExitCode};
+use std::{io::Write, path::PathBuf, process::ExitCode, time::Duration};
 
 use clap::Parser;
 use futures::TryStreamExt;
-use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
+use indicatif::{ProgressBar, ProgressStyle};
 use tagwire::{Group, ShuffleReceiver};
 
 use batches::Router;
@@ -82,8 +82,7 @@ async fn group_by(world: &Group, options: &Options) -> Result<()> {
         Some(path) => Some(Share::open(world, path, options).await?),
         None => None,
     };
-    let progress =
-        (world.rank() == 0 && !options.quiet).then(progress_bar).flatten().unwrap_or_else(ProgressBar::hidden);
+    let progress = if world.rank() == 0 && !options.quiet { progress_bar()? } else { ProgressBar::hidden() };
 
     // Both halves run at once: a rank that only sent would wait for ever once the receivers' budgets were full.
     let (sender, receiver) = world.shuffle();
@@ -116,12 +115,24 @@ async fn group_by(world: &Group, options: &Options) -> Result<()> {
     }
 }
 
-/// Drawn straight on the terminal, if there is one, since launchers put a pipe in the place of standard error.
-fn progress_bar() -> Option<ProgressBar> {
-    let terminal = std::fs::File::options().write(true).open("/dev/tty").ok()?;
-    let target = ProgressDrawTarget::term(console::Term::read_write_pair(terminal.try_clone().ok()?, terminal), 10);
-    let style = ProgressStyle::with_template("rank 0's share {wide_bar} {percent}% {eta}").ok()?;
-    Some(ProgressBar::with_draw_target(None, target).with_style(style))
+/// A launcher passes on only whole lines, so where there is no terminal the bar is printed anew every two seconds.
+fn progress_bar() -> Result<ProgressBar> {
+    let style = ProgressStyle::with_template("rank 0's share {wide_bar} {percent}% {eta}")?;
+    let bar = ProgressBar::no_length().with_style(style);
+    if bar.is_hidden() {
+        let bar = bar.clone();
+        std::thread::spawn(move || {
+            loop {
+                std::thread::sleep(Duration::from_secs(2));
+                if bar.is_finished() {
+                    return;
+                }
+                let percent = (100 * bar.position()).checked_div(bar.length().unwrap_or(0)).unwrap_or(0) as usize;
+                eprintln!("rank 0's share [{:50}] {percent}%", "#".repeat(percent / 2));
+            }
+        });
+    }
+    Ok(bar)
 }
 
 async fn aggregate(mut receiver: ShuffleReceiver) -> Result<Totals> {
