@@ -89,6 +89,7 @@ pub enum Source {
 }
 
 impl From<usize> for Source {
+    #[inline]
     fn from(rank: usize) -> Source {
         Source::Rank(rank)
     }
@@ -112,6 +113,7 @@ impl TagFilter {
 }
 
 impl From<u64> for TagFilter {
+    #[inline]
     fn from(tag: u64) -> TagFilter {
         TagFilter { tag, mask: u64::MAX }
     }

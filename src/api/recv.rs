@@ -20,11 +20,21 @@ pub(crate) struct Receiving {
 }
 
 impl Receiving {
-    #[inline(always)]
     pub fn start(handle: &Arc<Handle>, from: Route, filter: TagFilter, sink: Sink) -> Receiving {
-        let wanted = Wanted { from, tag: filter.tag, mask: filter.mask };
+        let started =
+            handle.reactor.enter(|core| core.engine.recv(Wanted { from, tag: filter.tag, mask: filter.mask }, sink));
+        Receiving { handle: handle.clone(), started: Some(started) }
+    }
+
+    /// As [`Receiving::start`], by the engine's short way where that is open.
+    #[inline(always)]
+    fn start_with(handle: &Arc<Handle>, from: Route, filter: TagFilter, sink: impl FnOnce() -> Sink) -> Receiving {
         let mut core = handle.reactor.lock();
-        let started = core.engine.recv(wanted, sink);
+        let wanted = Wanted { from, tag: filter.tag, mask: filter.mask };
+        let started = match core.engine.express_pattern(wanted) {
+            Some(pattern) => Ok(core.engine.express_recv(pattern, sink)),
+            None => core.engine.recv(wanted, sink()),
+        };
         handle.reactor.leave(core, false);
         Receiving { handle: handle.clone(), started: Some(started) }
     }
@@ -55,8 +65,12 @@ impl Receiving {
 impl Drop for Receiving {
     #[inline]
     fn drop(&mut self) {
+        #[cold]
+        fn cancel(handle: &Handle, id: RecvId) {
+            handle.reactor.enter(|core| core.engine.cancel_recv(id));
+        }
         if let Some(Ok(id)) = self.started {
-            self.handle.reactor.enter(|core| core.engine.cancel_recv(id));
+            cancel(&self.handle, id);
         }
     }
 }
@@ -102,7 +116,7 @@ pub struct RecvFuture(Receiving);
 impl RecvFuture {
     #[inline]
     pub(crate) fn start(handle: &Arc<Handle>, from: Route, filter: TagFilter) -> RecvFuture {
-        RecvFuture(Receiving::start(handle, from, filter, Sink::Fresh))
+        RecvFuture(Receiving::start_with(handle, from, filter, || Sink::Fresh))
     }
 }
 
@@ -126,7 +140,16 @@ pub struct RecvIntoFuture<B>(Receiving, PhantomData<fn() -> B>);
 impl<B: RecvBuffer> RecvIntoFuture<B> {
     #[inline]
     pub(crate) fn start(handle: &Arc<Handle>, from: Route, filter: TagFilter, buffer: B) -> RecvIntoFuture<B> {
-        RecvIntoFuture(Receiving::start(handle, from, filter, Sink::Buffer(buffer.into_storage())), PhantomData)
+        RecvIntoFuture(
+            Receiving::start_with(
+                handle,
+                from,
+                filter,
+                #[inline(always)]
+                || Sink::Buffer(buffer.into_storage()),
+            ),
+            PhantomData,
+        )
     }
 }
 

@@ -238,7 +238,7 @@ impl Runner {
                     Err(error) => self.fail(engine, scope, |_, _| error),
                 }
             }
-            PartEvent::Differs { owner, from, signature, .. } => {
+            PartEvent::Differs { owner, from, signature } => {
                 self.fail(engine, PartName::from(owner).scope, |entry, member| match Signature(signature) {
                     theirs if theirs == entry.call.signature => super::execution::malformed(from),
                     theirs => entry.call.signature.mismatch(entry.number, member.rank, theirs, from),

@@ -53,16 +53,20 @@ impl Block {
         }
     }
 
-    /// Takes the whole elements as a vector and leaves the block without room, if it was allocated as such a vector.
+    /// Whether the block was allocated as a `Vec<T>` would be.
     #[inline(always)]
-    pub fn take_vec<T: Element>(&mut self) -> Option<Vec<T>> {
-        if usize::from(self.align) != align_of::<T>() || usize::from(self.unit) != size_of::<T>() {
-            return None;
-        }
+    pub fn holds<T: Element>(&self) -> bool {
+        usize::from(self.align) == align_of::<T>() && usize::from(self.unit) == size_of::<T>()
+    }
+
+    /// Takes the whole elements of a block that [holds](Block::holds) them, and leaves it without room.
+    #[inline(always)]
+    pub fn take_vec<T: Element>(&mut self) -> Vec<T> {
+        assert!(self.holds::<T>());
         let start = std::mem::replace(&mut self.start, NonNull::<T>::dangling().cast());
         let (len, capacity) = (std::mem::take(&mut self.len), std::mem::take(&mut self.capacity));
         // SAFETY: size and alignment are those of that many elements, and any initialised bytes are a valid `T`.
-        Some(unsafe { Vec::from_raw_parts(start.as_ptr().cast(), len / size_of::<T>(), capacity / size_of::<T>()) })
+        unsafe { Vec::from_raw_parts(start.as_ptr().cast(), len / size_of::<T>(), capacity / size_of::<T>()) }
     }
 
     #[inline]

@@ -17,6 +17,9 @@ pub fn copy(to: &mut [MaybeUninit<u8>], from: &[u8]) {
 #[inline(always)]
 fn both_ends<const N: usize>(to: &mut [MaybeUninit<u8>], from: &[u8]) {
     let last = from.len() - N;
-    to[..N].write_copy_of_slice(&from[..N]);
-    to[last..][..N].write_copy_of_slice(&from[last..][..N]);
+    let (Some(&head), Some(&tail)) = (from.first_chunk::<N>(), from.last_chunk::<N>()) else {
+        unreachable!("too short")
+    };
+    to[..N].write_copy_of_slice(&head);
+    to[last..][..N].write_copy_of_slice(&tail);
 }

@@ -54,6 +54,17 @@ impl Payload {
         self.len() == 0
     }
 
+    /// All the bytes, if they lie in ordinary memory, in one piece.
+    #[inline(always)]
+    pub(crate) fn plain(&self) -> Option<&[u8]> {
+        match &self.0 {
+            Repr::Bytes(bytes) => Some(bytes),
+            Repr::Block(block) => Some(block.as_slice()),
+            Repr::Inline { len, bytes } => bytes.get(..usize::from(*len)),
+            _ => None,
+        }
+    }
+
     /// The contiguous bytes from `offset` on; empty only at the end.
     #[inline]
     pub(crate) fn run_at(&self, offset: usize) -> &[u8] {

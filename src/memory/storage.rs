@@ -70,11 +70,8 @@ impl Storage {
         match self.0 {
             Kind::View(bytes) => bytes,
             Kind::Bytes(bytes) => bytes.freeze(),
-            Kind::Block(mut block) => match block.take_vec::<u8>() {
-                Some(vec) => vec.into(),
-                None => Bytes::from_owner(Storage(Kind::Block(block))),
-            },
-            cached => Bytes::from_owner(Storage(cached)),
+            Kind::Block(mut block) if block.holds::<u8>() => block.take_vec::<u8>().into(),
+            other => Bytes::from_owner(Storage(other)),
         }
     }
 
@@ -192,19 +189,29 @@ impl Storage {
         }
     }
 
-    /// Makes `bytes` the contents; `false` if there is no memory for them.
+    /// Makes `bytes` the contents if they are whole elements that fit; otherwise at most empties the buffer.
     #[inline(always)]
-    pub(crate) fn replace(&mut self, bytes: &[u8]) -> bool {
-        match &mut self.0 {
-            Kind::Block(block) if block.capacity() >= bytes.len() => {
-                block.clear();
-                super::copy(&mut block.spare()[..bytes.len()], bytes);
-                // SAFETY: just written.
-                unsafe { block.advance(bytes.len()) };
-                true
-            }
-            _ => self.prepare(bytes.len()).then(|| self.extend(bytes)).is_some(),
+    pub(crate) fn replace_in_place(&mut self, bytes: &[u8]) -> bool {
+        let Kind::Block(block) = &mut self.0 else { return self.replace_other(bytes) };
+        let fits = block.capacity() >= bytes.len() && bytes.len() & (block.unit() - 1) == 0;
+        if fits {
+            block.clear();
+            super::copy(&mut block.spare()[..bytes.len()], bytes);
+            // SAFETY: just written.
+            unsafe { block.advance(bytes.len()) };
         }
+        fits
+    }
+
+    fn replace_other(&mut self, bytes: &[u8]) -> bool {
+        self.clear_for(bytes.len()).then(|| self.extend(bytes)).is_some()
+    }
+
+    /// A copy of the whole elements. The buffer's own memory is freed.
+    #[cold]
+    fn drain<T: Element>(&mut self) -> Vec<T> {
+        let storage = std::mem::replace(self, Storage::from_vec(Vec::<T>::new()));
+        storage.as_slice().chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned).collect()
     }
 
     /// Appends `bytes`, for which room has been made.
@@ -237,6 +244,7 @@ pub trait RecvBuffer: Send + Unpin + 'static + Sealed {}
 pub trait Sealed: Sized {
     #[doc(hidden)]
     fn into_storage(self) -> Storage;
+    /// Leaves no memory in `storage`.
     #[doc(hidden)]
     fn take_from(storage: &mut Storage) -> Self;
 }
@@ -253,7 +261,7 @@ impl Sealed for BytesMut {
     fn take_from(storage: &mut Storage) -> BytesMut {
         match &mut storage.0 {
             Kind::Bytes(bytes) => std::mem::take(bytes),
-            _ => storage.as_slice().into(),
+            _ => storage.drain::<u8>()[..].into(),
         }
     }
 }
@@ -268,10 +276,11 @@ impl<T: Element> Sealed for Vec<T> {
 
     #[inline(always)]
     fn take_from(storage: &mut Storage) -> Vec<T> {
-        let own = if let Kind::Block(block) = &mut storage.0 { block.take_vec() } else { None };
-        own.unwrap_or_else(|| {
-            storage.as_slice().chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned).collect()
-        })
+        if !matches!(&storage.0, Kind::Block(block) if block.holds::<T>()) {
+            *storage = Storage::from_vec(storage.drain::<T>());
+        }
+        let Kind::Block(block) = &mut storage.0 else { unreachable!("just made one") };
+        block.take_vec()
     }
 }
 

@@ -14,7 +14,7 @@ use super::{ConnId, Engine};
 /// Owed credit rides along with a message from here on,
 pub const RIDING_CREDIT_BYTES: usize = 96 << 10;
 /// and travels alone from here on.
-const URGENT_CREDIT_BYTES: usize = 190 << 10;
+pub const URGENT_CREDIT_BYTES: usize = 190 << 10;
 /// The sender is told to offer once this much of the window is held.
 const FULL_BYTES: usize = 64 << 10;
 

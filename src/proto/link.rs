@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::ConnId;
-use super::wire::{Exposure, Remote};
+use super::wire::{Exposure, HEADER_BYTES, Remote};
 use crate::memory::{Payload, Storage};
 
 /// The links of all connections, as the engine sees them.
@@ -17,6 +17,11 @@ use crate::memory::{Payload, Storage};
 pub trait Links {
     /// Copies a prefix of `head` followed by `body`, and returns its length: 0 if there is no room.
     fn write(&mut self, conn: ConnId, head: &[u8], body: &[u8]) -> usize;
+
+    /// Copies all of a short frame to where the next flush is sure to pass it on, or else nothing.
+    fn write_whole(&mut self, _conn: ConnId, _head: &[u8; HEADER_BYTES], _body: &[u8]) -> bool {
+        false
+    }
 
     /// How many written bytes are not yet with the kernel, the ring or the adapter.
     fn backlog(&self, conn: ConnId) -> usize;

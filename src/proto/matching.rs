@@ -5,9 +5,12 @@
 //! tag scans the entries of its source.
 
 use std::collections::VecDeque;
+use std::hash::BuildHasher;
+
+use foldhash::fast::RandomState;
 
 use super::ConnId;
-use super::queues::{NodeId, Queues};
+use super::queues::Queues;
 
 /// What a message is matched by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,60 +38,48 @@ impl Pattern {
             && (self.source == address.source || self.source == ConnId::ANY)
     }
 
-    /// Which of [`Address::keys`] leads to this pattern.
+    /// Bit 0 is set for any source, and bit 1 for a masked tag.
     #[inline]
-    fn class(&self) -> usize {
-        usize::from(self.source == ConnId::ANY) | usize::from(self.mask != u64::MAX) << 1
-    }
-
-    #[inline]
-    fn key(&self) -> Key {
-        key(self.context, self.source, (self.mask == u64::MAX).then_some(self.tag))
+    fn class(&self) -> u8 {
+        u8::from(self.source == ConnId::ANY) | u8::from(self.mask != u64::MAX) << 1
     }
 }
 
-impl Address {
-    #[inline]
-    fn keys(&self) -> [Key; 4] {
-        let Address { context, tag, source } = *self;
-        [(source, Some(tag)), (ConnId::ANY, Some(tag)), (source, None), (ConnId::ANY, None)]
-            .map(|(source, tag)| key(context, source, tag))
-    }
+/// The bucket that patterns of `class` share with the messages that they might match.
+#[inline(always)]
+fn hash(seed: &RandomState, class: u8, context: u64, source: ConnId, tag: u64) -> u32 {
+    let source = if class & 1 == 0 { source } else { ConnId::ANY };
+    let place = context.wrapping_add((source.index() as u64) << 2 | u64::from(class));
+    seed.hash_one((place, if class & 2 == 0 { tag } else { 0 })) as u32
 }
 
-type Key = (u64, u64, u64);
-
-#[inline]
-fn key(context: u64, source: ConnId, tag: Option<u64>) -> Key {
-    (context, tag.unwrap_or(0), (source.index() as u64) << 1 | u64::from(tag.is_some()))
-}
-
-/// Something that is filed under `N` keys.
+/// Something that is filed under `N` classes.
 pub trait Filed<const N: usize>: Copy {
-    fn filed_under(&self) -> [Key; N];
-    /// A bit for the class of each key.
-    fn classes(&self) -> u8;
+    fn classes(&self) -> [u8; N];
+    fn hash(&self, seed: &RandomState, class: u8) -> u32;
 }
 
 impl Filed<1> for Pattern {
-    #[inline]
-    fn filed_under(&self) -> [Key; 1] {
-        [self.key()]
+    #[inline(always)]
+    fn classes(&self) -> [u8; 1] {
+        [self.class()]
     }
 
-    #[inline]
-    fn classes(&self) -> u8 {
-        1 << self.class()
+    #[inline(always)]
+    fn hash(&self, seed: &RandomState, class: u8) -> u32 {
+        hash(seed, class, self.context, self.source, self.tag)
     }
 }
 
 impl Filed<4> for Address {
-    fn filed_under(&self) -> [Key; 4] {
-        self.keys()
+    #[inline(always)]
+    fn classes(&self) -> [u8; 4] {
+        [0, 1, 2, 3]
     }
 
-    fn classes(&self) -> u8 {
-        0b1111
+    #[inline(always)]
+    fn hash(&self, seed: &RandomState, class: u8) -> u32 {
+        hash(seed, class, self.context, self.source, self.tag)
     }
 }
 
@@ -97,10 +88,9 @@ impl Filed<4> for Address {
 pub struct Waiting<E, const N: usize> {
     /// Younger than all that is filed.
     fresh: VecDeque<(E, u64, u32)>,
-    /// By id.
-    filed: Vec<Option<(E, [NodeId; N])>>,
-    queues: Queues<Key>,
-    /// A bit for each class of pattern that was filed since the queues were last empty.
+    filed: Queues<E, N>,
+    seed: RandomState,
+    /// A bit for each class that was filed since nothing last was.
     classes: u8,
 }
 
@@ -111,25 +101,25 @@ pub type Unexpected = Waiting<Address, 4>;
 
 impl<E, const N: usize> Default for Waiting<E, N> {
     fn default() -> Self {
-        Waiting { fresh: VecDeque::new(), filed: Vec::new(), queues: Queues::default(), classes: 0 }
+        Waiting { fresh: VecDeque::new(), filed: Queues::default(), seed: RandomState::default(), classes: 0 }
     }
 }
 
 impl<E: Filed<N>, const N: usize> Waiting<E, N> {
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.fresh.is_empty() && self.queues.is_empty()
+        self.fresh.is_empty() && self.filed.is_empty()
     }
 
     /// Adds an entry that is younger than all others.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, entry: E, order: u64, id: u32) {
         self.fresh.push_back((entry, order, id));
     }
 
     /// Puts an entry of any age in its place.
     pub fn restore(&mut self, entry: E, order: u64, id: u32) {
-        self.file_all();
+        self.file_until(|_| false);
         self.file(entry, order, id);
     }
 
@@ -140,46 +130,22 @@ impl<E: Filed<N>, const N: usize> Waiting<E, N> {
         {
             return;
         }
-        if !matches!(self.filed.get(id as usize), Some(Some(_))) {
-            self.file_all();
+        if !self.filed.contains(id) {
+            self.file_until(|_| false);
         }
-        self.unfile(id);
+        self.filed.remove(id);
     }
 
-    fn file_all(&mut self) {
-        while let Some((entry, order, id)) = self.fresh.pop_front() {
-            self.file(entry, order, id);
-        }
-    }
-
-    #[inline]
+    #[inline(always)]
     fn file(&mut self, entry: E, order: u64, id: u32) {
-        if self.filed.len() <= id as usize {
-            self.filed.resize(id as usize + 1, None);
-        }
-        if self.queues.is_empty() {
-            self.classes = 0;
-        }
-        self.classes |= entry.classes();
-        self.filed[id as usize] = Some((entry, entry.filed_under().map(|key| self.queues.insert(key, order, id))));
+        let known = if self.filed.is_empty() { 0 } else { self.classes };
+        self.classes = entry.classes().iter().fold(known, |classes, class| classes | 1 << class);
+        self.filed.insert(entry, order, id, entry.classes().map(|class| entry.hash(&self.seed, class)));
     }
 
+    /// Files fresh entries until a wanted one is at the front, and returns its order and id.
     #[inline]
-    fn unfile(&mut self, id: u32) {
-        let (entry, nodes) = self.filed[id as usize].take().expect("only waiting entries are removed");
-        for (key, node) in entry.filed_under().into_iter().zip(nodes) {
-            self.queues.remove(key, node);
-        }
-    }
-
-    #[inline]
-    fn first_filed(&self, key: &Key, wanted: impl Fn(&E) -> bool) -> Option<(u64, u32)> {
-        self.queues.first(key, |id| self.filed[id as usize].as_ref().is_some_and(|(entry, _)| wanted(entry)))
-    }
-
-    /// Files fresh entries until a wanted one is at the front.
-    #[inline]
-    fn first_fresh(&mut self, wanted: impl Fn(&E) -> bool) -> Option<(u64, u32)> {
+    fn file_until(&mut self, wanted: impl Fn(&E) -> bool) -> Option<(u64, u32)> {
         loop {
             let &(entry, order, id) = self.fresh.front()?;
             if wanted(&entry) {
@@ -192,24 +158,45 @@ impl<E: Filed<N>, const N: usize> Waiting<E, N> {
 }
 
 impl Posted {
-    /// Removes and returns the oldest receive that matches.
-    #[inline]
-    pub fn take(&mut self, address: &Address) -> Option<u32> {
-        if !self.queues.is_empty()
-            && let Some(id) = self.take_filed(address)
-        {
-            return Some(id);
+    /// The oldest receive that matches, which [`Posted::pop_oldest`] then removes.
+    #[inline(always)]
+    pub fn oldest_matching(&mut self, address: &Address) -> Option<u32> {
+        match self.fresh.front() {
+            Some((pattern, _, id)) if self.filed.is_empty() && pattern.matches(address) => Some(*id),
+            _ => self.search(address.context, address.tag, address.source),
         }
-        let (_, id) = self.first_fresh(|pattern| pattern.matches(address))?;
-        self.fresh.pop_front();
-        Some(id)
     }
 
-    fn take_filed(&mut self, address: &Address) -> Option<u32> {
-        let keys = address.keys();
-        let in_use = (0..4).filter(|class| self.classes >> class & 1 == 1);
-        let (_, id) = in_use.filter_map(|class| self.first_filed(&keys[class], |it| it.matches(address))).min()?;
-        self.unfile(id);
+    #[inline(never)]
+    fn search(&mut self, context: u64, tag: u64, source: ConnId) -> Option<u32> {
+        let address = Address { context, tag, source };
+        let wanted = |pattern: &Pattern| pattern.matches(&address);
+        let oldest_of = |class| self.filed.first(address.hash(&self.seed, class), wanted);
+        let filed = match self.classes {
+            _ if self.filed.is_empty() => None,
+            1 => oldest_of(0),
+            classes => (0..4).filter(|class| classes >> class & 1 == 1).filter_map(oldest_of).min(),
+        };
+        filed.or_else(|| self.file_until(wanted)).map(|(_, id)| id)
+    }
+
+    #[inline(always)]
+    pub fn pop_oldest(&mut self, id: u32) {
+        if self.fresh.pop_front_if(|entry| entry.2 == id).is_none() {
+            self.unfile(id);
+        }
+    }
+
+    #[inline(never)]
+    fn unfile(&mut self, id: u32) {
+        self.filed.remove(id);
+    }
+
+    /// Removes and returns the oldest receive that matches.
+    #[inline(always)]
+    pub fn take(&mut self, address: &Address) -> Option<u32> {
+        let id = self.oldest_matching(address)?;
+        self.pop_oldest(id);
         Some(id)
     }
 }
@@ -222,8 +209,9 @@ impl Unexpected {
             return None;
         }
         let wanted = |address: &Address| pattern.matches(address);
-        let filed = if self.queues.is_empty() { None } else { self.first_filed(&pattern.key(), wanted) };
-        filed.or_else(|| self.first_fresh(wanted))
+        let filed =
+            (!self.filed.is_empty()).then(|| self.filed.first(pattern.hash(&self.seed, pattern.class()), wanted));
+        filed.flatten().or_else(|| self.file_until(wanted))
     }
 }
 

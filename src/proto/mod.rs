@@ -17,6 +17,7 @@ mod budget;
 mod close;
 mod conn;
 mod engine;
+mod express;
 pub mod handshake;
 mod inspect;
 mod link;

@@ -25,8 +25,16 @@ impl From<String> for Fault {
 
 impl Engine {
     /// Takes the next bytes that arrived on `conn`.
-    #[inline]
+    #[inline(always)]
     pub fn receive(&mut self, conn: ConnId, bytes: &[u8]) {
+        let rest = self.express_receive(conn, bytes);
+        if !rest.is_empty() {
+            self.receive_any(conn, rest);
+        }
+    }
+
+    #[inline(never)]
+    fn receive_any(&mut self, conn: ConnId, bytes: &[u8]) {
         if self.conns[conn].is_open()
             && let Err(fault) = self.parse(conn, bytes)
         {
@@ -64,6 +72,9 @@ impl Engine {
                 bytes = self.on_eager(conn, label, header.len as usize, rest)?;
             } else {
                 bytes = self.gather_frame(conn, bytes)?;
+            }
+            if !bytes.is_empty() {
+                bytes = self.express_receive(conn, bytes);
             }
         }
         Ok(())

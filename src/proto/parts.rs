@@ -68,7 +68,6 @@ pub enum PartEvent {
         owner: u64,
         from: usize,
         signature: [u64; 2],
-        len: usize,
     },
     Failed {
         owner: u64,

@@ -6,14 +6,14 @@ use slab::Slab;
 
 use super::matching::{Address, Pattern};
 use super::message::{Claim, Message, Place, Stage};
-use super::wire::Label;
+use super::wire::{Label, USER_LANE, lane_of};
 use super::{Combine, ConnId, Engine, Owner, PartEvent, Range, Route, ScopeId};
 use crate::memory::Storage;
 use crate::{Error, ErrorKind, Result};
 
 /// What a receive's future holds.
 #[derive(Clone, Copy, Debug)]
-pub struct RecvId(u32);
+pub struct RecvId(pub(super) u32);
 
 /// What a receive or probe asks for.
 #[derive(Clone, Copy, Debug)]
@@ -51,7 +51,9 @@ impl Sink {
     #[inline(always)]
     pub fn copy_from(&mut self, arena: &mut Slab<Storage>, bytes: &[u8]) -> bool {
         match self {
-            Sink::Buffer(storage) => storage.replace(bytes),
+            Sink::Buffer(storage) => {
+                storage.replace_in_place(bytes) || storage.prepare(bytes.len()).then(|| storage.extend(bytes)).is_some()
+            }
             Sink::Range(range, combine) => {
                 range.land(arena, 0, bytes, *combine);
                 true
@@ -114,10 +116,22 @@ pub struct Receive {
     pub owner: Owner,
 }
 
+impl Receive {
+    /// The sink has the message with this `label` and `order`, from the end with this `name`.
+    #[inline(always)]
+    pub fn finish(&mut self, conn: ConnId, name: usize, label: Label, order: u64) {
+        (self.pattern.tag, self.pattern.source, self.aux, self.order) = (label.tag, conn, label.aux, order);
+        // An unfinished receive's state owns nothing.
+        std::mem::forget(std::mem::replace(&mut self.state, RecvState::Done { name }));
+    }
+}
+
 impl Engine {
     /// Starts a receive into `sink`, or a probe.
-    #[inline(always)]
     pub fn recv(&mut self, wanted: Wanted, sink: Sink) -> Result<RecvId> {
+        if let Some(pattern) = self.express_pattern(wanted).filter(|_| !matches!(sink, Sink::Probe(_))) {
+            return Ok(self.express_recv(pattern, || sink));
+        }
         let (context, source, scope) = match wanted.from {
             Route::Peer { conn, context } => (context, conn, None),
             Route::Member { scope, rank } => {
@@ -142,24 +156,20 @@ impl Engine {
         sink: Sink,
         owner: Owner,
     ) -> u32 {
-        let (order, state, is_probe) = (self.next_order(), RecvState::Posted, matches!(sink, Sink::Probe(_)));
-        let key = self.receives.insert_with(|| Receive { pattern, aux, order, scope, sink, state, owner }) as u32;
-        // The common case, without the calls: nothing has come, and something may yet.
-        if self.unexpected.is_empty() && !is_probe && self.is_undisturbed(scope, pattern.source) {
+        let order = self.next_order();
+        let (key, slot) = self.receives.vacancy();
+        slot.fill(Receive { pattern, aux, order, scope, sink, state: RecvState::Posted, owner });
+        let key = key as u32;
+        // A collective's part, as a rule: nothing has come, and nobody has left.
+        if lane_of(pattern.context) != USER_LANE
+            && self.unexpected.is_empty()
+            && scope.is_some_and(|scope| self.scopes[scope].gone.is_empty())
+        {
             self.posted.push(pattern, order, key);
         } else {
             self.place(key, true);
         }
         key
-    }
-
-    /// Whether nobody has left the group, or the connection, that a receive waits on.
-    #[inline(always)]
-    fn is_undisturbed(&self, scope: Option<ScopeId>, source: ConnId) -> bool {
-        match scope.map(|scope| &self.scopes[scope]) {
-            Some(scope) => scope.closing.is_none() && scope.gone.is_empty(),
-            None => source == ConnId::ANY || self.conns[source].is_open_peer(),
-        }
     }
 
     /// Matches a receive that is in no queue, fails it, or lets it wait.
@@ -251,7 +261,7 @@ impl Engine {
                 return true;
             }
             let from = self.source_of(receive.scope, self.conns[conn].name);
-            self.outbox.parts.push_back(PartEvent::Differs { owner, from, signature: [label.tag, label.aux], len });
+            self.outbox.parts.push_back(PartEvent::Differs { owner, from, signature: [label.tag, label.aux] });
             self.receives.remove(key as usize);
             return false;
         }
@@ -296,8 +306,7 @@ impl Engine {
             self.receives.free(key as usize);
             return self.outbox.parts.push_back(PartEvent::Received { owner, storage });
         }
-        (receive.pattern.tag, receive.pattern.source, receive.aux, receive.order) = (label.tag, conn, label.aux, order);
-        receive.state = RecvState::Done { name: self.conns[conn].name };
+        receive.finish(conn, self.conns[conn].name, label, order);
         self.outbox.wake(&mut receive.owner);
     }
 
@@ -319,7 +328,7 @@ impl Engine {
         self.finish_receive(key, conn, label, order);
     }
 
-    #[inline]
+    #[inline(always)]
     fn source_of(&self, scope: Option<ScopeId>, name: usize) -> usize {
         scope.and_then(|scope| self.scopes[scope].members.rank_of(name as u32)).unwrap_or(name)
     }
@@ -336,26 +345,31 @@ impl Engine {
         self.collect_with(id, |sink| std::mem::replace(sink, Sink::Fresh))
     }
 
-    /// As [`Engine::collect_recv`], but `take` picks what it wants from the sink where that lies. Moving a value that
-    /// was just written in parts stalls the processor for longer than a small message's copy takes.
+    /// As [`Engine::collect_recv`], but `take` picks from the sink where that lies, and must leave no memory in it.
+    /// Moving a value that was just written in parts stalls the processor for longer than a small message's copy takes.
     #[inline(always)]
     pub fn collect_with<C>(&mut self, id: RecvId, take: impl FnOnce(&mut Sink) -> C) -> Result<Delivery<C>> {
-        let receive = &mut self.receives[id.0 as usize];
-        let result = match receive.state {
-            RecvState::Done { name } => {
-                let (tag, aux, scope) = (receive.pattern.tag, receive.aux, receive.scope);
-                let contents = take(&mut receive.sink);
-                Ok(Delivery { tag, aux, source: self.source_of(scope, name), contents })
-            }
-            RecvState::Failed { ref error, .. } => Err(error.clone()),
-            _ => unreachable!("only ended receives are collected"),
+        let key = id.0 as usize;
+        let Receive { state: RecvState::Done { name }, scope, .. } = self.receives[key] else {
+            return Err(self.collect_failure(key));
         };
-        let owner = &mut self.receives[id.0 as usize].owner;
-        if !matches!(owner, Owner::Future) {
-            self.outbox.dismiss(std::mem::replace(owner, Owner::Future));
+        let (source, receive) = (self.source_of(scope, name), &mut self.receives[key]);
+        if !matches!(receive.owner, Owner::Future) {
+            self.outbox.dismiss(std::mem::replace(&mut receive.owner, Owner::Future));
         }
-        self.receives.free(id.0 as usize);
-        result
+        // Out of the way of unwinding, so that it can stay in registers.
+        let contents = std::mem::ManuallyDrop::new(take(&mut receive.sink));
+        let (tag, aux) = (receive.pattern.tag, receive.aux);
+        self.receives.forget(key);
+        Ok(Delivery { tag, aux, source, contents: std::mem::ManuallyDrop::into_inner(contents) })
+    }
+
+    #[cold]
+    fn collect_failure(&mut self, key: usize) -> Error {
+        let Receive { state, owner, .. } = self.receives.remove(key);
+        self.outbox.dismiss(owner);
+        let RecvState::Failed { error, .. } = state else { unreachable!("only ended receives are collected") };
+        error
     }
 
     /// Has `waker` woken when the receive ends.

@@ -2,7 +2,6 @@
 
 use std::task::Waker;
 
-use super::budget::RIDING_CREDIT_BYTES;
 use super::conn::{Phase, Started};
 use super::wire::{HEADER_BYTES, Header, Label, OVERHEAD_BYTES, lane_of};
 use super::{ConnId, Deferred, Engine, Links, Owner, PartEvent, Range, Route};
@@ -27,7 +26,7 @@ impl Body {
     }
 
     /// The contiguous bytes from `offset` on.
-    #[inline]
+    #[inline(always)]
     pub(super) fn run_at<'a>(&'a self, arena: &'a slab::Slab<Storage>, offset: usize) -> &'a [u8] {
         match self {
             Body::Owned(payload) => payload.run_at(offset),
@@ -140,18 +139,9 @@ impl Engine {
         let label = Label { context, tag: message.tag, aux: message.aux };
         let (len, lane) = (message.body.len(), lane_of(context));
         let conn = &mut self.conns[id];
+        let at_once = len <= self.limits.eager_bytes && !message.sync && conn.may_write_eager(lane, len);
         let tx = &mut conn.tx;
         tx.has_sent = true;
-        let at_once = len <= self.limits.eager_bytes
-            && len as u64 <= conn.max_message_bytes
-            && len + OVERHEAD_BYTES <= tx.lanes[lane].credit_bytes
-            && tx.lanes[lane].queue.is_empty()
-            && tx.current.is_none()
-            && tx.control.is_empty()
-            && tx.bulk.is_empty()
-            && conn.rx.lanes[lane].owed_bytes < RIDING_CREDIT_BYTES
-            && matches!(conn.phase, Phase::Open)
-            && !message.sync;
         let mut taken = 0;
         if at_once {
             taken = links.write(id, &Header::eager(label, len).encode(), message.body.run_at(&self.arena, 0));

@@ -10,6 +10,17 @@ pub struct Table<T> {
     vacant: Vec<usize>,
 }
 
+/// An empty place. Filling it cannot fail, so the value is built right there.
+#[derive(Debug)]
+pub struct Vacancy<'a, T>(&'a mut Option<T>);
+
+impl<T> Vacancy<'_, T> {
+    #[inline(always)]
+    pub fn fill(self, value: T) {
+        std::mem::forget(self.0.replace(value));
+    }
+}
+
 impl<T> Default for Table<T> {
     fn default() -> Table<T> {
         Table { entries: Vec::new(), vacant: Vec::new() }
@@ -17,12 +28,11 @@ impl<T> Default for Table<T> {
 }
 
 impl<T> Table<T> {
-    /// `make` runs when nothing can fail any more, so that its value is built in place.
+    /// A key, and the place that must now be filled.
     #[inline(always)]
-    pub fn insert_with(&mut self, make: impl FnOnce() -> T) -> usize {
+    pub fn vacancy(&mut self) -> (usize, Vacancy<'_, T>) {
         let key = self.vacant.pop().unwrap_or_else(|| self.grow());
-        self.entries[key].get_or_insert_with(make);
-        key
+        (key, Vacancy(&mut self.entries[key]))
     }
 
     #[cold]
@@ -39,6 +49,13 @@ impl<T> Table<T> {
         self.vacant.push(key);
     }
 
+    /// Frees the place of a value that owns nothing any more, without looking at it.
+    #[inline(always)]
+    pub fn forget(&mut self, key: usize) {
+        std::mem::forget(self.entries[key].take());
+        self.vacant.push(key);
+    }
+
     pub fn remove(&mut self, key: usize) -> T {
         self.vacant.push(key);
         self.entries[key].take().expect("the key is in use")
@@ -46,10 +63,6 @@ impl<T> Table<T> {
 
     pub fn iter(&self) -> impl Iterator<Item = (usize, &T)> {
         self.entries.iter().enumerate().filter_map(|(key, entry)| Some((key, entry.as_ref()?)))
-    }
-
-    pub fn len(&self) -> usize {
-        self.entries.len() - self.vacant.len()
     }
 
     /// Frees the memory behind the last value.

@@ -179,12 +179,14 @@ impl Header {
     #[inline]
     pub fn encode(&self) -> [u8; HEADER_BYTES] {
         let first = u64::from(self.kind) | u64::from(self.flags) << 8 | u64::from(self.len) << 32;
-        bytemuck::cast([first, self.words[0], self.words[1], self.words[2]].map(u64::to_le))
+        let [a, b, c] = self.words;
+        bytemuck::cast([first.to_le(), a.to_le(), b.to_le(), c.to_le()])
     }
 
     #[inline]
     pub fn decode(bytes: &[u8; HEADER_BYTES]) -> Header {
-        let [first, words @ ..] = bytemuck::pod_read_unaligned::<[u64; 4]>(bytes).map(u64::from_le);
+        let [first, a, b, c] = bytemuck::cast::<_, [u64; 4]>(*bytes);
+        let (first, words) = (u64::from_le(first), [u64::from_le(a), u64::from_le(b), u64::from_le(c)]);
         Header { kind: first as u8, flags: (first >> 8) as u8, len: (first >> 32) as u32, words }
     }
 

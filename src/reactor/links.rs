@@ -298,12 +298,6 @@ impl LinkSet {
         taken
     }
 
-    /// Whether a flush always passes on all that was written to `conn`.
-    #[inline]
-    pub fn never_holds_back(&self, conn: ConnId) -> bool {
-        matches!(self.slots[conn.index()].link, Link::Shm(_))
-    }
-
     /// Passes on what was written.
     #[inline]
     pub fn flush(&mut self, engine: &mut Engine) {
@@ -335,7 +329,10 @@ impl LinkSet {
         if !std::mem::replace(&mut slot.tended, true) {
             self.tended.push(conn);
         }
-        self.warm(conn);
+        match slot.hot {
+            true => slot.quiet_ticks = 0,
+            false => self.warm(conn),
+        }
     }
 
     /// A tick has passed: cools the links that have been quiet for long.
@@ -409,13 +406,25 @@ impl LinkSet {
 
 impl Links for LinkSet {
     #[inline(always)]
-    fn write(&mut self, conn: ConnId, head: &[u8], body: &[u8]) -> usize {
-        if let Link::Shm(link) = &mut self.slots[conn.index()].link
-            && let Ok(head) = head.try_into()
-            && link.write_small(head, body)
-        {
+    fn write_whole(&mut self, conn: ConnId, head: &[u8; HEADER_BYTES], body: &[u8]) -> bool {
+        let Some(Slot { link: Link::Shm(link), unflushed, .. }) = self.slots.get_mut(conn.index()) else {
+            return false;
+        };
+        let taken = link.write_small(head, body);
+        if taken {
             self.moved = self.moved.wrapping_add((head.len() + body.len()) as u64);
-            self.mark_unflushed(conn);
+            if !*unflushed {
+                self.mark_unflushed(conn);
+            }
+        }
+        taken
+    }
+
+    #[inline(always)]
+    fn write(&mut self, conn: ConnId, head: &[u8], body: &[u8]) -> usize {
+        if let Ok(whole) = head.try_into()
+            && self.write_whole(conn, whole, body)
+        {
             return head.len() + body.len();
         }
         // A copy, so that the header need not be in memory on the way above.

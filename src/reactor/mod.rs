@@ -21,8 +21,10 @@ mod thread;
 mod wait;
 
 use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
+
+use parking_lot::{Mutex, MutexGuard};
 
 pub use self::core::Core;
 pub use links::Link;
@@ -46,6 +48,7 @@ pub struct Terms {
 /// All that a worker shares between its handles and its drivers.
 #[derive(Debug)]
 pub struct Reactor {
+    /// Not the standard one, whose guard carries poisoning and does not fit a register.
     core: Mutex<Core>,
     /// Threads that wait for the lock. A spinner gives it up for them.
     contenders: AtomicU32,
@@ -89,18 +92,13 @@ impl Reactor {
     /// Locks without handing over afterwards: for the drivers, and for calls that only look.
     #[inline(always)]
     pub fn lock(&self) -> Locked<'_> {
-        let core = Some(match self.core.try_lock() {
-            Ok(core) => core,
-            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
-            Err(TryLockError::WouldBlock) => self.contend(),
-        });
-        Locked(core, self)
+        Locked(Some(self.core.try_lock().unwrap_or_else(|| self.contend())), self)
     }
 
     #[cold]
     fn contend(&self) -> MutexGuard<'_, Core> {
         self.contenders.fetch_add(1, Relaxed);
-        let core = self.core.lock().unwrap_or_else(PoisonError::into_inner);
+        let core = self.core.lock();
         self.contenders.fetch_sub(1, Relaxed);
         core
     }

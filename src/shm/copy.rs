@@ -45,6 +45,17 @@ impl Copier {
     }
 }
 
+/// A hint that `address` is about to be written.
+#[inline(always)]
+pub fn prefetch_for_writing(address: *const u8) {
+    // SAFETY: a prefetch touches no memory and never faults; processors without this one ignore it.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
+    }
+    let _ = address;
+}
+
 /// # Safety
 /// As for [`Copier::copy`].
 #[cfg(target_arch = "x86_64")]

@@ -167,6 +167,17 @@ impl Writer {
         moved
     }
 
+    /// Asks for a line that will be written soon, which the reader last had. The fence of a flush would wait for it.
+    #[inline(always)]
+    fn fetch_ahead(&self) {
+        let ahead = self.open + 6 * LINE;
+        if ahead < self.free() {
+            super::copy::prefetch_for_writing(
+                self.ring.bytes.as_ptr().wrapping_add((offset(self.start) + ahead) % RING_BYTES),
+            );
+        }
+    }
+
     /// Takes all of a short write that fits the open record, or nothing.
     #[inline(always)]
     pub fn write_small(&mut self, head: &[u8; 32], body: &[u8]) -> bool {
@@ -181,6 +192,7 @@ impl Writer {
             crate::memory::copy(std::slice::from_raw_parts_mut(to.add(head.len()).cast(), body.len()), body);
         }
         self.open = open;
+        self.fetch_ahead();
         if !std::mem::replace(&mut self.in_burst, true) {
             self.publish();
         }

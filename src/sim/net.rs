@@ -194,6 +194,12 @@ impl Links for NodeLinks<'_> {
         count
     }
 
+    fn write_whole(&mut self, conn: ConnId, head: &[u8; 32], body: &[u8]) -> bool {
+        let pipe = &self.net.pipes[self.port(conn).tx];
+        let fits = head.len() + body.len() <= pipe.style.capacity - pipe.bytes.len();
+        fits && !pipe.style.gathers && !pipe.style.choppy && self.write(conn, head, body) > 0
+    }
+
     fn backlog(&self, conn: ConnId) -> usize {
         match self.net.slots[self.node].get(conn.index()) {
             Some(Slot::Live(port)) => self.net.pipes[port.tx].backlog,

@@ -14,7 +14,14 @@ use crate::proto::{Endpoint, Limits, Sink};
 
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(3600);
 /// So low that short vectors reach every algorithm.
-const TUNING: Tuning = Tuning { short_bytes: 64, min_block_bytes: 32, block_bytes: 2000, window: 4, bundled_bytes: 40 };
+const TUNING: Tuning = Tuning {
+    short_bytes: 64,
+    min_block_bytes: 32,
+    block_bytes: 2000,
+    ring_block_bytes: 2000,
+    window: 4,
+    bundled_bytes: 40,
+};
 
 pub struct Run {
     pub cluster: Cluster,

@@ -78,8 +78,11 @@ impl Run {
             0 => Payload::from_segments([bytes.slice(..len / 3), bytes.slice(len / 3..)]),
             _ => bytes.into(),
         };
+        let (engine, links) = (&mut self.cluster.nodes[node].engine, &mut self.cluster.net.of(node));
+        let express =
+            payload.plain().filter(|_| !sync).and_then(|body| engine.express_send(links, route, tag, id as u64, body));
         let mut message = Outbound { tag, aux: id as u64, sync, body: Body::Owned(payload) };
-        let ticket = self.cluster.nodes[node].engine.send(&mut self.cluster.net.of(node), route, &mut message);
+        let ticket = express.unwrap_or_else(|| engine.send(links, route, &mut message));
         if to == end {
             let local = self.cluster.nodes[node].local;
             self.cluster.nodes[node].engine.transmit(&mut self.cluster.net.of(node), local);
