@@ -54,7 +54,7 @@ impl Sharing {
         let before = Instant::now();
         if before < self.pause_end {
             // Others want the core and cannot be yielded to, so the spinner should tire sooner, and sleep.
-            return idle;
+            return idle.min(HOGGED);
         }
         std::thread::yield_now();
         let away = before.elapsed();
