@@ -246,7 +246,7 @@ impl Load {
                 while sent < warm + time {
                     assert_eq!(client.ask(Bytes::from_static(&PLAIN)).await, PLAIN[..]);
                     let answered = Instant::now();
-                    samples.extend((sent >= warm).then(|| answered - sent));
+                    samples.extend((answered >= warm).then(|| answered - sent));
                     sent = answered;
                 }
             }

@@ -23,6 +23,9 @@ pub(super) const COOLING_TICKS: u8 = 40;
 const READ_TURN_BYTES: usize = 128 << 10;
 /// What reading a record costs besides its bytes, in the same terms.
 const RECORD_BYTES: usize = 2 << 10;
+/// A pass stops after waking this many tasks. What does not fit the 256 places of a tokio thread's own queue goes to a
+/// shared one, where it waits a hundred times as long.
+pub(super) const WAKE_BATCH: usize = 128;
 const LOCAL_BYTES: usize = 64 << 10;
 
 /// A way to one other process.
@@ -210,7 +213,13 @@ impl LinkSet {
     /// Feeds the engine from each hot link: one record, or if `greedy` a turn's worth.
     #[inline(always)]
     pub fn poll_hot(&mut self, engine: &mut Engine, greedy: bool) {
+        let enough = engine.outbox.woken + WAKE_BATCH;
         for at in 0..self.hot.len() {
+            if engine.outbox.woken >= enough {
+                // The others come first in the next pass.
+                self.hot.rotate_left(at);
+                break;
+            }
             let conn = self.hot[at];
             if !matches!(&self.slots[conn.index()].link, Link::Shm(link) if link.is_silent()) {
                 self.read(engine, conn, greedy);
@@ -251,7 +260,7 @@ impl LinkSet {
 
     /// Serves the cold links that have raised an event, and says whether the alarm has gone off.
     pub fn poll_cold(&mut self, engine: &mut Engine) -> bool {
-        let mut events = [const { std::mem::MaybeUninit::uninit() }; 128];
+        let mut events = [const { std::mem::MaybeUninit::uninit() }; WAKE_BATCH];
         self.calls = self.calls.wrapping_add(1);
         let mut alarm = false;
         for &Event { data, flags, .. } in self.poller.poll(&mut events) {

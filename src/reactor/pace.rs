@@ -3,8 +3,11 @@
 //! There is one budget for the worker, never one for each future, and only traffic refills it.
 
 use std::sync::atomic::Ordering::Relaxed;
+use std::task::Waker;
 use std::time::{Duration, Instant};
 
+use super::attention::Attendant;
+use super::links::WAKE_BATCH;
 use super::sharing::Sharing;
 use super::{Core, Reactor};
 
@@ -41,6 +44,8 @@ pub struct Pace {
     worker_spin: Duration,
     /// Spins of futures in a row that ended with nothing.
     misses: u32,
+    /// Tells apart the task whose future last had to wait.
+    last_waiter: usize,
     asleep_since: Option<Instant>,
 }
 
@@ -60,8 +65,16 @@ impl Pace {
             poll_spin: POLL_SPIN,
             worker_spin: WORKER_SPIN,
             misses: 0,
+            last_waiter: 0,
             asleep_since: None,
         }
+    }
+
+    /// Whether the task of `waker` was also the last to wait. Where tasks take turns, one that spins for its answer
+    /// keeps the thread from the others, which could all have been waiting at once.
+    #[inline]
+    pub fn waits_alone(&mut self, waker: &Waker) -> bool {
+        std::mem::replace(&mut self.last_waiter, waker.data().addr()) == waker.data().addr()
     }
 
     /// A future's spin was rewarded.
@@ -153,8 +166,12 @@ impl Reactor {
         let idle = pace.idle;
         if now >= pace.next_tick {
             pace.next_tick = now + TICK;
+            let task_attends = core.attention.attendant == Attendant::Task;
             self.ticks.store(self.ticks.load(Relaxed) + 1, Relaxed);
-            core.poll_cold();
+            // While the driver task's passes ask the poller, they wake tasks no faster than those run.
+            if core.engine.outbox.woken < WAKE_BATCH / 2 || !core.links.relies_on_poller() || !task_attends {
+                core.poll_cold();
+            }
             core.links.age(&mut core.engine);
             core.settle();
         } else if idling && !idle.is_zero() && (core.engine.wants_settling() || core.engine.has_deadlines()) {

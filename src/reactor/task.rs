@@ -8,6 +8,7 @@ use tokio::runtime::Handle;
 
 use super::Reactor;
 use super::attention::Attendant;
+use super::links::WAKE_BATCH;
 
 /// Passes in a turn, while they find work and wake nobody.
 const TURN_PASSES: usize = 4;
@@ -47,6 +48,13 @@ fn turn(reactor: &Reactor) -> bool {
         return false;
     }
     reactor.attend(&mut core, Attendant::Task);
+    // Tokio may run this task ahead of those that it woke. While many of them are still getting their turns, waking
+    // more would only overfill the queue.
+    let woken = core.engine.outbox.woken;
+    if (WAKE_BATCH / 2..std::mem::replace(&mut core.attention.woken_after_turn, woken)).contains(&woken) {
+        core.push();
+        return true;
+    }
     // The tasks that were woken before this turn have had theirs.
     core.engine.outbox.woken = 0;
     core.pace.end_slice();
@@ -58,6 +66,7 @@ fn turn(reactor: &Reactor) -> bool {
         }
     }
     reactor.keep_time(&mut core, !moved);
+    core.attention.woken_after_turn = core.engine.outbox.woken;
     if core.is_tired() && reactor.rest(&mut core) {
         core.attention.task = None;
         return false;

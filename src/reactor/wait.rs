@@ -67,7 +67,7 @@ impl Reactor {
         } else if operation.is_ready(&mut core) {
             Spun::Ready
         } else {
-            self.spin(&mut core, operation)
+            self.spin(&mut core, operation, cx.waker())
         };
         if let Spun::Ready = spun {
             return Poll::Ready(core);
@@ -112,14 +112,14 @@ impl Reactor {
     }
 
     #[inline(never)]
-    fn spin(&self, core: &mut Core, operation: &mut impl Wait) -> Spun {
+    fn spin(&self, core: &mut Core, operation: &mut impl Wait, waker: &Waker) -> Spun {
         if core.attention.attendant != Attendant::Task {
             self.attend(core, Attendant::Caller);
         }
         if let Some(conn) = operation.expects(core) {
             core.links.warm(conn);
         }
-        if core.engine.outbox.woken > 0 || !core.future_may_spin() {
+        if !core.pace.waits_alone(waker) || core.engine.outbox.woken > 0 || !core.future_may_spin() {
             return self.glance(core, operation);
         }
         loop {
