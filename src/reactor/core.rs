@@ -239,6 +239,7 @@ impl Core {
         if std::mem::replace(&mut self.pace.moved_at_housekeeping, self.links.moved) == self.links.moved {
             self.engine.trim();
             self.pool.trim();
+            self.links.fabric().iter().for_each(|fabric| fabric.trim());
             crate::memory::cache::trim();
         } else {
             self.housekeeping = Some(Instant::now() + LinkSet::HOUSEKEEPING);

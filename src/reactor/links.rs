@@ -43,8 +43,10 @@ pub enum Link {
 impl Link {
     /// The link, allowed what the two ends have agreed on.
     pub(super) fn on_terms(mut self, terms: super::Terms) -> Link {
-        if let (Link::Shm(link), true) = (&mut self, terms.views) {
-            link.allow_views();
+        match &mut self {
+            Link::Shm(link) if terms.views => link.allow_views(),
+            Link::Verbs(link) => link.is_trusted = terms.views,
+            _ => {}
         }
         self
     }
@@ -477,7 +479,7 @@ impl Links for LinkSet {
     fn expose(&mut self, conn: ConnId, id: u64, payload: Payload) -> Result<Remote, Payload> {
         match &mut self.slots[conn.index()].link {
             Link::Shm(link) => link.expose(id, payload),
-            Link::Verbs(link) => link.channel.expose(id, payload),
+            Link::Verbs(link) => link.channel.expose(id, payload, link.is_trusted),
             _ => Err(payload),
         }
     }

@@ -72,6 +72,9 @@ pub trait Fabric: Debug + Send + Sync {
 
     fn wake(&self, descriptor: u64);
 
+    /// Ends the registrations of memory that the pool has given up.
+    fn trim(&self);
+
     /// Whether the device has failed. Holding on to it would keep the kernel from removing it.
     fn is_broken(&self) -> bool;
 }
@@ -97,7 +100,8 @@ pub trait Channel: Debug + Send + Sync {
 
     fn is_delivered(&self) -> bool;
 
-    fn expose(&self, id: u64, payload: Payload) -> Result<Remote, Payload>;
+    /// A trusted peer gets the lasting key of a pool block; any other key ends with its transfer.
+    fn expose(&self, id: u64, payload: Payload, is_trusted: bool) -> Result<Remote, Payload>;
 
     fn conceal(&self, id: u64) -> Option<Payload>;
 
@@ -115,6 +119,8 @@ pub struct Link {
     // The queue pair stops before the peer sees the hang-up.
     pub channel: Box<dyn Channel>,
     socket: socket2::Socket,
+    /// The peer may keep the keys of pool buffers.
+    pub is_trusted: bool,
 }
 
 impl Link {
@@ -123,7 +129,7 @@ impl Link {
 
     /// `socket` must have keepalive on.
     pub fn new(channel: Box<dyn Channel>, socket: socket2::Socket) -> Link {
-        Link { channel, socket }
+        Link { channel, socket, is_trusted: false }
     }
 
     /// Readable only when the connection has ended.

@@ -2,7 +2,7 @@
 //!
 //! - Every object keeps alive what it was made from, so they are destroyed in the order that the library demands.
 //! - Memory that the adapter may touch is owned by its registration or its queue, and comes back only when the
-//!   adapter is done with it. Nothing is remembered by address.
+//!   adapter is done with it.
 
 mod device;
 mod ffi;

@@ -19,7 +19,10 @@ use super::{
     Domain,
     ffi::{made, sys},
 };
-use crate::memory::{Payload, Storage};
+use crate::{
+    memory::{Payload, Storage, pool},
+    proto::wire::Remote,
+};
 
 /// The size of every send and receive buffer, and so of the largest message on a queue pair. Both ends must agree.
 pub const SLOT_BYTES: usize = 8 << 10;
@@ -70,6 +73,19 @@ impl Region<Payload> {
     }
 }
 
+impl Region<Arc<pool::Region>> {
+    /// Lets peers that are told the key read the lease's bytes, and whatever is put there after it.
+    pub fn of_block(domain: &Arc<Domain>, lease: &pool::Lease) -> io::Result<Self> {
+        let (owner, bytes) = (Box::new(lease.region().clone()), ptr::from_ref(lease.as_slice()).cast_mut());
+        Region::register(domain, owner, bytes, sys::ibv_access_flags::IBV_ACCESS_REMOTE_READ)
+            .map_err(|(_, error)| error)
+    }
+
+    pub fn pool_region(&self) -> &pool::Region {
+        &self.owner
+    }
+}
+
 impl Region<Storage> {
     /// Lets our own adapter, and no peer, write the first `len` spare bytes of the storage.
     pub(super) fn writable(
@@ -94,7 +110,8 @@ impl<Owner> Region<Owner> {
             return Err((*owner, io::ErrorKind::InvalidInput.into()));
         }
         let register = domain.device.api.reg_mr;
-        // SAFETY: `bytes` was borrowed from `owner`, which nobody can reach or drop until the registration has ended.
+        // SAFETY: `owner` keeps `bytes` allocated until the registration has ended. If they may be written, nobody can
+        // reach them before that.
         match made(unsafe { register(domain.raw.as_ptr(), bytes.cast(), bytes.len(), access.0 as c_int) }) {
             Ok(raw) => Ok(Region { registration: Registration { raw, domain: domain.clone() }, owner }),
             Err(error) => Err((*owner, error)),
@@ -106,7 +123,7 @@ impl<Owner> Region<Owner> {
         unsafe { self.registration.raw.as_ref() }
     }
 
-    pub fn address(&self) -> u64 {
+    pub(super) fn address(&self) -> u64 {
         self.raw().addr as u64
     }
 
@@ -114,8 +131,8 @@ impl<Owner> Region<Owner> {
         self.raw().length
     }
 
-    pub fn remote_key(&self) -> u32 {
-        self.raw().rkey
+    pub fn remote(&self) -> Remote {
+        Remote { address: self.address(), key: self.raw().rkey.into() }
     }
 
     pub(super) fn local_key(&self) -> u32 {

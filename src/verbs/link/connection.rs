@@ -28,6 +28,23 @@ pub enum Stage {
     Attached(ConnId),
 }
 
+/// A payload that the peer may be reading.
+pub enum Exposed {
+    /// Registered for this transfer.
+    Once(Region<Payload>),
+    /// In a block with a lasting registration.
+    Pooled(Payload),
+}
+
+impl Exposed {
+    pub fn release(self) -> Payload {
+        match self {
+            Exposed::Once(region) => region.release(),
+            Exposed::Pooled(payload) => payload,
+        }
+    }
+}
+
 pub struct Connection {
     pub pair: QueuePair,
     pub stage: Stage,
@@ -42,7 +59,7 @@ pub struct Connection {
     pub can_read: bool,
     /// The stopped pair has let go of the receive queue.
     pub is_drained: bool,
-    pub exposed: HashMap<u64, Region<Payload>>,
+    pub exposed: HashMap<u64, Exposed>,
     /// Oldest first, which is the order in which they are posted and arrive.
     pub reads: VecDeque<(u64, Read)>,
 }

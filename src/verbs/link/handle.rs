@@ -59,6 +59,10 @@ impl Fabric for Shared {
         if descriptor == 0 { self.hub().take_notice() } else { self.hub().take_device_events() }
     }
 
+    fn trim(&self) {
+        self.hub().lasting.trim();
+    }
+
     fn is_broken(&self) -> bool {
         self.hub().failure.is_some()
     }
@@ -100,8 +104,8 @@ impl Channel for Handle {
         self.shared.hub().is_delivered(self.key)
     }
 
-    fn expose(&self, id: u64, payload: Payload) -> Result<Remote, Payload> {
-        self.shared.hub().expose(self.key, id, payload)
+    fn expose(&self, id: u64, payload: Payload, is_trusted: bool) -> Result<Remote, Payload> {
+        self.shared.hub().expose(self.key, id, payload, is_trusted)
     }
 
     fn conceal(&self, id: u64) -> Option<Payload> {

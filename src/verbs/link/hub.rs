@@ -12,8 +12,9 @@ use tokio::sync::oneshot;
 
 use super::{
     buffers::Buffers,
-    connection::{Connection, Stage},
+    connection::{Connection, Exposed, Stage},
     credit::LEAST_WINDOW,
+    lasting::Lasting,
     route::{Card, LocalEnd},
     survey,
 };
@@ -49,6 +50,7 @@ pub struct Hub {
     pub(super) connections: HashMap<Key, Connection>,
     pub(super) retired: Vec<Retired>,
     pub(super) buffers: Buffers,
+    pub(super) lasting: Lasting,
     pub(super) port: Port,
     pub(super) is_port_stale: bool,
     pub(super) read_bytes: u32,
@@ -78,6 +80,7 @@ impl Hub {
             connections: HashMap::default(),
             retired: Vec::new(),
             buffers,
+            lasting: Lasting::new(),
             read_bytes: port.max_message_bytes.clamp(1, MOST_READ_BYTES),
             port,
             is_port_stale: false,
@@ -200,15 +203,18 @@ impl Hub {
         false
     }
 
-    /// Registers `payload`, and returns its address and a key for it alone.
-    pub fn expose(&mut self, key: Key, id: u64, payload: Payload) -> Result<Remote, Payload> {
+    pub fn expose(&mut self, key: Key, id: u64, payload: Payload, is_trusted: bool) -> Result<Remote, Payload> {
         let Some(connection) = self.connections.get_mut(&key) else { return Err(payload) };
         if payload.run_at(0).len() != payload.len() || connection.exposed.contains_key(&id) {
             return Err(payload);
         }
-        let region = Region::readable(self.buffers.queues.domain(), payload).map_err(declined)?;
-        let remote = Remote { address: region.address(), key: region.remote_key().into() };
-        connection.exposed.insert(id, region);
+        let domain = self.buffers.queues.domain();
+        let lasting = payload.lease().filter(|_| is_trusted).and_then(|lease| self.lasting.remote(domain, lease));
+        let (remote, exposed) = match lasting {
+            Some(remote) => (remote, Exposed::Pooled(payload)),
+            None => Region::readable(domain, payload).map(|it| (it.remote(), Exposed::Once(it))).map_err(declined)?,
+        };
+        connection.exposed.insert(id, exposed);
         Ok(remote)
     }
 
@@ -218,7 +224,7 @@ impl Hub {
 
     pub fn conceal_all(&mut self, key: Key) -> Vec<Payload> {
         let exposed = self.connections.get_mut(&key).into_iter().flat_map(|connection| connection.exposed.drain());
-        exposed.map(|(_, region)| region.release()).collect()
+        exposed.map(|(_, exposed)| exposed.release()).collect()
     }
 
     /// Starts to read `len` bytes that the peer has exposed.

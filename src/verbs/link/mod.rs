@@ -9,6 +9,7 @@ mod connection;
 mod credit;
 mod handle;
 mod hub;
+mod lasting;
 mod progress;
 mod route;
 mod survey;

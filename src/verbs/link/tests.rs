@@ -6,7 +6,11 @@ use std::{
 };
 
 use super::hub::{Hub, Key};
-use crate::{memory::Storage, proto::ConnId, verbs::Event};
+use crate::{
+    memory::{Storage, pool::Pool},
+    proto::ConnId,
+    verbs::Event,
+};
 
 /// A hub, and what it has reported by connection.
 struct End {
@@ -97,7 +101,7 @@ fn verbs_read_beyond_the_transfer_limit_and_the_send_queue_arrives_whole() {
     bench.far.hub.read_bytes = 1000;
     let messages = [pattern(300_001, 0), pattern(1000, 1), pattern(1, 2)];
     for (id, message) in (0..).zip(&messages) {
-        let at = bench.near.hub.expose(near, id, message.clone().into()).unwrap();
+        let at = bench.near.hub.expose(near, id, message.clone().into(), false).unwrap();
         bench.far.hub.fetch(far, id, at, message.len(), Storage::allocate(message.len()).unwrap()).unwrap();
     }
     bench.until(|bench| bench.far.fetched.len() == messages.len());
@@ -111,13 +115,39 @@ fn verbs_key_opens_one_transfer_and_ends_with_it() {
     let Some(mut bench) = Bench::new() else { return };
     for (token, is_concealed) in [true, false].into_iter().enumerate() {
         let (near, far) = bench.connect();
-        let at = bench.near.hub.expose(near, 0, pattern(5000, 0).into()).unwrap();
+        let at = bench.near.hub.expose(near, 0, pattern(5000, 0).into(), true).unwrap();
         let len = if is_concealed { bench.near.hub.conceal(near, 0).unwrap().len() } else { 5001 };
         bench.far.hub.fetch(far, 0, at, len, Storage::allocate(len).unwrap()).unwrap();
         bench.until(|bench| bench.far.lost.len() > token);
         assert_eq!(bench.far.lost[token], token);
         assert!(bench.far.fetched.is_empty());
     }
+}
+
+#[test]
+fn verbs_pool_block_is_registered_once_for_a_trusted_peer_and_for_each_transfer_otherwise() {
+    let Some(mut bench) = Bench::new() else { return };
+    let (pool, (near, far)) = (Pool::default(), bench.connect());
+    let mut send = |len, seed, is_trusted| {
+        let mut buffer = pool.alloc(len).unwrap();
+        buffer.copy_from_slice(&pattern(len, seed));
+        let at = bench.near.hub.expose(near, 0, buffer.into(), is_trusted).unwrap();
+        bench.far.hub.fetch(far, 0, at, len, Storage::allocate(len).unwrap()).unwrap();
+        bench.until(|bench| !bench.far.fetched.is_empty());
+        assert!(bench.far.fetched.remove(0).1.as_slice() == pattern(len, seed));
+        bench.near.hub.conceal(near, 0).unwrap();
+        at
+    };
+    let (short, long) = (send(60_000, 0, true), send(65_000, 1, true));
+    assert_eq!(short.address, long.address);
+    assert_eq!(send(60_000, 2, true), long);
+    assert_ne!(send(60_000, 3, false).key, long.key);
+
+    let region = std::sync::Arc::downgrade(crate::Payload::from(pool.alloc(60_000).unwrap()).lease().unwrap().region());
+    drop(pool);
+    assert!(region.upgrade().is_some());
+    bench.near.hub.lasting.trim();
+    assert!(region.upgrade().is_none());
 }
 
 #[test]
