@@ -13,3 +13,5 @@ mod run;
 mod services;
 mod shuffle;
 mod soak;
+#[cfg(any(feature = "verbs", feature = "verbs-bundled"))]
+mod verbs;

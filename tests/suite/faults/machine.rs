@@ -111,6 +111,9 @@ fn locked_memory_and_stack_limits_change_nothing(variant: Variant) {
         // An io_uring counts as locked memory, so the choice of driver has to be free.
         let job = Job::new(2).variant(variant).each(limits);
         let job = if variant == Variant::URING { job.each(|p| p.unset("TAGWIRE_IO")) } else { job };
+        // With no locked memory at all, verbs has to give way to TCP.
+        let is_verbs = variant.transport() == Transport::Verbs;
+        let job = if is_verbs && locked == 0 { job.env("TAGWIRE_TRANSPORTS", "^shm") } else { job };
         job.run_world(async |_, world| exchange_with_all(world).await.unwrap());
     }
 }

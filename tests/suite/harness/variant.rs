@@ -10,6 +10,8 @@ pub enum Link {
     Shm,
     Uring,
     Epoll,
+    #[cfg(any(feature = "verbs", feature = "verbs-bundled"))]
+    Verbs,
 }
 
 /// A link, and whether every message is forced through the rendezvous protocol.
@@ -23,6 +25,8 @@ impl Variant {
     pub const SHM: Variant = Variant { link: Link::Shm, rendezvous: false };
     pub const URING: Variant = Variant { link: Link::Uring, rendezvous: false };
     pub const EPOLL: Variant = Variant { link: Link::Epoll, rendezvous: false };
+    #[cfg(any(feature = "verbs", feature = "verbs-bundled"))]
+    pub const VERBS: Variant = Variant { link: Link::Verbs, rendezvous: false };
 
     pub const fn with_rendezvous(self) -> Variant {
         Variant { rendezvous: true, ..self }
@@ -32,6 +36,8 @@ impl Variant {
         match self.link {
             Link::Shm => Transport::Shm,
             Link::Uring | Link::Epoll => Transport::Tcp,
+            #[cfg(any(feature = "verbs", feature = "verbs-bundled"))]
+            Link::Verbs => Transport::Verbs,
         }
     }
 
@@ -40,6 +46,8 @@ impl Variant {
             Link::Shm => vec![("TAGWIRE_TRANSPORTS", "shm")],
             Link::Uring => vec![("TAGWIRE_TRANSPORTS", "tcp"), ("TAGWIRE_IO", "uring")],
             Link::Epoll => vec![("TAGWIRE_TRANSPORTS", "tcp"), ("TAGWIRE_IO", "epoll")],
+            #[cfg(any(feature = "verbs", feature = "verbs-bundled"))]
+            Link::Verbs => vec![("TAGWIRE_TRANSPORTS", "verbs")],
         };
         if self.rendezvous {
             settings.push(("TAGWIRE_EAGER_LIMIT", "0"));
@@ -52,6 +60,11 @@ impl Variant {
         let missing = match self.link {
             Link::Uring => io_uring::IoUring::new(2).err().map(|error| format!("io_uring ({error})")),
             Link::Shm | Link::Epoll => None,
+            #[cfg(any(feature = "verbs", feature = "verbs-bundled"))]
+            Link::Verbs => {
+                let worker = tagwire::Worker::builder().transports([Transport::Verbs]).build();
+                worker.err().map(|error| format!("an RDMA device, as scripts/test-rdma gives it ({error})"))
+            }
         };
         missing.inspect(|needs| left_out(needs)).is_none()
     }
@@ -80,6 +93,8 @@ macro_rules! over_transports {
             shm = Variant::SHM,
             uring = Variant::URING,
             epoll = Variant::EPOLL,
+            #[cfg(any(feature = "verbs", feature = "verbs-bundled"))]
+            verbs = Variant::VERBS,
         );
     )+};
 }
@@ -94,6 +109,10 @@ macro_rules! over_variants {
             uring_rendezvous = Variant::URING.with_rendezvous(),
             epoll = Variant::EPOLL,
             epoll_rendezvous = Variant::EPOLL.with_rendezvous(),
+            #[cfg(any(feature = "verbs", feature = "verbs-bundled"))]
+            verbs = Variant::VERBS,
+            #[cfg(any(feature = "verbs", feature = "verbs-bundled"))]
+            verbs_rendezvous = Variant::VERBS.with_rendezvous(),
         );
     )+};
 }
