@@ -37,6 +37,8 @@ pub(crate) struct Call {
     /// The vector is cut only at multiples of this.
     pub(super) record_bytes: u32,
     pub(super) parts: Option<Box<Parts>>,
+    /// This rank's, in a split.
+    pub(super) color: u64,
     /// What a split or a duplicate has made.
     pub(super) new_group: Option<ScopeId>,
 }
@@ -173,6 +175,7 @@ impl Call {
             element_bytes: 1,
             record_bytes: 1,
             parts: None,
+            color: 0,
             new_group: None,
         }
     }

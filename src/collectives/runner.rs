@@ -184,6 +184,9 @@ impl Runner {
                 .map(|(child, member)| self.open(child, member)),
             result => result,
         };
+        if result.is_err() && self.calls[key].call.makes_group() {
+            self.calls[key].call.forgo_group(engine, scope, self.calls[key].number);
+        }
         engine.end_call(scope, result.is_ok());
         let entry = &mut self.calls[key];
         entry.state = result.map_or_else(State::Failed, |()| State::Done);

@@ -8,12 +8,12 @@ use super::{
 };
 use crate::{
     Result,
-    proto::{Engine, ScopeId},
+    proto::{Endpoint, Engine, ScopeId},
 };
 
 impl Member {
     pub fn split(&self, color: u64, key: i64) -> Call {
-        self.all_gather(Kind::Split, (&[color.to_le(), (key as u64).to_le()]).into())
+        Call { color, ..self.all_gather(Kind::Split, (&[color.to_le(), (key as u64).to_le()]).into()) }
     }
 }
 
@@ -50,6 +50,14 @@ impl Call {
         };
         self.new_group = Some(group.0);
         Ok(group)
+    }
+
+    /// This call has failed here, but may have finished elsewhere. So that the group's other members, whoever they are,
+    /// do not wait for this rank, it opens the group with the whole parent and drops it.
+    #[cold]
+    pub(super) fn forgo_group(&self, engine: &mut Engine, parent: ScopeId, number: u64) {
+        let scope = engine.open_scope(parent, [number, self.color], None);
+        engine.release_handle(Endpoint::Scope(scope));
     }
 
     /// The group that a split or a duplicate has made, which the caller must release in the end.

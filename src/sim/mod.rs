@@ -12,6 +12,7 @@ mod random;
 mod run;
 mod scale;
 mod script;
+mod splits;
 mod users;
 
 use run::Run;
