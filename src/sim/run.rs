@@ -223,6 +223,10 @@ impl Run {
                 self.poll(end);
             }
         }
+        // Only a close makes sure of delivery.
+        for end in self.ledger.ends.iter_mut().filter(|end| end.node == node && !end.is_peer) {
+            end.killed |= end.standing == Standing::Dropped;
+        }
         self.cluster.stop(node);
         true
     }
