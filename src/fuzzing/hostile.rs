@@ -1,4 +1,4 @@
-//! Another end that tries to make the engine grow, at more length than a fuzzer's inputs have.
+//! Another end that tries to make the engine grow, at more length than a fuzzer's inputs have, or stops halfway.
 
 use super::frames::Victim;
 use crate::memory::Storage;
@@ -66,4 +66,18 @@ fn offers_of_views_that_fall_back_to_copies_keep_to_the_cap_on_arriving_messages
     (0..2).for_each(|id| victim.hear(&Frame::Exposed { id, remote: None }));
     // One fits the cap, and one is admitted whatever its size.
     assert_eq!(victim.engine.pulled_messages(), 2);
+}
+
+#[test]
+fn what_a_dead_sender_leaves_behind_has_no_gap() {
+    let mut victim = Victim::new(true, 0);
+    victim.hear(&Frame::Eager { label: LABEL, len: 0 });
+    victim.hear(&offer(0, 1, Exposure::None));
+    victim.hear(&Frame::Eager { label: LABEL, len: 0 });
+    victim.engine.link_ended(victim.conn, "it died");
+    let outcomes = [(); 2].map(|()| {
+        let receive = victim.engine.recv(Wanted { from: victim.route, tag: 0, mask: 0 }, Sink::Fresh).unwrap();
+        victim.engine.collect_recv(receive).map(drop).map_err(|error| error.kind())
+    });
+    assert_eq!(outcomes, [Ok(()), Err(crate::ErrorKind::PeerLost)]);
 }

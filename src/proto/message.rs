@@ -334,7 +334,15 @@ impl Engine {
 
     /// Forgets what an ended connection will never finish. The caller must see to the orphans.
     pub(super) fn drop_unfinished_messages(&mut self, conn: ConnId) {
-        for key in self.messages_where(|message| message.conn == conn && message.stage != Stage::Complete) {
+        // Unasked messages behind such a one go too, or a receive would take one of them for the next.
+        let mut cut_contexts = foldhash::HashSet::default();
+        for key in self.messages_where(|message| message.conn == conn) {
+            let Message { stage, claim, label, .. } = self.messages[key as usize];
+            if stage != Stage::Complete && claim != Claim::Discard {
+                cut_contexts.insert(label.context);
+            } else if stage == Stage::Complete && !cut_contexts.contains(&label.context) {
+                continue;
+            }
             self.detach(key);
             self.leave_admission(key);
             self.close_offer(key);
