@@ -9,7 +9,7 @@ type Edit = (&'static str, &'static str);
 
 const RING: &[Edit] = &[
     ("use std::sync::atomic::{AtomicU64, fence};", "use crate::memory::{AtomicU64, CheckedCopy, fence};"),
-    ("use super::copy::", "use crate::memory::"),
+    ("super::copy::", "crate::memory::"),
     (".copy_from_nonoverlapping(", ".checked_copy("),
     ("to.cast::<[u8; 32]>().write(*head)", "to.checked_copy(head.as_ptr(), 32)"),
 ];

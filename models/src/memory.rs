@@ -81,6 +81,9 @@ pub fn copy(to: &mut [u8], from: &[u8]) {
     unsafe { to.as_mut_ptr().checked_copy(from.as_ptr(), from.len()) }
 }
 
+/// A hint, which changes nothing that a program can see.
+pub fn prefetch_for_writing<T>(_: T) {}
+
 /// Streaming stores are outside loom's memory model, so every run is copied plainly.
 pub const LONG_RUN_BYTES: usize = 64;
 
