@@ -11,7 +11,9 @@ pub const LONG_RUN_BYTES: usize = 8 << 10;
 /// Runs that are timed in each way; the fastest counts, since any one may be interrupted.
 const TRIALS: u32 = 3;
 /// Runs from one comparison to the next.
-const PERIOD: u32 = 1024;
+const PERIOD: u32 = 4096;
+/// Untimed runs before the other way's trials: a lap of the ring, so that they meet the cache as that way leaves it.
+const LAP: u32 = 17;
 
 #[derive(Debug, Default)]
 pub struct Copier {
@@ -30,17 +32,17 @@ impl Copier {
         self.run = (self.run + 1) % PERIOD;
         // The comparison comes a few laps in, so that the first one meets no page faults.
         let trial = self.run.wrapping_sub(32);
-        let streaming = self.streaming ^ (TRIALS..2 * TRIALS).contains(&trial);
-        let start = (trial < 2 * TRIALS).then(Instant::now);
+        let streaming = self.streaming ^ (TRIALS..2 * TRIALS + LAP).contains(&trial);
+        let start = (trial < TRIALS || (TRIALS + LAP..2 * TRIALS + LAP).contains(&trial)).then(Instant::now);
         // SAFETY: passed on from the caller.
         unsafe { if streaming { stream(from, to) } else { to.copy_from_nonoverlapping(from.as_ptr(), from.len()) } }
         let Some(start) = start else { return };
         let rate = &mut self.rates[usize::from(streaming)];
         *rate = (from.len() as u64 * 1000 / (start.elapsed().as_nanos() as u64).max(1)).max(*rate);
-        if trial == 2 * TRIALS - 1 {
+        if trial == 2 * TRIALS + LAP - 1 {
             // Streaming also makes the reader go to memory, so it has to win clearly.
             let [ordinary, streamed] = std::mem::take(&mut self.rates);
-            self.streaming = streamed > ordinary + ordinary / 4;
+            self.streaming = streamed > ordinary + ordinary / 2;
         }
     }
 }

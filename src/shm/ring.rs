@@ -22,7 +22,7 @@ const WORD: usize = 8;
 /// Set in a record's word if the next record is at the start of the ring.
 const WRAPS: u64 = 1 << 32;
 /// Long writes go in pieces, so that the reader's copy overlaps the writer's.
-const PIECE_BYTES: usize = 32 << 10;
+const PIECE_BYTES: usize = 16 << 10;
 /// In a burst, small writes share a record of up to this size, which the reader then does not fight over.
 const GATHER_BYTES: usize = 512;
 /// The reader hands space back in steps of at least this size.
@@ -206,7 +206,10 @@ impl Writer {
         if self.open > 0 && self.open + total > self.room().min(GATHER_BYTES) {
             self.publish();
         }
-        let wanted = total.min(head.len() + PIECE_BYTES);
+        // A piece ends so that the next lies in the ring as it lies in a cache line of its source, and as a rule of
+        // its destination. Copies between unlike offsets are slower, by many times for some.
+        let piece = PIECE_BYTES - body.as_ptr().addr().wrapping_sub(WORD) % LINE;
+        let wanted = if body.len() <= PIECE_BYTES { total } else { head.len() + piece };
         if self.open + wanted > self.room() {
             self.look_at_reader();
         }
