@@ -20,6 +20,10 @@ const POLL_SPIN: Duration = Duration::from_micros(60);
 /// and that the worker does, with its drivers, before it sleeps. Waking costs some tens of microseconds.
 const WORKER_SPIN: Duration = Duration::from_micros(250);
 const SHORTEST_WORKER_SPIN: Duration = Duration::from_micros(4);
+/// The times above suit a machine on which a system call takes no longer than this. Where it does, as in an emulator
+/// or a sandbox, so do sleeping and waking, and all of them stretch in proportion, up to a limit.
+const USUAL_CALL: Duration = Duration::from_nanos(400);
+const MOST_STRETCH: u32 = 16;
 /// The clock is read after this many idle passes, or as much other work.
 const CLOCK_WORK: u64 = 64;
 
@@ -40,6 +44,7 @@ pub struct Pace {
     /// Time spent spinning since the last traffic.
     idle: Duration,
     sharing: Sharing,
+    stretch: u32,
     poll_spin: Duration,
     worker_spin: Duration,
     /// Spins of futures in a row that ended with nothing.
@@ -51,6 +56,13 @@ pub struct Pace {
 
 impl Pace {
     pub fn new(now: Instant) -> Pace {
+        let time_a_call = |_| {
+            let start = Instant::now();
+            std::hint::black_box(rustix::process::getppid());
+            start.elapsed()
+        };
+        let call = (0..8).map(time_a_call).min().unwrap_or(USUAL_CALL);
+        let stretch = (call.div_duration_f32(USUAL_CALL) as u32).clamp(1, MOST_STRETCH);
         Pace {
             steps: 0,
             work_at_clock: 0,
@@ -61,9 +73,10 @@ impl Pace {
             slice_start: None,
             must_yield: false,
             idle: Duration::ZERO,
-            sharing: Sharing::new(now),
-            poll_spin: POLL_SPIN,
-            worker_spin: WORKER_SPIN,
+            sharing: Sharing::new(now, stretch),
+            stretch,
+            poll_spin: POLL_SPIN * stretch,
+            worker_spin: WORKER_SPIN * stretch,
             misses: 0,
             last_waiter: 0,
             asleep_since: None,
@@ -80,7 +93,9 @@ impl Pace {
     /// A future's spin was rewarded.
     #[inline]
     pub fn hit(&mut self) {
-        (self.poll_spin, self.misses) = (POLL_SPIN, 0);
+        if self.misses > 0 {
+            (self.poll_spin, self.misses) = (POLL_SPIN * self.stretch, 0);
+        }
     }
 
     /// A future spun in vain. Its thread may be what the answer is waiting for, so the next ones spin less, though
@@ -88,7 +103,7 @@ impl Pace {
     pub fn miss(&mut self) {
         self.misses = self.misses.wrapping_add(1);
         let retry = self.misses.is_multiple_of(256) || (self.misses >= 16 && self.misses.is_power_of_two());
-        self.poll_spin = if retry { POLL_SPIN } else { POLL_SPIN / (1 << (2 * self.misses.min(4))) };
+        self.poll_spin = POLL_SPIN * self.stretch / if retry { 1 } else { 1 << (2 * self.misses.min(4)) };
     }
 
     pub fn end_slice(&mut self) {
@@ -104,8 +119,9 @@ impl Pace {
     pub fn wake_up(&mut self) {
         let Some(since) = self.asleep_since.take() else { return };
         self.clock = Instant::now();
-        let was_short = self.clock - since < WORKER_SPIN * 2;
-        self.worker_spin = if was_short { WORKER_SPIN } else { (self.worker_spin / 2).max(SHORTEST_WORKER_SPIN) };
+        let longest = WORKER_SPIN * self.stretch;
+        let was_short = self.clock - since < longest * 2;
+        self.worker_spin = if was_short { longest } else { (self.worker_spin / 2).max(SHORTEST_WORKER_SPIN) };
     }
 }
 
@@ -147,7 +163,7 @@ impl Core {
     pub(super) fn slice_is_over(&mut self) -> bool {
         let now = self.pace.clock;
         self.pace.slice_start.get_or_insert(now);
-        self.pace.slice_start.take_if(|start| now - *start >= SLICE).is_some()
+        self.pace.slice_start.take_if(|start| now - *start >= SLICE * self.pace.stretch).is_some()
     }
 }
 
@@ -165,7 +181,7 @@ impl Reactor {
         pace.clock = now;
         let idle = pace.idle;
         if now >= pace.next_tick {
-            pace.next_tick = now + TICK;
+            pace.next_tick = now + TICK * pace.stretch;
             let task_attends = core.attention.attendant == Attendant::Task;
             self.ticks.store(self.ticks.load(Relaxed) + 1, Relaxed);
             // While the driver task's passes ask the poller, they wake tasks no faster than those run.

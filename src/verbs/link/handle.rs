@@ -64,7 +64,7 @@ impl Fabric for Shared {
     }
 
     fn is_broken(&self) -> bool {
-        self.hub().failure.is_some()
+        self.hub().is_broken()
     }
 }
 

@@ -68,6 +68,8 @@ pub struct Hub {
     /// Stopped connections, with the [`Hub::polled`] by which all that they received has been seen.
     pub(super) failed: VecDeque<(Key, u64)>,
     pub(super) is_armed: bool,
+    /// A connection has ended by a failure, which may have been the device's.
+    has_lost_one: bool,
 }
 
 impl Hub {
@@ -91,6 +93,7 @@ impl Hub {
             short_of_slots: VecDeque::new(),
             failed: VecDeque::new(),
             is_armed: false,
+            has_lost_one: false,
         })
     }
 
@@ -239,6 +242,15 @@ impl Hub {
         Ok(())
     }
 
+    /// Whether the port is of no more use. Not every device announces its removal, and the kernel holds that up while
+    /// the device is open; so a port is also given up once it has lost a connection and has none left.
+    pub fn is_broken(&mut self) -> bool {
+        if self.has_lost_one && self.connections.is_empty() {
+            self.failure.get_or_insert_with(|| "the port was closed after its last connection failed".into());
+        }
+        self.failure.is_some()
+    }
+
     pub fn fail(&mut self, key: Key, why: impl fmt::Display) {
         self.stop(key, format!("verbs on {}: {why}", self.port_name()));
     }
@@ -250,6 +262,7 @@ impl Hub {
             return;
         };
         connection.pair.stop(&mut self.buffers.send.free);
+        self.has_lost_one |= !why.is_empty();
         connection.failure = Some(why);
         self.failed.push_back((key, horizon));
     }
