@@ -1,4 +1,27 @@
-//! Async tagged messaging between processes.
+//! Async tagged messaging and collectives between processes, over shared memory, TCP and RDMA.
+//!
+//! | to | start with |
+//! |---|---|
+//! | be one of a job's ranks | [`init`], which gives a [`Group`] |
+//! | serve or reach peers that come and go | [`Worker::listen`] and [`Worker::connect`], which give a [`Peer`] |
+//! | change a setting | [`Worker::builder`] |
+//!
+//! ```
+//! use tagwire::{Op, Source};
+//!
+//! #[tokio::main]
+//! async fn main() -> tagwire::Result<()> {
+//!     let world = tagwire::init().await?; // from the launcher's environment; alone, a group of one
+//!     world.send((world.rank() + 1) % world.size(), 7, "hello").await?;
+//!     let message = world.recv(Source::Any, 7).await?;
+//!     let total = world.all_reduce(vec![message.len()], Op::Sum).await?;
+//!     assert_eq!(total[0], 5 * world.size());
+//!     world.close().await
+//! }
+//! ```
+//!
+//! A call starts its operation, and its future only waits; so a disabled `select!` branch still makes its call. Futures
+//! work on any executor, and dropping one loses no message. The manual is in the package's `docs` folder.
 
 mod api;
 mod availability;
@@ -35,3 +58,18 @@ pub use config::{Builder, IoDriver, Transport};
 pub use error::{Error, ErrorKind, Result};
 pub use memory::{Buffer, Element, Payload, RecvBuffer};
 pub use proto::{PeerStats, Traffic, WaitKind};
+
+/// Compiles and runs the manual's examples.
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!("../README.md")]
+    struct Readme;
+    #[doc = include_str!("../docs/guide.md")]
+    struct Guide;
+    #[doc = include_str!("../docs/services.md")]
+    struct Services;
+    #[doc = include_str!("../docs/collectives.md")]
+    struct Collectives;
+    #[doc = include_str!("../docs/settings.md")]
+    struct Settings;
+}

@@ -41,7 +41,7 @@ async fn rate(peer: &Peer, time: Duration) -> f64 {
     tokio::spawn(flat_out).await.unwrap()
 }
 
-pub fn idle(run: &mut Run) {
+pub(crate) fn idle(run: &mut Run) {
     let count = if run.short { 100 } else { 1000 };
     println!("{count} idle connections, each of which has carried 1 MiB both ways");
     for stack in Stack::OURS {
@@ -79,7 +79,7 @@ pub fn idle(run: &mut Run) {
     }
 }
 
-pub fn churn(run: &mut Run) {
+pub(crate) fn churn(run: &mut Run) {
     let wanted = if run.short { 1000 } else { 100_000 };
     println!("growth over connections that come and go, after {} to warm up", wanted / 50);
     for stack in Stack::OURS {

@@ -38,7 +38,7 @@ impl Stack {
     pub const ALL: [Stack; 4] = [Stack::Tokio, Stack::TokioUring, Stack::Shm, Stack::Tcp];
     pub const OURS: [Stack; 2] = [Stack::Shm, Stack::Tcp];
 
-    pub fn name(self) -> &'static str {
+    pub(crate) fn name(self) -> &'static str {
         ["tokio", "tokio-uring", "tagwire shm", "tagwire tcp"][self as usize]
     }
 
@@ -47,14 +47,14 @@ impl Stack {
         Stack::ALL.into_iter().filter(|&stack| stack != Stack::TokioUring || uring.is_ok()).collect()
     }
 
-    pub fn worker(self) -> Worker {
+    pub(crate) fn worker(self) -> Worker {
         Worker::builder()
             .transports([if self == Stack::Shm { Transport::Shm } else { Transport::Tcp }])
             .build()
             .unwrap()
     }
 
-    pub fn serve(self, threads: usize, announce: impl FnOnce(SocketAddr)) {
+    pub(crate) fn serve(self, threads: usize, announce: impl FnOnce(SocketAddr)) {
         let any_port = SocketAddr::from(([127, 0, 0, 1], 0));
         match self {
             Stack::Tokio => runtime(threads).block_on(async {
@@ -140,7 +140,7 @@ async fn finish<T>(tasks: impl Iterator<Item = tokio::task::JoinHandle<T>>) -> V
     join_all(tasks).await.into_iter().map(Result::unwrap).collect()
 }
 
-pub fn runtime(threads: usize) -> Runtime {
+pub(crate) fn runtime(threads: usize) -> Runtime {
     tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build().unwrap()
 }
 
@@ -270,7 +270,7 @@ fn figures(clients: Vec<Vec<Duration>>, time: Duration) -> [f64; 4] {
     [all.len() as f64 / time.as_secs_f64(), percentile(&mut all, 50), percentile(&mut all, 99), fairness]
 }
 
-pub fn compare(run: &mut Run) {
+pub(crate) fn compare(run: &mut Run) {
     let (time, stacks) = (run.time(Duration::from_millis(600)), Stack::usable());
     println!("echo of {REQUEST_BYTES} bytes; threads on each side: {}; medians of {TURNS} turns", run.threads);
     println!("clients  stack         requests/s  median µs     p99 µs  least served");
@@ -297,7 +297,7 @@ pub fn compare(run: &mut Run) {
     }
 }
 
-pub fn wake(run: &mut Run) {
+pub(crate) fn wake(run: &mut Run) {
     println!("one way to a server that has been idle for {PAUSE:?}\nstack         median µs     p99 µs");
     for stack in Stack::usable() {
         let mut samples = stack.drive(run.threads, 1, Load::Paused(run.time(Duration::from_secs(2)))).concat();

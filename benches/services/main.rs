@@ -14,7 +14,7 @@ mod timer;
 use std::process::ExitCode;
 use std::time::Duration;
 
-pub struct Run {
+struct Run {
     short: bool,
     threads: usize,
     missed: usize,

@@ -15,7 +15,7 @@ use crate::echo::Stack;
 static SERVER_CORES: OnceLock<CpuSet> = OnceLock::new();
 
 /// Keeps this process to one half of the cores, and its servers to the other. Returns how many each has.
-pub fn take_half_of_the_cores() -> usize {
+pub(crate) fn take_half_of_the_cores() -> usize {
     let most = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most }).unwrap();
     let allowed = sched_getaffinity(None).unwrap();
@@ -35,7 +35,7 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn start(stack: Stack, threads: usize) -> Server {
+    pub(crate) fn start(stack: Stack, threads: usize) -> Server {
         let mut command = Command::new(env::current_exe().unwrap());
         command.args(["--serve", &(stack as usize).to_string(), &threads.to_string()]);
         // A child gets the cores of the thread that starts it.
@@ -48,7 +48,7 @@ impl Server {
         Server { child, address: line.parse().unwrap() }
     }
 
-    pub fn id(&self) -> u32 {
+    pub(crate) fn id(&self) -> u32 {
         self.child.id()
     }
 }
@@ -61,7 +61,7 @@ impl Drop for Server {
 }
 
 /// The server's side: runs until its input ends.
-pub fn serve(stack: Stack, threads: usize) -> ! {
+pub(crate) fn serve(stack: Stack, threads: usize) -> ! {
     thread::spawn(move || stack.serve(threads, |address| println!("{address}")));
     let _ = std::io::stdin().read(&mut [0]);
     std::process::exit(0)
@@ -76,7 +76,7 @@ pub struct Usage {
 }
 
 impl Usage {
-    pub fn of(process: u32) -> Usage {
+    pub(crate) fn of(process: u32) -> Usage {
         let entries = |folder| fs::read_dir(format!("/proc/{process}/{folder}")).unwrap().map(Result::unwrap);
         let first_number = |text: &str| text.split_whitespace().next().unwrap().parse::<u64>().unwrap();
         let memory = fs::read_to_string(format!("/proc/{process}/smaps_rollup")).unwrap();

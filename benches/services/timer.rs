@@ -22,7 +22,7 @@ async fn lateness(time: Duration) -> [f64; 2] {
     [50, 99].map(|percent| percentile(&mut samples, percent))
 }
 
-pub fn measure(run: &mut Run) {
+pub(crate) fn measure(run: &mut Run) {
     let time = run.time(Duration::from_secs(2));
     let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     println!("lateness of a {PERIOD:?} timer\nbeside                    median µs     p99 µs  round trips");

@@ -399,7 +399,7 @@ mod tests {
                 if flush > 0 {
                     writer.flush();
                 }
-                (0..reads).for_each(|_| drop(read_one(&mut reader)));
+                (0..reads).for_each(|_| _ = read_one(&mut reader));
             }
             writer.flush();
             while read_one(&mut reader) > 0 {}

@@ -75,14 +75,9 @@ impl Process {
     }
 
     /// Expects the rank to end by `SIGKILL`.
+    #[expect(clippy::wrong_self_convention, reason = "it reads as a statement about the rank")]
     pub fn is_killed(mut self) -> Process {
         self.ending = ExitStatus::from_raw(libc::SIGKILL);
-        self
-    }
-
-    /// Expects the rank to exit with `code`. A panic gives 101.
-    pub fn exits_with(mut self, code: i32) -> Process {
-        self.ending = ExitStatus::from_raw(code << 8);
         self
     }
 
