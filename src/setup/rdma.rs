@@ -26,7 +26,7 @@ pub(super) async fn try_it(
     let reached_at = tcp.raw().local_addr().ok().and_then(|address| address.as_socket()).map(|address| address.ip());
     let begin = || fabric(reactor).map(|fabric| fabric.begin(reached_at));
     // The reactor may let a port go between the two steps; the second try then opens it afresh.
-    let begun = begin().and_then(|begun| begun.or_else(|_| begin()?)).map_err(name_descriptor_limit);
+    let begun = begin().and_then(|begun| begun.or_else(|_| begin()?));
     let card = begun.as_ref().map(|(_, card)| card.clone()).map_err(String::clone);
     let (card, channel) = match (compare(tcp, role, card).await?, begun) {
         (Ok(card), Ok((channel, _))) => (card, channel),
@@ -39,15 +39,6 @@ pub(super) async fn try_it(
     let verdict = verdict.ok().and_then(Result::ok).unwrap_or_else(|| Err("a probe got no answer".into()));
     let verdict = verdict.map_err(|why| format!("{why}; check that the RDMA ports reach each other (TAGWIRE_DEVICES)"));
     Ok(compare(tcp, role, verdict.map(|()| Vec::new())).await?.map(|_| channel))
-}
-
-/// libibverbs reports a want of descriptors as a missing library or device.
-fn name_descriptor_limit(why: String) -> String {
-    let spare: std::io::Result<Vec<_>> = (0..4).map(|_| std::fs::File::open("/")).collect();
-    match spare.is_err_and(|error| error.raw_os_error() == Some(libc::EMFILE)) && !why.contains("ulimit -n") {
-        true => format!("{why}; or raise the limit on open files (ulimit -n), which is nearly reached"),
-        false => why,
-    }
 }
 
 /// The worker's port. Only the set-up thread opens it, and does so without holding up the reactor.

@@ -18,7 +18,16 @@ use crate::{
 
 /// Opens the best port that `wishes` allow, or says why there is none.
 pub fn open(wishes: &Wishes) -> Result<Arc<dyn Fabric>, String> {
-    Ok(Arc::new(Shared(Mutex::new(Hub::open(wishes)?))))
+    Ok(Arc::new(Shared(Mutex::new(Hub::open(wishes).map_err(name_descriptor_limit)?))))
+}
+
+/// libibverbs reports a want of descriptors as a missing library or device.
+fn name_descriptor_limit(why: String) -> String {
+    let spare: std::io::Result<Vec<_>> = (0..4).map(|_| std::fs::File::open("/")).collect();
+    match spare.is_err_and(|error| error.raw_os_error() == Some(libc::EMFILE)) && !why.contains("ulimit -n") {
+        true => format!("{why}; or raise the limit on open files (ulimit -n), which is nearly reached"),
+        false => why,
+    }
 }
 
 /// The lock is taken under the reactor's, never the other way round. It lets a connection that is given up half-way

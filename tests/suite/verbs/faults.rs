@@ -63,7 +63,12 @@ fn removed_device_gives_errors_and_is_let_go() {
         let peer = me.connect_pair(&worker).await;
         assert_eq!(peer.transport(), Transport::Verbs);
         me.meet().await;
-        let mut removal = (me.rank == 0).then(|| start("rdma link delete rxe1"));
+        // Soft-RoCE goes on working while its removal waits for its users, so its address goes too.
+        let mut removal = (me.rank == 0).then(|| {
+            let removal = start("rdma link delete rxe1");
+            run("ip address flush dev spare0");
+            removal
+        });
         let talk = async {
             loop {
                 peer.send(0, "still there?").await?;
