@@ -4,8 +4,8 @@ use crate::{Error, ErrorKind, Result, Transport, config::Config, shm, verbs};
 
 /// Why `transport` cannot be used, and what to do about it.
 pub fn obstacle(config: &Config, transport: Transport) -> Option<String> {
-    if !config.transports.contains(transport) {
-        return Some(format!("TAGWIRE_TRANSPORTS is {}; add {transport} to it", config.transports));
+    if let Some(exclusion) = config.exclusion(transport) {
+        return Some(exclusion);
     }
     match transport {
         Transport::Tcp => None,

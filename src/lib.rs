@@ -53,6 +53,8 @@ pub use api::{
 };
 pub use api::{CollectiveFuture, ShuffleFuture, ShuffleReceiver, ShuffleSender};
 pub use api::{Snapshot, Stats, Waiting};
+#[doc(no_inline)]
+pub use bytes::{Bytes, BytesMut};
 pub use collectives::{Op, Reduction};
 pub use config::{Builder, IoDriver, Transport};
 pub use error::{Error, ErrorKind, Result};

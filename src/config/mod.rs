@@ -79,6 +79,12 @@ impl Default for Config {
 }
 
 impl Config {
+    /// The reason and remedy, if the settings rule `transport` out.
+    pub fn exclusion(&self, transport: Transport) -> Option<String> {
+        let allowed = self.transports;
+        (!allowed.contains(transport)).then(|| format!("TAGWIRE_TRANSPORTS is {allowed}; add {transport} to it"))
+    }
+
     /// This end's limit on a message. A job's members trust each other more than a service trusts its clients.
     pub fn message_size_limit(&self, in_job: bool) -> u64 {
         self.max_message_size.unwrap_or(if in_job { 64 << 30 } else { 1 << 30 })

@@ -12,8 +12,6 @@ use rustix::event::epoll::Event;
 use super::poller::{ALARM, Poller, RDMA};
 use super::rdma::Rdma;
 use super::sockets::Sockets;
-use crate::memory::{Payload, Storage};
-use crate::proto::wire::{Exposure, HEADER_BYTES, Remote};
 use crate::proto::{ConnId, Engine, Links};
 use crate::{IoDriver, Result, shm, tcp, verbs};
 
@@ -26,7 +24,6 @@ const RECORD_BYTES: usize = 2 << 10;
 /// A pass stops after waking this many tasks. What does not fit the 256 places of a tokio thread's own queue goes to a
 /// shared one, where it waits a hundred times as long.
 pub(super) const WAKE_BATCH: usize = 128;
-const LOCAL_BYTES: usize = 64 << 10;
 
 /// A way to one other process.
 #[derive(Debug)]
@@ -286,29 +283,6 @@ impl LinkSet {
         alarm
     }
 
-    #[inline(never)]
-    fn write_any(&mut self, conn: ConnId, head: &[u8], body: &[u8]) -> usize {
-        let taken = match &mut self.slots[conn.index()].link {
-            Link::Shm(link) => link.write(head, body),
-            Link::Tcp(link) => link.write(&mut self.sockets.driver, head, body),
-            Link::Verbs(link) => link.channel.write(head, body),
-            Link::Local(bytes) if bytes.len() < LOCAL_BYTES => {
-                let body = &body[..body.len().min(LOCAL_BYTES)];
-                bytes.extend_from_slice(head);
-                bytes.extend_from_slice(body);
-                head.len() + body.len()
-            }
-            Link::Local(_) => 0,
-            Link::Gone(_) => return 0,
-        };
-        self.moved = self.moved.wrapping_add(taken as u64);
-        // A blocked link is retried in every pass, which is no traffic.
-        if taken > 0 || !self.slots[conn.index()].hot {
-            self.mark_unflushed(conn);
-        }
-        taken
-    }
-
     /// Passes on what was written.
     #[inline]
     pub fn flush(&mut self, engine: &mut Engine) {
@@ -412,98 +386,5 @@ impl LinkSet {
             slot.tended = !finished;
             slot.tended
         });
-    }
-}
-
-impl Links for LinkSet {
-    #[inline(always)]
-    fn write_whole(&mut self, conn: ConnId, head: &[u8; HEADER_BYTES], body: &[u8]) -> bool {
-        let Some(Slot { link: Link::Shm(link), unflushed, .. }) = self.slots.get_mut(conn.index()) else {
-            return false;
-        };
-        let taken = link.write_small(head, body);
-        if taken {
-            self.moved = self.moved.wrapping_add((head.len() + body.len()) as u64);
-            if !*unflushed {
-                self.mark_unflushed(conn);
-            }
-        }
-        taken
-    }
-
-    #[inline(always)]
-    fn write(&mut self, conn: ConnId, head: &[u8], body: &[u8]) -> usize {
-        if let Ok(whole) = head.try_into()
-            && self.write_whole(conn, whole, body)
-        {
-            return head.len() + body.len();
-        }
-        // A copy, so that the header need not be in memory on the way above.
-        match <[u8; HEADER_BYTES]>::try_from(head) {
-            Ok(head) => self.write_any(conn, &head, body),
-            Err(_) => self.write_any(conn, head, body),
-        }
-    }
-
-    #[inline]
-    fn backlog(&self, conn: ConnId) -> usize {
-        match self.slots.get(conn.index()).map(|slot| &slot.link) {
-            Some(Link::Shm(link)) => link.backlog(),
-            Some(Link::Tcp(link)) => link.backlog(),
-            Some(Link::Verbs(link)) => link.channel.backlog(),
-            Some(&Link::Gone(lost)) => lost,
-            Some(Link::Local(_)) | None => 0,
-        }
-    }
-
-    fn is_delivered(&mut self, conn: ConnId) -> bool {
-        match &mut self.slots[conn.index()].link {
-            Link::Shm(link) => {
-                link.flush();
-                true
-            }
-            Link::Tcp(link) => link.is_delivered(),
-            Link::Verbs(_) => self.channel(conn).is_some_and(|channel| channel.is_delivered()),
-            Link::Local(_) | Link::Gone(_) => true,
-        }
-    }
-
-    fn exposure(&self, conn: ConnId, payload: &Payload) -> Exposure {
-        match &self.slots[conn.index()].link {
-            Link::Shm(link) if link.can_expose(payload) => Exposure::View,
-            Link::Verbs(_) if verbs::Link::is_worth_reading(payload) => Exposure::Read,
-            _ => Exposure::None,
-        }
-    }
-
-    fn expose(&mut self, conn: ConnId, id: u64, payload: Payload) -> Result<Remote, Payload> {
-        match &mut self.slots[conn.index()].link {
-            Link::Shm(link) => link.expose(id, payload),
-            Link::Verbs(link) => link.channel.expose(id, payload, link.is_trusted),
-            _ => Err(payload),
-        }
-    }
-
-    fn conceal(&mut self, conn: ConnId, id: u64, taken: bool) -> Option<Payload> {
-        match &mut self.slots[conn.index()].link {
-            Link::Shm(link) => link.conceal(id, taken),
-            Link::Verbs(link) => link.channel.conceal(id),
-            _ => None,
-        }
-    }
-
-    fn fetch(&mut self, conn: ConnId, id: u64, at: Remote, len: usize, storage: Storage) -> Result<(), Storage> {
-        match self.channel(conn) {
-            Some(channel) => channel.fetch(id, at, len, storage),
-            None => Err(storage),
-        }
-    }
-
-    fn view(&mut self, conn: ConnId, at: Remote, len: usize) -> Option<bytes::Bytes> {
-        self.warm(conn);
-        match &mut self.slots[conn.index()].link {
-            Link::Shm(link) => link.view(at, len),
-            _ => None,
-        }
     }
 }

@@ -11,6 +11,7 @@
 mod attention;
 mod core;
 mod links;
+mod outlet;
 mod pace;
 mod poller;
 mod rdma;

@@ -93,8 +93,8 @@ impl Offer {
 
 /// What keeps this end from even trying `transport`.
 fn obstacle(config: &Config, transport: Transport) -> Option<String> {
-    if !config.transports.contains(transport) {
-        return Some(format!("TAGWIRE_TRANSPORTS is {}; add {transport} to it", config.transports));
+    if let Some(exclusion) = config.exclusion(transport) {
+        return Some(exclusion);
     }
     match transport {
         Transport::Shm | Transport::Tcp => None,
