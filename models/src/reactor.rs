@@ -12,6 +12,9 @@ use loom::sync::{Arc, Condvar, Mutex, MutexGuard};
 mod attention {
     include!(concat!(env!("OUT_DIR"), "/attention.rs"));
 }
+mod links {
+    pub const WAKE_BATCH: usize = 128;
+}
 mod task {
     include!(concat!(env!("OUT_DIR"), "/task.rs"));
 }
@@ -189,6 +192,9 @@ impl Pace {
     fn end_slice(&mut self) {}
     fn hit(&mut self) {}
     fn miss(&mut self) {}
+    fn waits_alone(&mut self, _: &Waker) -> bool {
+        true
+    }
 }
 
 #[derive(Default)]

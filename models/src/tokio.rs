@@ -10,8 +10,10 @@ pub mod runtime {
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub struct Id(usize);
 
+    type Task = Pin<Box<dyn Future<Output = ()>>>;
+
     #[derive(Clone, Default)]
-    pub struct Handle(Rc<RefCell<VecDeque<Pin<Box<dyn Future<Output = ()>>>>>>);
+    pub struct Handle(Rc<RefCell<VecDeque<Task>>>);
 
     loom::thread_local! {
         static CURRENT: RefCell<Option<Handle>> = RefCell::new(None);
