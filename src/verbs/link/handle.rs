@@ -1,5 +1,6 @@
 //! The hub as the reactor and the set-up thread share it.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::{
     fmt, io,
     net::IpAddr,
@@ -21,11 +22,14 @@ pub fn open(wishes: &Wishes) -> Result<Arc<dyn Fabric>, String> {
     Ok(Arc::new(Shared(Mutex::new(Hub::open(wishes).map_err(name_descriptor_limit)?))))
 }
 
-/// libibverbs reports a want of descriptors as a missing library or device.
+/// libibverbs reports a want of descriptors as a missing library or device. It also tries only once to load its
+/// providers, so a want in the past may be why it finds no device now.
 fn name_descriptor_limit(why: String) -> String {
-    let spare: std::io::Result<Vec<_>> = (0..4).map(|_| std::fs::File::open("/")).collect();
-    match spare.is_err_and(|error| error.raw_os_error() == Some(libc::EMFILE)) && !why.contains("ulimit -n") {
-        true => format!("{why}; or raise the limit on open files (ulimit -n), which is nearly reached"),
+    static RAN_SHORT: AtomicBool = AtomicBool::new(false);
+    let spare: io::Result<Vec<_>> = (0..4).map(|_| std::fs::File::open("/")).collect();
+    let is_short = spare.is_err_and(|error| error.raw_os_error() == Some(libc::EMFILE));
+    match (RAN_SHORT.fetch_or(is_short, Relaxed) || is_short) && !why.contains("ulimit -n") {
+        true => format!("{why}; or raise the limit on open files (ulimit -n), which this process has run into"),
         false => why,
     }
 }

@@ -20,7 +20,8 @@ fn both_ends_count_the_same_traffic_and_totals_outlast_the_peer(variant: Variant
         }
         let stats = peer.stats();
         let (there, back) = if me.rank == 0 { (stats.sent, stats.received) } else { (stats.received, stats.sent) };
-        assert_eq!((there.messages, there.bytes, there.rendezvous, there.zero_copy), (4, 1010 + MIB as u64, 1, 0));
+        let read = u64::from(variant.transport() == tagwire::Transport::Verbs);
+        assert_eq!((there.messages, there.bytes, there.rendezvous, there.zero_copy), (4, 1010 + MIB as u64, 1, read));
         assert_eq!((back, stats.stalls, stats.budget_bytes), (Default::default(), 0, 0));
         me.meet().await;
         peer.close().await.unwrap();
