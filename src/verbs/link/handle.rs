@@ -1,6 +1,5 @@
 //! The hub as the reactor and the set-up thread share it.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::{
     fmt, io,
     net::IpAddr,
@@ -19,18 +18,18 @@ use crate::{
 
 /// Opens the best port that `wishes` allow, or says why there is none.
 pub fn open(wishes: &Wishes) -> Result<Arc<dyn Fabric>, String> {
-    Ok(Arc::new(Shared(Mutex::new(Hub::open(wishes).map_err(name_descriptor_limit)?))))
+    check_spare_descriptors()?;
+    Ok(Arc::new(Shared(Mutex::new(Hub::open(wishes)?))))
 }
 
-/// libibverbs reports a want of descriptors as a missing library or device. It also tries only once to load its
-/// providers, so a want in the past may be why it finds no device now.
-fn name_descriptor_limit(why: String) -> String {
-    static RAN_SHORT: AtomicBool = AtomicBool::new(false);
-    let spare: io::Result<Vec<_>> = (0..4).map(|_| std::fs::File::open("/")).collect();
-    let is_short = spare.is_err_and(|error| error.raw_os_error() == Some(libc::EMFILE));
-    match (RAN_SHORT.fetch_or(is_short, Relaxed) || is_short) && !why.contains("ulimit -n") {
-        true => format!("{why}; or raise the limit on open files (ulimit -n), which this process has run into"),
-        false => why,
+/// Short of descriptors, libibverbs prints warnings and gives up on its providers for the life of the process. So it is
+/// not asked unless there are enough for a device, its events and its completion channel.
+fn check_spare_descriptors() -> Result<(), String> {
+    match (0..4).map(|_| std::fs::File::open("/")).collect::<io::Result<Vec<_>>>() {
+        Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {
+            Err(crate::Error::io("cannot open an RDMA device", error).to_string())
+        }
+        _ => Ok(()),
     }
 }
 
