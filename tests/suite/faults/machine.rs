@@ -178,7 +178,13 @@ fn listener_rests_while_descriptors_are_used_up_and_then_recovers(variant: Varia
             while !me.folder.join("used-up").exists() {
                 tokio::time::sleep(Duration::from_millis(2)).await;
             }
-            worker.connect(me.wait("address").await).await.unwrap()
+            // A shortage that lasts is told to the dialer, and on a slow machine this one does.
+            loop {
+                match worker.connect(me.wait("address").await).await {
+                    Ok(peer) => break peer,
+                    refused => _ = assert_fails(refused, ErrorKind::Io, &["the listening end", "ulimit -n"]),
+                }
+            }
         };
         peer.send(0, "hello").await.unwrap();
         assert_eq!(peer.recv(0).await.unwrap().into_payload(), "hello");
@@ -205,7 +211,6 @@ fn message_beyond_the_address_space_limit_is_an_error(variant: Variant) {
     });
 }
 
-/// A rank that spun through its time slice would use milliseconds at every hop.
 /// A rank that kept the core for its whole time slice would make each hop last many milliseconds, and the job minutes.
 fn ranks_that_share_one_core_hand_it_on(variant: Variant) {
     let laps: u32 = if variant.transport() == tagwire::Transport::Verbs { 50 } else { 1000 };

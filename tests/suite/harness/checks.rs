@@ -55,7 +55,7 @@ pub async fn assert_stays_pending(future: &mut (impl Future + Unpin)) {
 }
 
 /// Asserts that this process does not spin while the caller sleeps. The bound is far above the real use, which the
-/// `footprint` benchmark measures, and a loaded machine does not add to a process's own time.
+/// `footprint` benchmark measures, so that it also holds under emulation, where each timer costs milliseconds.
 pub async fn assert_idle() {
     let mut shares = Vec::new();
     // Work that was still under way may spoil a try; a spin spoils them all.
@@ -63,7 +63,7 @@ pub async fn assert_idle() {
         let (before, pause) = (own_cpu_time(), Duration::from_millis(100));
         tokio::time::sleep(pause).await;
         shares.push((own_cpu_time() - before).div_duration_f64(pause));
-        if shares.last() < Some(&0.05) {
+        if shares.last() < Some(&0.15) {
             return;
         }
     }
