@@ -7,7 +7,7 @@ use std::ptr::{self, NonNull};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
 
-/// Memory that two processes share. Its size is sealed, so touching it never raises `SIGBUS`.
+/// Memory that two processes share. Its size is sealed, so the other cannot cause a `SIGBUS` by shrinking it.
 #[derive(Debug)]
 pub struct Segment {
     start: NonNull<u8>,
@@ -26,6 +26,12 @@ impl Segment {
         if rustix::process::getrlimit(rustix::process::Resource::Fsize).current.is_some_and(|limit| limit < len as u64)
         {
             return Err(io::Error::other(format!("the limit on file size (ulimit -f) is under {len} bytes")));
+        }
+        // A memfd of any size is granted, so a private mapping asks whether the machine could supply that much.
+        // SAFETY: it is new, and is never touched.
+        unsafe {
+            let access = ProtFlags::READ | ProtFlags::WRITE;
+            mm::munmap(mm::mmap_anonymous(ptr::null_mut(), len, access, MapFlags::PRIVATE)?, len)?;
         }
         let memfd = fs::memfd_create("tagwire", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         fs::ftruncate(&memfd, len as u64)?;
@@ -72,4 +78,11 @@ impl Drop for Segment {
         // SAFETY: this is the mapping that `open` made, and its users are dropped with it.
         let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
     }
+}
+
+#[test]
+fn size_that_the_heap_would_refuse_is_refused() {
+    let len = 1 << 44;
+    let mut heap = Vec::<u8>::new();
+    assert_eq!(Segment::create(len).is_ok(), std::hint::black_box(&mut heap).try_reserve_exact(len).is_ok());
 }
