@@ -80,11 +80,11 @@ fn only_rank_0_gets_the_input() {
 }
 
 #[test]
-fn rank_0_can_read_a_terminal() {
+fn rank_0_can_read_a_terminal_and_no_prompt_stops_the_job() {
     if !have_program("script", "bsdutils") {
         return;
     }
-    let line = format!("'{TAGWIRE}' run -n 2 sh -c 'read word && echo got $word; true'");
+    let line = format!("'{TAGWIRE}' run -n 2 sh -c 'read word && echo got $word; head -c1 /dev/tty; true'");
     let mut script = Process::default().command("timeout");
     script.args([&patience().as_secs().to_string(), "script", "-qec", &line, "/dev/null"]);
     let mut script = script.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();

@@ -1,7 +1,7 @@
 //! The launcher's use of signals and process groups.
 
 use std::{
-    io::{self, IsTerminal, PipeWriter},
+    io::{self, PipeWriter},
     mem::MaybeUninit,
     os::{fd::AsRawFd, unix::process::CommandExt},
     process::{Child, Command},
@@ -10,7 +10,10 @@ use std::{
 };
 
 use libc::{SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2};
-use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions};
+use rustix::{
+    fs::{self, Mode, OFlags},
+    process::{self, Pid, Resource, Rlimit, Signal, WaitOptions},
+};
 
 /// Holds back the signals that the launcher acts on, so that they can be taken one at a time.
 pub struct Signals {
@@ -101,15 +104,15 @@ impl ProcessGroup {
 
     /// Starts a rank with the signal mask and limits that the launcher itself was given.
     pub fn spawn(&self, command: &mut Command, signals: &Signals) -> io::Result<Child> {
-        let (mask, files, on_terminal) = (signals.mask_before, self.files_before, io::stdin().is_terminal());
+        let (mask, files) = (signals.mask_before, self.files_before);
         let prepare = move || {
             // This also reaches a rank that leaves the group.
             process::set_parent_process_death_signal(Some(Signal::KILL))?;
             process::setrlimit(Resource::Nofile, files)?;
-            if on_terminal {
-                // Outside the foreground group, a read from one's controlling terminal would stop the process.
+            // Outside the foreground group, a read from one's controlling terminal would stop all ranks.
+            if let Ok(terminal) = fs::open(c"/dev/tty", OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty()) {
                 // SAFETY: this request takes no argument.
-                unsafe { libc::ioctl(0, libc::TIOCNOTTY) };
+                unsafe { libc::ioctl(terminal.as_raw_fd(), libc::TIOCNOTTY) };
             }
             // SAFETY: the set is initialised.
             check(unsafe { libc::sigprocmask(libc::SIG_SETMASK, &mask, ptr::null_mut()) }).map(drop)
