@@ -39,6 +39,8 @@ impl Network {
         // A sandbox may forbid the listing; a job on one machine works all the same.
         let found = if_addrs::get_if_addrs().inspect_err(|error| tracing::debug!(%error, "cannot list interfaces"));
         let mut found = found.unwrap_or_default();
+        // These cannot be bound without a scope, and are listed if any crate of the program asks `if-addrs` for them.
+        found.retain(|each| !(each.ip().is_ipv6() && each.is_link_local()));
         found.sort_by_key(|each| {
             let inward = INWARD_PREFIXES.iter().any(|prefix| each.name.starts_with(prefix));
             (inward, !each.is_oper_up(), each.is_link_local(), each.ip().is_ipv6())

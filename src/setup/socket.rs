@@ -206,11 +206,20 @@ pub(crate) fn register<T: AsRawFd + Into<OwnedFd>>(owned: T) -> io::Result<Async
 
 /// Fails unless the other end of this Unix socket is the same user as this process.
 pub(crate) fn require_same_user(socket: &socket2::Socket) -> io::Result<()> {
+    /// How every user appears whom a user namespace does not map.
+    const UNMAPPED_USER: libc::uid_t = 65534;
     let (ours, theirs) = (rustix::process::geteuid().as_raw(), peer_user(socket)?);
-    if ours == theirs {
+    let maps_everyone = || {
+        let map = std::fs::read_to_string("/proc/self/uid_map");
+        map.is_ok_and(|map| map.split_whitespace().eq(["0", "0", "4294967295"]))
+    };
+    let text = if ours != theirs {
+        format!("the two ends run as different users ({ours} and {theirs})")
+    } else if theirs == UNMAPPED_USER && !maps_everyone() {
+        format!("in this user namespace, user {UNMAPPED_USER} may be anybody; run as a user that it maps")
+    } else {
         return Ok(());
-    }
-    let text = format!("the two ends run as different users ({ours} and {theirs})");
+    };
     Err(io::Error::new(io::ErrorKind::PermissionDenied, text))
 }
 
