@@ -1,9 +1,9 @@
 //! PMIx, the client library of Open MPI's launcher and of `srun --mpi=pmix`, loaded at run time.
 //!
-//! Only calls and layouts that have stood since PMIx 2 are used. No attribute is passed, which keeps `pmix_info_t` out.
+//! Only calls and layouts that have stood since PMIx 2 are used.
 
 use std::{
-    ffi::{CStr, CString, c_char, c_int, c_void},
+    ffi::{CStr, CString, c_char, c_int},
     fmt, ptr,
 };
 
@@ -15,6 +15,7 @@ use crate::{Error, ErrorKind, Result, config::MAX_JOB_SIZE};
 const LIBRARY: &str = "libpmix.so.2";
 const RANK_WILDCARD: u32 = u32::MAX - 1;
 const SCOPE_GLOBAL: u8 = 3;
+const TYPE_BOOL: u16 = 1;
 const TYPE_STRING: u16 = 3;
 const TYPE_UINT32: u16 = 14;
 
@@ -37,12 +38,20 @@ struct Value {
 union Data {
     string: *mut c_char,
     uint32: u32,
+    flag: bool,
     /// The largest members of the real union take three words.
     room: [u64; 4],
 }
 
-/// A pointer to an array of `pmix_info_t`; always null.
-type Info = *const c_void;
+/// `pmix_info_t`. [`Data`] is larger than the real union, so an array may hold only one.
+#[repr(C)]
+struct Attribute {
+    key: [u8; 512],
+    flags: u32,
+    value: Value,
+}
+
+type Info = *const Attribute;
 
 struct Calls {
     init: unsafe extern "C" fn(*mut Proc, Info, usize) -> c_int,
@@ -141,8 +150,14 @@ impl Store for Pmix {
     }
 
     fn fence(&mut self) -> Result<()> {
-        // SAFETY: an empty list of processes stands for the whole job.
-        check("PMIx_Fence", unsafe { (self.calls.fence)(ptr::null(), 0, ptr::null(), 0) })
+        // Without this, values are fetched on demand, which a launcher need not support.
+        const COLLECT: &[u8] = b"pmix.collect";
+        let value = Value { kind: TYPE_BOOL, data: Data { room: [0; 4] } };
+        let mut collect = Attribute { key: [0; 512], flags: 0, value };
+        collect.key[..COLLECT.len()].copy_from_slice(COLLECT);
+        collect.value.data.flag = true;
+        // SAFETY: an empty list of processes stands for the whole job, and the attribute outlives the call.
+        check("PMIx_Fence", unsafe { (self.calls.fence)(ptr::null(), 0, &collect, 1) })
     }
 
     fn get(&mut self, rank: usize, key: &str) -> Result<String> {
@@ -153,7 +168,7 @@ impl Store for Pmix {
     }
 
     fn finish(&mut self) -> Result<()> {
-        // Values are fetched from their owner's node on demand, so nobody may leave before all have read.
+        // A launcher may still fetch values from their owner's node on demand, so nobody may leave before all have read.
         self.fence()?;
         // SAFETY: this pairs with `open`'s `PMIx_Init`, and the array is empty.
         check("PMIx_Finalize", unsafe { (self.calls.finalize)(ptr::null(), 0) })

@@ -47,7 +47,7 @@ impl Root {
     /// Reads `TAGWIRE_ROOT`.
     pub fn parse(text: &str) -> Result<Root> {
         if let Some(name) = text.strip_prefix('@') {
-            return Ok(Root::Local(name.to_owned()));
+            return Ok(Root::Local(name.to_ascii_lowercase()));
         }
         let (host, port) =
             dial::split(text).map_err(|why| Error::new(ErrorKind::Config, format!("TAGWIRE_ROOT: {why}")))?;

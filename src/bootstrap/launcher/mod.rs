@@ -133,7 +133,8 @@ impl Environment<'_> {
         let step = has("SLURM_STEP_NUM_TASKS") || has("SLURM_STEP_ID") || self.text("SLURM_PROCID") != Some("0".into());
         let found = if torchrun && has("MASTER_ADDR") {
             self.found("torchrun", "RANK", &["WORLD_SIZE"], self.torchrun()?)
-        } else if has("PMI_FD") && has("PMI_RANK") {
+        } else if has("PMI_FD") && has("PMI_RANK") && !has("OMPI_COMM_WORLD_RANK") {
+            // Open MPI's ranks inherit these from a Slurm step in which `mpirun` was started.
             let fd = self.number("PMI_FD", 0)?.unwrap_or_default() as RawFd;
             self.found("a PMI launcher", "PMI_RANK", &["PMI_SIZE"], Way::Pmi(fd))
         } else if has("PMIX_RANK") {

@@ -35,9 +35,11 @@ fn innermost_launcher_wins() {
     assert!(matches!(launch(&pmix), Ok(Launch::Through(Service::Pmix))));
     let pmi = format!("{pmix} PMI_FD=9 PMI_RANK=2 PMI_SIZE=4");
     assert!(matches!(launch(&pmi), Ok(Launch::Through(Service::Pmi { fd: 9, rank: 2, size: 4 }))));
+    let in_a_shell = "PMI_FD=5 PMI_RANK=0 PMI_SIZE=1 PMIX_RANK=2 OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=4";
+    assert!(matches!(launch(in_a_shell), Ok(Launch::Through(Service::Pmix))));
     let torchrun = format!("{pmi} {TORCHRUN}");
     assert_eq!(summons(&torchrun).rank, 5);
-    let ours = summons(&format!("{torchrun} TAGWIRE_RANK=6 TAGWIRE_SIZE=7 TAGWIRE_ROOT=@here"));
+    let ours = summons(&format!("{torchrun} TAGWIRE_RANK=6 TAGWIRE_SIZE=7 TAGWIRE_ROOT=@Here"));
     assert_eq!((ours.rank, ours.size, ours.root), (6, 7, Root::Local("here".into())));
 }
 
