@@ -69,9 +69,19 @@ impl Read {
     }
 }
 
-pub struct QueuePair {
+/// The library's own queue pair, whose state any thread may change.
+pub struct Control {
     raw: NonNull<sys::ibv_qp>,
     shared: Arc<Shared>,
+}
+
+// SAFETY: libibverbs' objects belong to no thread.
+unsafe impl Send for Control {}
+// SAFETY: and its calls may be made from several at once.
+unsafe impl Sync for Control {}
+
+pub struct QueuePair {
+    pub control: Arc<Control>,
     depth: u64,
     inline_bytes: usize,
     /// Requests are numbered from 1. These are the last that was posted, that asked for a completion, and that had one.
@@ -81,9 +91,6 @@ pub struct QueuePair {
     /// What the adapter may still read, oldest first, with each one's request.
     slots: VecDeque<(u64, Slot)>,
 }
-
-// SAFETY: libibverbs' objects belong to no thread.
-unsafe impl Send for QueuePair {}
 
 impl QueuePair {
     pub fn new(queues: &Queues, port: u8) -> io::Result<QueuePair> {
@@ -105,73 +112,28 @@ impl QueuePair {
         }
         let (raw, inline_bytes) = outcome?;
         let (depth, slots) = (depth.into(), VecDeque::new());
-        let pair = QueuePair { raw, shared, depth, inline_bytes, posted: 0, signalled: 0, finished: 0, slots };
+        let control = Arc::new(Control { raw, shared });
+        let pair = QueuePair { control, depth, inline_bytes, posted: 0, signalled: 0, finished: 0, slots };
 
         let mut attributes = sys::ibv_qp_attr::blank();
         attributes.port_num = port;
         // Writing is allowed for the empty write of `ask_for_receipt`. No region can be written by a peer.
         attributes.qp_access_flags = Access::IBV_ACCESS_REMOTE_READ.0 | Access::IBV_ACCESS_REMOTE_WRITE.0;
         let mask = [Mask::IBV_QP_PKEY_INDEX, Mask::IBV_QP_PORT, Mask::IBV_QP_ACCESS_FLAGS];
-        pair.enter(State::IBV_QPS_INIT, attributes, &mask)?;
+        pair.control.enter(State::IBV_QPS_INIT, attributes, &mask)?;
         Ok(pair)
     }
 
     pub fn number(&self) -> u32 {
         // SAFETY: the pair is live.
-        unsafe { self.raw.as_ref().qp_num }
-    }
-
-    /// Makes the pair ready to receive, and then to send.
-    pub fn connect(&self, path: &Path) -> io::Result<()> {
-        let mut receiving = sys::ibv_qp_attr::blank();
-        receiving.path_mtu = path.mtu.into();
-        receiving.dest_qp_num = path.pair;
-        receiving.rq_psn = path.first_packet_in;
-        receiving.max_dest_rd_atomic = path.reads_in;
-        receiving.min_rnr_timer = NOT_READY_TIMER;
-        let address = &mut receiving.ah_attr;
-        (address.port_num, address.dlid) = (path.port, path.lid);
-        if let Some((index, gid)) = path.global {
-            address.is_global = 1;
-            address.grh.dgid = sys::ibv_gid { raw: gid.octets() };
-            (address.grh.sgid_index, address.grh.hop_limit) = (index, 64);
-        }
-        let mask = [
-            Mask::IBV_QP_AV,
-            Mask::IBV_QP_PATH_MTU,
-            Mask::IBV_QP_DEST_QPN,
-            Mask::IBV_QP_RQ_PSN,
-            Mask::IBV_QP_MAX_DEST_RD_ATOMIC,
-            Mask::IBV_QP_MIN_RNR_TIMER,
-        ];
-        self.enter(State::IBV_QPS_RTR, receiving, &mask)?;
-
-        let mut sending = sys::ibv_qp_attr::blank();
-        sending.sq_psn = path.first_packet_out;
-        sending.max_rd_atomic = path.reads_out;
-        (sending.timeout, sending.retry_cnt, sending.rnr_retry) = (ACK_TIMEOUT, RETRIES, NOT_READY_RETRIES_FOR_EVER);
-        let mask = [
-            Mask::IBV_QP_SQ_PSN,
-            Mask::IBV_QP_MAX_QP_RD_ATOMIC,
-            Mask::IBV_QP_TIMEOUT,
-            Mask::IBV_QP_RETRY_CNT,
-            Mask::IBV_QP_RNR_RETRY,
-        ];
-        self.enter(State::IBV_QPS_RTS, sending, &mask)
+        unsafe { self.control.raw.as_ref().qp_num }
     }
 
     /// Stops all traffic for good, and hands back the slots, whose bytes no longer matter.
     pub fn stop(&mut self, free: &mut Vec<Slot>) {
         // Any state may go to this one, so it fails only on a device that has stopped by itself.
-        let _ = self.enter(State::IBV_QPS_ERR, sys::ibv_qp_attr::blank(), &[]);
+        let _ = self.control.enter(State::IBV_QPS_ERR, sys::ibv_qp_attr::blank(), &[]);
         free.extend(self.slots.drain(..).map(|(_, slot)| slot));
-    }
-
-    fn enter(&self, state: State::Type, mut attributes: sys::ibv_qp_attr, mask: &[Mask]) -> io::Result<()> {
-        attributes.qp_state = state;
-        let mask = mask.iter().fold(Mask::IBV_QP_STATE.0, |all, one| all | one.0) as c_int;
-        // SAFETY: the pair is live, and the attributes hold no pointer.
-        done(unsafe { (self.shared.domain.device.api.modify_qp)(self.raw.as_ptr(), &mut attributes, mask) })
     }
 
     /// How many more requests may be posted. When there is no room, a completion is on its way.
@@ -257,7 +219,7 @@ impl QueuePair {
         }
         // SAFETY: the pair is live. Inline bytes are copied during the call, from a slot that the caller still
         // borrows; the adapter reaches all others through a key, and so only while their region holds them.
-        done(unsafe { sys::ibv_post_send(self.raw.as_ptr(), &mut request, &mut ptr::null_mut()) })
+        done(unsafe { sys::ibv_post_send(self.control.raw.as_ptr(), &mut request, &mut ptr::null_mut()) })
     }
 
     /// Notes the completion of request `sequence`, which stands for all before it.
@@ -276,7 +238,55 @@ fn noted(note: u32) -> sys::ibv_send_wr {
     request
 }
 
-impl Drop for QueuePair {
+impl Control {
+    /// Makes the pair ready to receive, and then to send. On RoCE this waits up to a second for the peer's address.
+    pub fn connect(&self, path: &Path) -> io::Result<()> {
+        let mut receiving = sys::ibv_qp_attr::blank();
+        receiving.path_mtu = path.mtu.into();
+        receiving.dest_qp_num = path.pair;
+        receiving.rq_psn = path.first_packet_in;
+        receiving.max_dest_rd_atomic = path.reads_in;
+        receiving.min_rnr_timer = NOT_READY_TIMER;
+        let address = &mut receiving.ah_attr;
+        (address.port_num, address.dlid) = (path.port, path.lid);
+        if let Some((index, gid)) = path.global {
+            address.is_global = 1;
+            address.grh.dgid = sys::ibv_gid { raw: gid.octets() };
+            (address.grh.sgid_index, address.grh.hop_limit) = (index, 64);
+        }
+        let mask = [
+            Mask::IBV_QP_AV,
+            Mask::IBV_QP_PATH_MTU,
+            Mask::IBV_QP_DEST_QPN,
+            Mask::IBV_QP_RQ_PSN,
+            Mask::IBV_QP_MAX_DEST_RD_ATOMIC,
+            Mask::IBV_QP_MIN_RNR_TIMER,
+        ];
+        self.enter(State::IBV_QPS_RTR, receiving, &mask)?;
+
+        let mut sending = sys::ibv_qp_attr::blank();
+        sending.sq_psn = path.first_packet_out;
+        sending.max_rd_atomic = path.reads_out;
+        (sending.timeout, sending.retry_cnt, sending.rnr_retry) = (ACK_TIMEOUT, RETRIES, NOT_READY_RETRIES_FOR_EVER);
+        let mask = [
+            Mask::IBV_QP_SQ_PSN,
+            Mask::IBV_QP_MAX_QP_RD_ATOMIC,
+            Mask::IBV_QP_TIMEOUT,
+            Mask::IBV_QP_RETRY_CNT,
+            Mask::IBV_QP_RNR_RETRY,
+        ];
+        self.enter(State::IBV_QPS_RTS, sending, &mask)
+    }
+
+    fn enter(&self, state: State::Type, mut attributes: sys::ibv_qp_attr, mask: &[Mask]) -> io::Result<()> {
+        attributes.qp_state = state;
+        let mask = mask.iter().fold(Mask::IBV_QP_STATE.0, |all, one| all | one.0) as c_int;
+        // SAFETY: the pair is live, and the attributes hold no pointer.
+        done(unsafe { (self.shared.domain.device.api.modify_qp)(self.raw.as_ptr(), &mut attributes, mask) })
+    }
+}
+
+impl Drop for Control {
     fn drop(&mut self) {
         // SAFETY: the pair is live, and the call does not wait, since every event was acknowledged when it was read.
         unsafe { (self.shared.domain.device.api.destroy_qp)(self.raw.as_ptr()) };

@@ -119,6 +119,14 @@ impl Queues {
                 Shared { channel: ptr::null_mut(), completions: ptr::null_mut(), receives: ptr::null_mut(), domain };
             new.channel = made((api.create_comp_channel)(context))?.as_ptr();
             new.completions = made((api.create_cq)(context, completions, ptr::null_mut(), new.channel, 0))?.as_ptr();
+            // Some providers cannot resize a queue, so theirs is made large at once.
+            let large = (receive_depth * 8).min(limits.completions) as c_int;
+            if (api.resize_cq)(new.completions, completions) != 0
+                && large > completions
+                && let Ok(queue) = made((api.create_cq)(context, large, ptr::null_mut(), new.channel, 0))
+            {
+                (api.destroy_cq)(std::mem::replace(&mut new.completions, queue.as_ptr()));
+            }
             new.receives = made((api.create_srq)(new.domain.raw.as_ptr(), &mut receives))?.as_ptr();
             Arc::new(new)
         };

@@ -89,7 +89,8 @@ struct Handle {
 impl Channel for Handle {
     fn connect(&self, card: &[u8]) -> Result<(), String> {
         let card = bytemuck::try_from_bytes(card).map_err(|_| "the peer describes its queue pair in an unknown way")?;
-        self.shared.hub().connect(self.key, card)
+        let connect = self.shared.hub().route(self.key, card)?;
+        connect().map_err(|error| format!("the queue pair finds no path to the peer's port: {error}"))
     }
 
     fn prove(&self) -> oneshot::Receiver<Result<(), String>> {

@@ -126,14 +126,15 @@ impl Hub {
         Ok((key, card))
     }
 
-    /// Points our queue pair at the peer's.
-    pub fn connect(&mut self, key: Key, theirs: &Card) -> Result<(), String> {
+    /// Returns the step that points our queue pair at the peer's. It may block, so it runs without the hub.
+    pub fn route(&mut self, key: Key, theirs: &Card) -> Result<impl FnOnce() -> io::Result<()> + use<>, String> {
         let Some(Connection { stage: Stage::Meeting(end), pair, can_read, .. }) = self.connections.get_mut(&key) else {
             return Err("the queue pair is gone".into());
         };
         let path = end.path_to(theirs)?;
         *can_read = path.reads_out > 0;
-        pair.connect(&path).map_err(|error| format!("the queue pair finds no path to the peer's port: {error}"))
+        let control = pair.control.clone();
+        Ok(move || control.connect(&path))
     }
 
     pub fn prove(&mut self, key: Key) -> oneshot::Receiver<Result<(), String>> {
@@ -304,10 +305,8 @@ fn declined<T>((buffer, error): (T, io::Error)) -> T {
 }
 
 fn explain(doing: impl fmt::Display, error: io::Error) -> String {
-    let remedy = match error.raw_os_error() {
-        Some(libc::ENOMEM | libc::EPERM) => "; raise the limit on locked memory (ulimit -l)",
-        Some(libc::EMFILE) => "; raise the limit on open files (ulimit -n)",
-        _ => "",
-    };
-    format!("{doing}: {error}{remedy}")
+    match error.raw_os_error() {
+        Some(libc::ENOMEM | libc::EPERM) => format!("{doing}: {error}; raise the limit on locked memory (ulimit -l)"),
+        _ => crate::Error::io(doing, error).to_string(),
+    }
 }

@@ -83,6 +83,10 @@ impl LocalEnd {
             Some(((*ours)?, Some(Ipv6Addr::from(theirs)).filter(|theirs| !theirs.is_unspecified())?))
         });
         let crosses_subnets = shared.is_some_and(|(ours, theirs)| ours.address.octets()[..8] != theirs.octets()[..8]);
+        if crosses_subnets && ours.is_ethernet == 0 {
+            // The way would lead through a router, whose LID only the subnet manager knows.
+            return Err("the ports are in different InfiniBand subnets; choose ports with TAGWIRE_DEVICES");
+        }
         let global = if ours.needs_global_route != 0 || theirs.needs_global_route != 0 || crosses_subnets {
             let (ours, theirs) = shared.ok_or("the two ports have no kind of GID in common; give both an address")?;
             Some((ours.index, theirs))
@@ -141,9 +145,9 @@ mod tests {
     }
 
     #[test]
-    fn infiniband_adds_the_gid_across_subnets_or_where_either_port_demands_it() {
+    fn infiniband_stays_within_a_subnet_and_adds_the_gid_where_either_port_demands_it() {
         let near = port(7, 5, &[(Plain, "fe80::7")]);
-        assert_eq!(path(&near, &port(9, 5, &[(Plain, "fec0::9")])).unwrap().global, global(0, "fec0::9"));
+        assert!(path(&near, &port(9, 5, &[(Plain, "fec0::9")])).unwrap_err().contains("subnets"));
         let demanding = Port { needs_global_route: true, ..port(9, 5, &[(Plain, "fe80::9")]) };
         assert_eq!(path(&near, &demanding).unwrap().global, global(0, "fe80::9"));
         assert_eq!(path(&demanding, &near).unwrap().global, global(0, "fe80::7"));

@@ -61,8 +61,8 @@ impl Bench {
     fn connect(&mut self) -> (Key, Key) {
         let ((near, near_card), (far, far_card)) =
             (self.near.hub.begin(None).unwrap(), self.far.hub.begin(None).unwrap());
-        self.near.hub.connect(near, &far_card).unwrap();
-        self.far.hub.connect(far, &near_card).unwrap();
+        self.near.hub.route(near, &far_card).unwrap()().unwrap();
+        self.far.hub.route(far, &near_card).unwrap()().unwrap();
         for mut verdict in [self.near.hub.prove(near), self.far.hub.prove(far)] {
             self.until(|_| verdict.try_recv().map(Result::unwrap).is_ok());
         }
