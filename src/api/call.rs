@@ -203,6 +203,12 @@ impl Deref for Request {
     }
 }
 
+impl AsRef<[u8]> for Request {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
 impl fmt::Debug for Request {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut fields = f.debug_struct("Request");

@@ -101,12 +101,18 @@ impl Group {
 
     /// Makes a new group of the ranks that give the same `color`, numbered by `key`, and then by their rank here.
     /// It has messages and collectives of its own, and must be closed by itself.
+    ///
+    /// # Cancel safety
+    /// A dropped call still makes the group, in which this rank then counts as lost.
     pub fn split(&self, color: u64, key: i64) -> CollectiveFuture<Group> {
         CollectiveFuture::start(self, Ok(self.member.split(color, key)), adopt)
     }
 
     /// Makes a new group of the same ranks in the same order, such as a library needs to keep its traffic apart from
     /// its caller's. It must be closed by itself.
+    ///
+    /// # Cancel safety
+    /// A dropped call still makes the group, in which this rank then counts as lost.
     pub fn duplicate(&self) -> CollectiveFuture<Group> {
         CollectiveFuture::start(self, Ok(self.member.meeting(Kind::Duplicate)), adopt)
     }

@@ -69,6 +69,9 @@ impl Group {
     }
 
     /// As [`send`](Group::send), but resolves only after a receive has matched the message.
+    ///
+    /// # Cancel safety
+    /// A dropped send still runs to its end.
     pub fn send_sync(&self, to: usize, tag: u64, payload: impl Into<Payload>) -> SendFuture {
         SendFuture::start(&self.handle, self.route(to.into()), [tag, 0], payload.into(), true)
     }
@@ -90,6 +93,9 @@ impl Group {
     ///
     /// A message that is no whole number of the buffer's elements gives [`Mismatch`](crate::ErrorKind::Mismatch), and
     /// stays for the next receive.
+    ///
+    /// # Cancel safety
+    /// A dropped receive loses no message, but its buffer does not come back.
     #[inline]
     pub fn recv_into<B: RecvBuffer>(
         &self,

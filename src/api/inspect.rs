@@ -8,7 +8,7 @@ use crate::proto::{Unfinished, context};
 use crate::{Group, Peer, PeerStats, WaitKind, Worker};
 
 /// A worker's figures since it was made.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Stats {
     /// The sums over all its connections, past ones included.

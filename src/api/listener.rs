@@ -4,8 +4,8 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::{fmt, net::SocketAddr};
 
-use futures::Stream;
-use futures::stream::BoxStream;
+use futures::stream::{BoxStream, Fuse, FusedStream};
+use futures::{Stream, StreamExt};
 
 use super::{Peer, Worker};
 use crate::{Error, ErrorKind, Result, setup::peers::Listening};
@@ -40,7 +40,7 @@ impl Listener {
     /// [`accept`](Listener::accept) over and over, as a stream that owns the listener, and ends after an error.
     pub fn incoming(self) -> Incoming {
         let next = async |listener: Listener| Ok(Some((listener.accept().await?, listener)));
-        Incoming(Box::pin(futures::stream::try_unfold(self, next)))
+        Incoming(futures::stream::try_unfold(self, next).boxed().fuse())
     }
 
     /// The address that it listens on, with the port that the system chose if 0 was asked for.
@@ -60,13 +60,19 @@ impl fmt::Debug for Listener {
 /// # Cancel safety
 /// Dropping a `next()` loses no peer. Dropping the stream drops the listener.
 #[must_use = "a stream accepts nothing until it is polled"]
-pub struct Incoming(BoxStream<'static, Result<Peer>>);
+pub struct Incoming(Fuse<BoxStream<'static, Result<Peer>>>);
 
 impl Stream for Incoming {
     type Item = Result<Peer>;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Peer>>> {
-        self.0.as_mut().poll_next(cx)
+        self.0.poll_next_unpin(cx)
+    }
+}
+
+impl FusedStream for Incoming {
+    fn is_terminated(&self) -> bool {
+        self.0.is_terminated()
     }
 }
 

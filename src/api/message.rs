@@ -4,6 +4,8 @@ use std::ops::{Deref, DerefMut};
 
 use bytes::Bytes;
 
+use crate::Payload;
+
 /// A received message. It derefs to its payload's slice.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Message<B = Bytes> {
@@ -21,6 +23,11 @@ impl<B> Message<B> {
     /// The sender's rank in the group, or its [`Peer::id`](crate::Peer::id).
     pub fn source(&self) -> usize {
         self.source
+    }
+
+    /// Borrows the payload.
+    pub fn payload(&self) -> &B {
+        &self.payload
     }
 
     /// The payload; for `recv_into`, the buffer that was given.
@@ -46,6 +53,12 @@ impl<B: DerefMut> DerefMut for Message<B> {
 impl<B: AsRef<[T]>, T> AsRef<[T]> for Message<B> {
     fn as_ref(&self) -> &[T] {
         self.payload.as_ref()
+    }
+}
+
+impl<B: Into<Payload>> From<Message<B>> for Payload {
+    fn from(message: Message<B>) -> Payload {
+        message.payload.into()
     }
 }
 
@@ -81,6 +94,7 @@ impl Envelope {
 
 /// Whose messages a group's receive takes. A `usize` converts to that rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Source {
     /// Any rank's, this one's included. Such receives also report each death, once.
     Any,

@@ -47,6 +47,9 @@ impl Peer {
     }
 
     /// As [`send`](Peer::send), but resolves only after a receive has matched the message.
+    ///
+    /// # Cancel safety
+    /// A dropped send still runs to its end.
     pub fn send_sync(&self, tag: u64, payload: impl Into<Payload>) -> SendFuture {
         SendFuture::start(&self.handle, self.route(), [tag, 0], payload.into(), true)
     }
@@ -64,6 +67,9 @@ impl Peer {
     ///
     /// A message that is no whole number of the buffer's elements gives [`Mismatch`](crate::ErrorKind::Mismatch), and
     /// stays for the next receive.
+    ///
+    /// # Cancel safety
+    /// A dropped receive loses no message, but its buffer does not come back.
     #[inline]
     pub fn recv_into<B: RecvBuffer>(&self, tag: impl Into<TagFilter>, buffer: B) -> RecvIntoFuture<B> {
         RecvIntoFuture::start(&self.handle, self.route(), tag.into(), buffer)

@@ -2,8 +2,8 @@
 
 /// A plain number: any integer or float type, and `half`'s `f16` and `bf16` with the feature `half`.
 ///
-/// The trait is sealed. Elements travel in the machine's own byte order.
-pub trait Element: Copy + Send + Sync + Unpin + 'static + Sealed {}
+/// The trait is sealed, and implies `bytemuck::Pod`. Elements travel in the machine's own byte order.
+pub trait Element: Copy + Default + PartialOrd + std::fmt::Debug + Send + Sync + Unpin + 'static + Sealed {}
 
 /// Keeps [`Element`] closed, and tells the types apart at run time.
 pub trait Sealed: bytemuck::Pod {

@@ -13,8 +13,9 @@ const INLINE_BYTES: usize = 32;
 
 /// The contents of a message on its way out.
 ///
-/// It comes from [`Bytes`], [`BytesMut`], [`Buffer`], `String` and `Vec<T>` without a copy, from `&[T]` and `&str` by
-/// copying, and from several pieces through [`Payload::from_segments`].
+/// It comes from [`Bytes`], [`BytesMut`], [`Buffer`], `String`, `Vec<T>` and a received [`Message`](crate::Message)
+/// without a copy, from arrays and borrowed data by copying, and from several pieces through
+/// [`Payload::from_segments`].
 pub struct Payload(Repr);
 
 enum Repr {
@@ -176,5 +177,31 @@ impl From<&str> for Payload {
     #[inline]
     fn from(text: &str) -> Payload {
         text.as_bytes().into()
+    }
+}
+
+impl<T: Element, const N: usize> From<[T; N]> for Payload {
+    #[inline]
+    fn from(elements: [T; N]) -> Payload {
+        elements[..].into()
+    }
+}
+
+impl<T: Element> From<&Vec<T>> for Payload {
+    fn from(elements: &Vec<T>) -> Payload {
+        elements[..].into()
+    }
+}
+
+impl From<&String> for Payload {
+    fn from(text: &String) -> Payload {
+        text.as_str().into()
+    }
+}
+
+#[test]
+fn arrays_and_borrowed_containers_give_their_bytes() {
+    for payload in [Payload::from(*b"abc"), (&b"abc".to_vec()).into(), (&String::from("abc")).into()] {
+        assert_eq!(payload.into_bytes(), "abc");
     }
 }
