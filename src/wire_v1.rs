@@ -96,9 +96,9 @@ fn the_shared_segment_is_laid_out_as_recorded() {
         segment.read_exact_at(&mut found, at).unwrap();
         assert_eq!(found, bytes(text), "at {at}");
     };
-    assert_eq!(segment.metadata().unwrap().len(), 589_824);
+    assert_eq!(segment.metadata().unwrap().len(), 2_162_688);
     for body in [&b"bc"[..], &[0xee; 60]] {
-        link.write(b"a", body);
+        link.write(b"a", body, 1);
         link.flush();
     }
     expect(65_536, "w3 616263");
@@ -106,14 +106,14 @@ fn the_shared_segment_is_laid_out_as_recorded() {
     expect(65_536 + 192, "w0");
 
     // The second record says that the next is at the start of the ring.
-    segment.write_all_at(&bytes("w2 6869"), 327_680).unwrap();
-    segment.write_all_at(&bytes("0100000001000000 21"), 327_680 + 64).unwrap();
+    segment.write_all_at(&bytes("w2 6869"), 1_114_112).unwrap();
+    segment.write_all_at(&bytes("0100000001000000 21"), 1_114_112 + 64).unwrap();
     assert_eq!(link.read(|record| assert_eq!(record, b"hi")), Ok(2));
-    segment.write_all_at(&bytes("w0"), 327_680).unwrap();
+    segment.write_all_at(&bytes("w0"), 1_114_112).unwrap();
     assert_eq!(link.read(|record| assert_eq!(record, b"!")), Ok(1));
     link.arm(true);
     expect(256, "w1");
-    expect(384, "w262144");
+    expect(384, "w1048576");
     expect(384 + 128, "w1");
 }
 

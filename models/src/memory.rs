@@ -82,6 +82,7 @@ pub fn copy(to: &mut [u8], from: &[u8]) {
 }
 
 /// A hint, which changes nothing that a program can see.
+pub fn prefetch<T>(_: T) {}
 pub fn prefetch_for_writing<T>(_: T) {}
 
 /// Streaming stores are outside loom's memory model, so every run is copied plainly.

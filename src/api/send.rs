@@ -1,11 +1,12 @@
 //! The future of a send.
 
+use std::cell::Cell;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 
 use super::handle::Handle;
-use crate::proto::{Body, Outbound, Route, Ticket};
+use crate::proto::{Body, Engine, Outbound, Route, Ticket};
 use crate::reactor::{Core, Locked, Wait};
 use crate::{Payload, Result};
 
@@ -15,19 +16,22 @@ use crate::{Payload, Result};
 /// Dropping it does not stop the send, which runs to its end. [`SendFuture::cancel`] tries to.
 #[derive(Debug)]
 #[must_use = "the send has started, but only awaiting it tells whether it succeeded"]
-pub struct SendFuture {
-    handle: Arc<Handle>,
-    state: State,
-}
+pub struct SendFuture(State);
 
 #[derive(Debug)]
 enum State {
+    /// It succeeded within the call.
+    Sent,
     /// It has succeeded once the worker has flushed more often than this.
-    Written {
-        flushes: u64,
-    },
-    Started(Ticket),
+    Written(Arc<Handle>, u64),
+    Started(Arc<Handle>, Ticket),
     Resolved,
+}
+
+thread_local! {
+    /// Whether this thread has awaited a short send since it last started one. The next is then taken to be awaited
+    /// before another follows, and is flushed at once, which saves its poll the lock.
+    static AWAITED: Cell<bool> = const { Cell::new(false) };
 }
 
 impl SendFuture {
@@ -41,15 +45,17 @@ impl SendFuture {
     ) -> SendFuture {
         let mut core = handle.reactor.lock();
         let Core { engine, links, .. } = &mut *core;
+        let alone = AWAITED.replace(false);
         if !sync
             && let Some(body) = payload.plain()
-            && let Some(ticket) = engine.express_send(links, to, tag, aux, body)
+            && let Some(ticket) = engine.express_send(links, to, [tag, aux], body, alone)
         {
             // It owns nothing, and the count of flushes says all that it would.
             std::mem::forget(ticket);
             let flushes = links.flushes;
+            let is_sent = alone && core.needs_no_poll();
             handle.reactor.leave(core, false);
-            return SendFuture { handle: handle.clone(), state: State::Written { flushes } };
+            return SendFuture(if is_sent { State::Sent } else { State::Written(handle.clone(), flushes) });
         }
         SendFuture::start_any(handle, core, to, Outbound { tag, aux, sync, body: Body::Owned(payload) })
     }
@@ -58,41 +64,33 @@ impl SendFuture {
     fn start_any(handle: &Arc<Handle>, mut core: Locked<'_>, to: Route, mut message: Outbound) -> SendFuture {
         let ticket = core.send(to, &mut message);
         handle.reactor.leave(core, false);
-        SendFuture { handle: handle.clone(), state: State::Started(ticket) }
+        SendFuture(State::Started(handle.clone(), ticket))
     }
 
-    fn take_ticket(&mut self) -> Option<Ticket> {
-        if let State::Started(ticket) = std::mem::replace(&mut self.state, State::Resolved) {
-            Some(ticket)
-        } else {
-            None
-        }
+    /// Passes the ticket, if there is one, to `end`.
+    #[cold]
+    fn give_up<T>(&mut self, end: impl FnOnce(&mut Engine, Ticket) -> T) -> Option<T> {
+        let State::Started(handle, ticket) = std::mem::replace(&mut self.0, State::Resolved) else { return None };
+        Some(handle.reactor.enter(|core| end(&mut core.engine, ticket)))
     }
 
     #[inline(never)]
     fn poll_ticket(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        let State::Started(ticket) = &mut self.state else { panic!("a send was polled after it resolved") };
-        let result = ready!(self.handle.reactor.wait(cx, ticket, |ticket, core| core.engine.collect_send(ticket)));
-        self.state = State::Resolved;
+        let State::Started(handle, ticket) = &mut self.0 else { panic!("a send was polled after it resolved") };
+        let result = ready!(handle.reactor.wait(cx, ticket, |ticket, core| core.engine.collect_send(ticket)));
+        self.0 = State::Resolved;
         Poll::Ready(result)
-    }
-
-    #[cold]
-    fn abandon(&mut self) {
-        if let Some(ticket) = self.take_ticket() {
-            self.handle.reactor.enter(|core| core.engine.abandon_send(ticket));
-        }
     }
 
     /// Why the send could not even start, unless awaiting it has told that.
     pub(super) fn refusal(&self) -> Option<&crate::Error> {
-        if let State::Started(Ticket::Failed(error)) = &self.state { Some(error) } else { None }
+        if let State::Started(_, Ticket::Failed(error)) = &self.0 { Some(error) } else { None }
     }
 
     /// Withdraws the send if nothing of it has left, not even its envelope, and says whether the message will never
     /// arrive. If not, the send runs to its end.
     pub fn cancel(mut self) -> bool {
-        self.take_ticket().is_some_and(|ticket| self.handle.reactor.enter(|core| core.engine.cancel_send(ticket)))
+        self.give_up(Engine::cancel_send).unwrap_or(false)
     }
 }
 
@@ -112,12 +110,15 @@ impl Future for SendFuture {
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        let State::Written { flushes } = self.state else { return self.poll_ticket(cx) };
-        // Of sends that were called together, only the first needs the lock.
-        if self.handle.reactor.flushes() <= flushes {
-            ready!(flush(&self.handle, cx));
+        match &self.0 {
+            State::Sent => {}
+            // Of sends that were called together, only the first needs the lock.
+            State::Written(handle, flushes) if handle.reactor.flushes() > *flushes => {}
+            State::Written(handle, _) => ready!(flush(handle, cx)),
+            _ => return self.poll_ticket(cx),
         }
-        self.state = State::Resolved;
+        AWAITED.set(true);
+        self.0 = State::Resolved;
         Poll::Ready(Ok(()))
     }
 }
@@ -143,8 +144,8 @@ fn flush(handle: &Handle, cx: &mut Context<'_>) -> Poll<()> {
 impl Drop for SendFuture {
     #[inline]
     fn drop(&mut self) {
-        if let State::Started(_) = self.state {
-            self.abandon();
+        if let State::Started(..) = self.0 {
+            self.give_up(Engine::abandon_send);
         }
     }
 }

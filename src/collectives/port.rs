@@ -6,7 +6,7 @@ use super::{
 };
 use crate::{
     memory::Storage,
-    proto::{Body, Combine, Engine, Links, Range, ScopeId, Target},
+    proto::{Body, Combine, Engine, Links, Range, Route, ScopeId, Target},
 };
 
 /// Which step of which group's running call a part belongs to.
@@ -52,6 +52,11 @@ impl<'a, L> EnginePort<'a, L> {
     }
 
     #[inline]
+    fn route(&self, rank: u32) -> Route {
+        Route::Member { scope: self.scope, rank: rank as usize }
+    }
+
+    #[inline]
     fn owner(&self, step: u32) -> u64 {
         (self.scope.index() as u64) << 32 | u64::from(step)
     }
@@ -71,7 +76,13 @@ impl<L: Links> Port for EnginePort<'_, L> {
             }
             Outgoing::Vector(_) if self.broken => return false,
             Outgoing::Payload(payload) => Body::Owned(payload),
-            Outgoing::Vector(bytes) => Body::Range(self.range(bytes)),
+            Outgoing::Vector(bytes) => {
+                let range = self.range(bytes);
+                if self.engine.express_send_part(self.links, self.route(to), self.signature.0, range) {
+                    return true;
+                }
+                Body::Range(range)
+            }
         };
         self.engine.send_part(self.links, self.scope, to as usize, self.signature.0, body, self.owner(0))
     }
@@ -87,6 +98,11 @@ impl<L: Links> Port for EnginePort<'_, L> {
                 Target::Range(self.range(range), Some(Combine { unit: element_bytes, apply: kernel }))
             }
         };
+        if let Target::Range(range, combine) = target
+            && self.engine.express_recv_part(self.route(from), self.signature.0, (range, combine), self.owner(step))
+        {
+            return;
+        }
         self.engine.recv_part(self.scope, from as usize, self.signature.0, target, self.owner(step));
     }
 }

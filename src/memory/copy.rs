@@ -1,4 +1,4 @@
-//! Copies bytes without a call where there are only a few.
+//! Copies for which `memcpy` is not the quickest: of a few bytes, and to memory that is in no cache.
 
 use std::mem::MaybeUninit;
 
@@ -22,4 +22,54 @@ fn both_ends<const N: usize>(to: &mut [MaybeUninit<u8>], from: &[u8]) {
     };
     to[..N].write_copy_of_slice(&head);
     to[last..][..N].write_copy_of_slice(&tail);
+}
+
+/// Copies past the cache.
+///
+/// # Safety
+/// `to` is valid for writing `from.len()` bytes, apart from `from`.
+#[cfg(target_arch = "x86_64")]
+pub unsafe fn stream(from: &[u8], to: *mut u8) {
+    use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+
+    let (head, rest) = from.split_at(to.align_offset(64).min(from.len()));
+    let (lines, tail) = rest.as_chunks::<64>();
+    // SAFETY: the three parts cover `from` exactly, and the lines' targets are aligned. The fence orders the streaming
+    // stores before whatever publishes them.
+    unsafe {
+        let mut at = to.add(head.len()).cast::<__m128i>();
+        for line in lines {
+            for quarter in 0..4 {
+                _mm_stream_si128(at.add(quarter), _mm_loadu_si128(line.as_ptr().cast::<__m128i>().add(quarter)));
+            }
+            at = at.add(4);
+        }
+        to.copy_from_nonoverlapping(head.as_ptr(), head.len());
+        at.cast::<u8>().copy_from_nonoverlapping(tail.as_ptr(), tail.len());
+        _mm_sfence();
+    }
+}
+
+/// Copies past the cache.
+///
+/// # Safety
+/// `to` is valid for writing `from.len()` bytes, apart from `from`.
+#[cfg(not(target_arch = "x86_64"))]
+pub unsafe fn stream(from: &[u8], to: *mut u8) {
+    // SAFETY: passed on from the caller.
+    unsafe { to.copy_from_nonoverlapping(from.as_ptr(), from.len()) }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn streaming_copies_exactly_its_bytes_at_any_alignment() {
+        let from: Vec<u8> = (1..=255).cycle().take(400).collect();
+        for (offset, len) in (0..70).flat_map(|offset| [0, 1, 63, 64, 65, 400].map(|len| (offset, len))) {
+            let mut to = vec![0; 500];
+            // SAFETY: the vector is long enough.
+            unsafe { super::stream(&from[..len], to.as_mut_ptr().add(offset)) };
+            assert_eq!(to, [&vec![0; offset], &from[..len], &vec![0; 500 - offset - len]].concat());
+        }
+    }
 }

@@ -12,7 +12,7 @@ pub(crate) mod pool;
 mod segment;
 mod storage;
 
-pub(crate) use copy::copy;
+pub(crate) use copy::{copy, stream};
 pub use element::{Element, ElementType};
 pub use payload::Payload;
 pub use pool::Buffer;

@@ -2,13 +2,14 @@
 
 use std::fmt;
 
+use bytemuck::bytes_of;
 use bytes::{Bytes, BytesMut};
 
 use super::block::Block;
 use super::pool::{Lease, Memory};
 use super::{Buffer, Element, Storage};
 
-/// As much as fits without making the type larger.
+/// A copy of up to this much needs no allocation.
 const INLINE_BYTES: usize = 32;
 
 /// The contents of a message on its way out.
@@ -18,10 +19,12 @@ const INLINE_BYTES: usize = 32;
 /// [`Payload::from_segments`].
 pub struct Payload(Repr);
 
+/// All in whole words, so that it is moved in them: a load that straddles two recent stores stalls.
+#[repr(usize)]
 enum Repr {
     Inline {
-        len: u8,
-        bytes: [u8; INLINE_BYTES],
+        len: usize,
+        words: [u64; INLINE_BYTES / 8],
     },
     Bytes(Bytes),
     Block(Block),
@@ -61,7 +64,7 @@ impl Payload {
         match &self.0 {
             Repr::Bytes(bytes) => Some(bytes),
             Repr::Block(block) => Some(block.as_slice()),
-            Repr::Inline { len, bytes } => bytes.get(..usize::from(*len)),
+            Repr::Inline { len, words } => bytes_of(words).get(..*len),
             _ => None,
         }
     }
@@ -70,7 +73,7 @@ impl Payload {
     #[inline]
     pub(crate) fn run_at(&self, offset: usize) -> &[u8] {
         match &self.0 {
-            Repr::Inline { len, bytes } => &bytes[offset..usize::from(*len)],
+            Repr::Inline { len, words } => &bytes_of(words)[offset..*len],
             Repr::Bytes(bytes) => &bytes[offset..],
             Repr::Block(block) => &block.as_slice()[offset..],
             Repr::Pooled(lease) => &lease.as_slice()[offset..],
@@ -96,7 +99,7 @@ impl Payload {
             Repr::Bytes(bytes) => bytes,
             Repr::Block(block) => Storage::from_block(block).into_bytes(),
             Repr::Pooled(lease) => Bytes::from_owner(Buffer(Memory::Shared(lease))),
-            Repr::Inline { len, bytes } => Bytes::copy_from_slice(&bytes[..len.into()]),
+            Repr::Inline { len, words } => Bytes::copy_from_slice(&bytes_of(&words)[..len]),
             Repr::Segments(segments) => {
                 segments.iter().map(|(_, bytes)| &bytes[..]).collect::<Vec<_>>().concat().into()
             }
@@ -107,7 +110,7 @@ impl Payload {
 /// The empty payload.
 impl Default for Payload {
     fn default() -> Payload {
-        Payload(Repr::Inline { len: 0, bytes: [0; INLINE_BYTES] })
+        Payload(Repr::Inline { len: 0, words: Default::default() })
     }
 }
 
@@ -160,9 +163,9 @@ impl<T: Element> From<&[T]> for Payload {
         if source.len() > INLINE_BYTES {
             return elements.to_vec().into();
         }
-        let mut bytes = [0; INLINE_BYTES];
+        let mut bytes = [0u8; INLINE_BYTES];
         bytes[..source.len()].copy_from_slice(source);
-        Payload(Repr::Inline { len: source.len() as u8, bytes })
+        Payload(Repr::Inline { len: source.len(), words: bytemuck::cast(bytes) })
     }
 }
 

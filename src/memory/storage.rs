@@ -221,6 +221,16 @@ impl Storage {
         // SAFETY: just written.
         unsafe { self.advance(bytes.len()) }
     }
+
+    /// As [`Storage::extend`], without first reading the memory into the cache.
+    pub(crate) fn extend_past_cache(&mut self, bytes: &[u8]) {
+        let to = self.spare()[..bytes.len()].as_mut_ptr();
+        // SAFETY: the spare room is that long and ours alone, and is written before it counts as filled.
+        unsafe {
+            super::stream(bytes, to.cast());
+            self.advance(bytes.len());
+        }
+    }
 }
 
 impl AsRef<[u8]> for Storage {

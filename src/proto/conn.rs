@@ -7,10 +7,11 @@ use std::time::Duration;
 use foldhash::HashMap;
 use slab::Slab;
 
+use super::budget::RIDING_CREDIT_BYTES;
 use super::close::Closing;
 use super::inspect::PeerStats;
 use super::services::Services;
-use super::wire::{HEADER_BYTES, WINDOW_BYTES};
+use super::wire::{HEADER_BYTES, OVERHEAD_BYTES, WINDOW_BYTES};
 use crate::{Error, ErrorKind};
 
 /// Names a connection, and its link. The number is used again once the connection is forgotten.
@@ -194,6 +195,27 @@ impl Conn {
     #[inline]
     pub fn is_open(&self) -> bool {
         matches!(self.phase, Phase::Open)
+    }
+
+    /// Whether an eager message of `len` bytes would be the very next frame.
+    #[inline(always)]
+    pub fn may_write_eager(&self, lane: usize, len: usize) -> bool {
+        let tx = &self.tx;
+        len as u64 <= self.max_message_bytes
+            && len + OVERHEAD_BYTES <= tx.lanes[lane].credit_bytes
+            && tx.lanes[lane].queue.len() | tx.control.len() | tx.bulk.len() == 0
+            && tx.current.is_none()
+            && self.rx.lanes[lane].owed_bytes < RIDING_CREDIT_BYTES
+            && self.is_open()
+    }
+
+    /// The link has `taken` the first bytes of such a frame.
+    #[inline(always)]
+    pub fn count_eager(&mut self, lane: usize, len: usize, taken: usize) {
+        self.tx.lanes[lane].credit_bytes -= len + OVERHEAD_BYTES;
+        self.tx.written = self.tx.written.wrapping_add(taken as u64);
+        self.tx.has_sent = true;
+        self.stats.sent.count(len);
     }
 
     /// Whether frames that are queued now may yet be written.

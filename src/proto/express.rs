@@ -4,11 +4,12 @@
 //! message's whole trip between two cores takes no longer than a few hundred instructions: so each looks a thing up
 //! once, and builds and takes values where they lie.
 
-use super::budget::{RIDING_CREDIT_BYTES, URGENT_CREDIT_BYTES};
+use super::budget::URGENT_CREDIT_BYTES;
+use super::conn::Conn;
 use super::matching::{Address, Pattern};
 use super::receive::{Receive, RecvState};
-use super::wire::{FIRST_GROUP_CONTEXT, HEADER_BYTES, Header, Label, OVERHEAD_BYTES, USER_LANE};
-use super::{ConnId, Engine, Links, Owner, RecvId, Route, ScopeId, Sink, Ticket, Wanted};
+use super::wire::{FIRST_GROUP_CONTEXT, HEADER_BYTES, Header, Label, OVERHEAD_BYTES, PART_LANE, USER_LANE, lane_of};
+use super::{Combine, ConnId, Engine, Links, Owner, PartEvent, Range, RecvId, Route, ScopeId, Sink, Ticket, Wanted};
 
 impl Engine {
     /// The context, connection and group of a route, if it has been used before and nobody has left it.
@@ -39,23 +40,39 @@ impl Engine {
         &mut self,
         links: &mut impl Links,
         to: Route,
-        tag: u64,
-        aux: u64,
+        [tag, aux]: [u64; 2],
         body: &[u8],
+        alone: bool,
     ) -> Option<Ticket> {
         let (context, id, _) = self.resolve(to)?;
-        let (conn, len) = (&mut self.conns[id], body.len());
-        if len > self.limits.eager_bytes
-            || !conn.may_write_eager(USER_LANE, len)
-            || !links.write_whole(id, &Header::eager(Label { context, tag, aux }, len).encode(), body)
-        {
-            return None;
-        }
-        conn.tx.lanes[USER_LANE].credit_bytes -= len + OVERHEAD_BYTES;
-        conn.tx.written = conn.tx.written.wrapping_add((HEADER_BYTES + len) as u64);
-        conn.tx.has_sent = true;
-        conn.stats.sent.count(len);
-        Some(Ticket::Written { conn: id, context, mark: conn.tx.written })
+        let conn = &mut self.conns[id];
+        let sent = body.len() <= self.limits.eager_bytes
+            && conn.write_whole(links, id, USER_LANE, Label { context, tag, aux }, body, alone);
+        sent.then_some(Ticket::Written { conn: id, context, mark: conn.tx.written })
+    }
+
+    /// Sends a range as a part of the running collective, if the link takes it at once.
+    #[inline(always)]
+    pub fn express_send_part(&mut self, links: &mut impl Links, to: Route, [tag, aux]: [u64; 2], range: Range) -> bool {
+        let Some((context, id, _)) = self.resolve(to) else { return false };
+        let label = Label { context: context + 1, tag, aux };
+        range.len <= self.limits.eager_bytes
+            && self.conns[id].write_whole(links, id, PART_LANE, label, range.bytes(&self.arena), true)
+    }
+
+    /// Queues the receive of a part of the running collective, if it could only be queued.
+    #[inline(always)]
+    pub fn express_recv_part(
+        &mut self,
+        from: Route,
+        [tag, aux]: [u64; 2],
+        (range, combine): (Range, Option<Combine>),
+        owner: u64,
+    ) -> bool {
+        let Some((mut pattern, scope)) = self.express_pattern(Wanted { from, tag, mask: 0 }) else { return false };
+        pattern.context += 1;
+        self.post_receive(pattern, aux, scope, || Sink::Range(range, combine), Owner::Part(owner));
+        true
     }
 
     /// The pattern and group of a receive that could only be queued, since no message waits.
@@ -72,19 +89,23 @@ impl Engine {
         (pattern, scope): (Pattern, Option<ScopeId>),
         sink: impl FnOnce() -> Sink,
     ) -> RecvId {
+        RecvId(self.post_receive(pattern, 0, scope, sink, Owner::Future))
+    }
+
+    #[inline(always)]
+    fn post_receive(
+        &mut self,
+        pattern: Pattern,
+        aux: u64,
+        scope: Option<ScopeId>,
+        sink: impl FnOnce() -> Sink,
+        owner: Owner,
+    ) -> u32 {
         let order = self.next_order();
         let (key, slot) = self.receives.vacancy();
-        slot.fill(Receive {
-            pattern,
-            aux: 0,
-            order,
-            scope,
-            sink: sink(),
-            state: RecvState::Posted,
-            owner: Owner::Future,
-        });
+        slot.fill(Receive { pattern, aux, order, scope, sink: sink(), state: RecvState::Posted, owner });
         self.posted.push(pattern, order, key as u32);
-        RecvId(key as u32)
+        key as u32
     }
 
     /// Delivers whole eager messages for as long as each matches a receive whose buffer it fits. Returns
@@ -103,35 +124,53 @@ impl Engine {
             && let Some((body, rest)) = rest.split_at_checked(header.len as usize)
             && (context >= FIRST_GROUP_CONTEXT) == in_job
             && body.len() as u64 <= conn.max_message_bytes
-            && let lane = &mut conn.rx.lanes[USER_LANE]
+            && let lane = &mut conn.rx.lanes[lane_of(context)]
+            && (in_job || lane_of(context) == USER_LANE)
             && lane.held_bytes + lane.owed_bytes + body.len() + OVERHEAD_BYTES < URGENT_CREDIT_BYTES
             && let Some(key) = self.posted.oldest_matching(&Address { context, tag, source: id })
-            && let receive = &mut self.receives[key as usize]
-            && let Sink::Buffer(storage) = &mut receive.sink
-            && storage.replace_in_place(body)
         {
+            let receive = &mut self.receives[key as usize];
+            if let Sink::Buffer(storage) = &mut receive.sink
+                && storage.replace_in_place(body)
+            {
+                self.clock += 1;
+                receive.finish(id, conn.name, Label { context, tag, aux }, self.clock);
+                self.outbox.wake(&mut receive.owner);
+            } else if let (Sink::Range(range, combine), &Owner::Part(owner)) = (&receive.sink, &receive.owner)
+                && (tag, aux, body.len()) == (receive.pattern.tag, receive.aux, range.len)
+            {
+                range.land(&mut self.arena, 0, body, *combine);
+                self.receives.forget(key as usize);
+                self.outbox.parts.push_back(PartEvent::Received { owner, storage: None });
+            } else {
+                break;
+            }
             self.posted.pop_oldest(key);
-            self.clock += 1;
             lane.owed_bytes += body.len() + OVERHEAD_BYTES;
             conn.stats.received.count(body.len());
-            receive.finish(id, conn.name, Label { context, tag, aux }, self.clock);
-            self.outbox.wake(&mut receive.owner);
             bytes = rest;
         }
         bytes
     }
 }
 
-impl super::conn::Conn {
-    /// Whether an eager message of `len` bytes would be the very next frame.
+impl Conn {
     #[inline(always)]
-    pub(super) fn may_write_eager(&self, lane: usize, len: usize) -> bool {
-        let tx = &self.tx;
-        len as u64 <= self.max_message_bytes
-            && len + OVERHEAD_BYTES <= tx.lanes[lane].credit_bytes
-            && tx.lanes[lane].queue.len() | tx.control.len() | tx.bulk.len() == 0
-            && tx.current.is_none()
-            && self.rx.lanes[lane].owed_bytes < RIDING_CREDIT_BYTES
-            && self.is_open()
+    fn write_whole(
+        &mut self,
+        links: &mut impl Links,
+        id: ConnId,
+        lane: usize,
+        label: Label,
+        body: &[u8],
+        alone: bool,
+    ) -> bool {
+        let len = body.len();
+        let written =
+            self.may_write_eager(lane, len) && links.write_whole(id, &Header::eager(label, len).encode(), body, alone);
+        if written {
+            self.count_eager(lane, len, HEADER_BYTES + len);
+        }
+        written
     }
 }

@@ -18,8 +18,9 @@ pub trait Links {
     /// Copies a prefix of `head` followed by `body`, and returns its length: 0 if there is no room.
     fn write(&mut self, conn: ConnId, head: &[u8], body: &[u8]) -> usize;
 
-    /// Copies all of a short frame to where the next flush is sure to pass it on, or else nothing.
-    fn write_whole(&mut self, _conn: ConnId, _head: &[u8; HEADER_BYTES], _body: &[u8]) -> bool {
+    /// Copies all of a short frame to where the next flush is sure to pass it on, or else nothing. `alone` says that no
+    /// other is likely to follow before that flush, so the link may as well do its part now.
+    fn write_whole(&mut self, _conn: ConnId, _head: &[u8; HEADER_BYTES], _body: &[u8], _alone: bool) -> bool {
         false
     }
 

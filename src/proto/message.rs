@@ -70,6 +70,8 @@ pub struct Message {
     pub charged_bytes: usize,
     /// It counts in `Budget::arriving_bytes`.
     pub admitted: bool,
+    /// So much arrives with it that the cache would not keep it.
+    pub outruns_cache: bool,
     /// The start of an element whose end has not arrived.
     carry: [u8; 16],
 }
@@ -89,6 +91,7 @@ impl Message {
             offer: None,
             charged_bytes: 0,
             admitted: false,
+            outruns_cache: false,
             carry,
         }
     }
@@ -101,6 +104,7 @@ impl Message {
     pub fn fill(&mut self, arena: &mut Slab<Storage>, mut bytes: &[u8]) {
         match &mut self.place {
             Place::None => {}
+            Place::Own(storage) if self.outruns_cache => storage.extend_past_cache(bytes),
             Place::Own(storage) => storage.extend(bytes),
             Place::Range(range, None) => range.land(arena, self.arrived, bytes, None),
             &mut Place::Range(range, combine @ Some(Combine { unit, .. })) => {

@@ -20,6 +20,11 @@ pub struct Range {
 }
 
 impl Range {
+    #[inline(always)]
+    pub(super) fn bytes<'a>(&self, arena: &'a Slab<Storage>) -> &'a [u8] {
+        if self.len == 0 { &[] } else { &arena[self.buffer].as_slice()[self.offset..][..self.len] }
+    }
+
     /// Writes or combines `bytes` at `at` within the range.
     #[inline]
     pub(super) fn land(&self, arena: &mut Slab<Storage>, at: usize, bytes: &[u8], combine: Option<Combine>) {
@@ -113,7 +118,7 @@ impl Engine {
     }
 
     /// Sends a part of the running call. `true` means that the link took it all; otherwise an event follows.
-    #[inline]
+    #[inline(never)]
     pub fn send_part(
         &mut self,
         links: &mut impl Links,
@@ -140,7 +145,7 @@ impl Engine {
     }
 
     /// Receives the next part that rank `from` sends, which must have `signature`. An event follows.
-    #[inline]
+    #[inline(never)]
     pub fn recv_part(&mut self, scope: ScopeId, from: usize, signature: [u64; 2], target: Target, owner: u64) {
         let source = self.conn_of(scope, from).expect("plans name only members");
         let pattern = Pattern { context: self.scopes[scope].context + 1, tag: signature[0], mask: 0, source };

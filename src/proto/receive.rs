@@ -6,7 +6,7 @@ use slab::Slab;
 
 use super::matching::{Address, Pattern};
 use super::message::{Claim, Message, Place, Stage};
-use super::wire::{Label, USER_LANE, lane_of};
+use super::wire::Label;
 use super::{Combine, ConnId, Engine, Owner, PartEvent, Range, Route, ScopeId};
 use crate::memory::Storage;
 use crate::{Error, ErrorKind, Result};
@@ -159,17 +159,8 @@ impl Engine {
         let order = self.next_order();
         let (key, slot) = self.receives.vacancy();
         slot.fill(Receive { pattern, aux, order, scope, sink, state: RecvState::Posted, owner });
-        let key = key as u32;
-        // A collective's part, as a rule: nothing has come, and nobody has left.
-        if lane_of(pattern.context) != USER_LANE
-            && self.unexpected.is_empty()
-            && scope.is_some_and(|scope| self.scopes[scope].gone.is_empty())
-        {
-            self.posted.push(pattern, order, key);
-        } else {
-            self.place(key, true);
-        }
-        key
+        self.place(key as u32, true);
+        key as u32
     }
 
     /// Matches a receive that is in no queue, fails it, or lets it wait.

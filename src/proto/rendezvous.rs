@@ -8,6 +8,9 @@ use super::wire::{Exposure, Frame, Label, MAX_OFFERS, Refusal, Remote, USER_LANE
 use super::{Body, ConnId, Deferred, Engine, Links};
 use crate::memory::Storage;
 
+/// About what a core can count on of the last cache.
+const CACHE_BYTES: usize = 16 << 20;
+
 /// A step that needs the link, for the offer with this id.
 #[derive(Debug)]
 pub enum Chore {
@@ -217,7 +220,9 @@ impl Engine {
 
     pub(super) fn on_data(&mut self, conn: ConnId, id: u64, len: usize) -> Result<(), Fault> {
         let key = self.offered_message(conn, id, Stage::Copying, "data")?;
-        let message = &self.messages[key as usize];
+        let message = &mut self.messages[key as usize];
+        // The connection's other transfers are taken to be of the same size.
+        message.outruns_cache |= message.len.saturating_mul(self.conns[conn].rx.offers.len()) >= CACHE_BYTES;
         if len > message.len - message.arrived {
             return Err(format!("more data for the transfer {id} than the {} bytes offered", message.len).into());
         }

@@ -3,7 +3,7 @@
 use std::task::Waker;
 
 use super::conn::{Phase, Started};
-use super::wire::{HEADER_BYTES, Header, Label, OVERHEAD_BYTES, lane_of};
+use super::wire::{HEADER_BYTES, Header, Label, lane_of};
 use super::{ConnId, Deferred, Engine, Links, Owner, PartEvent, Range, Route};
 use crate::memory::{Payload, Storage};
 use crate::{Error, ErrorKind, Result};
@@ -30,8 +30,7 @@ impl Body {
     pub(super) fn run_at<'a>(&'a self, arena: &'a slab::Slab<Storage>, offset: usize) -> &'a [u8] {
         match self {
             Body::Owned(payload) => payload.run_at(offset),
-            Body::Range(range) if range.len == 0 => &[],
-            Body::Range(range) => &arena[range.buffer].as_slice()[range.offset + offset..range.offset + range.len],
+            Body::Range(range) => &range.bytes(arena)[offset..],
         }
     }
 
@@ -140,18 +139,15 @@ impl Engine {
         let (len, lane) = (message.body.len(), lane_of(context));
         let conn = &mut self.conns[id];
         let at_once = len <= self.limits.eager_bytes && !message.sync && conn.may_write_eager(lane, len);
-        let tx = &mut conn.tx;
-        tx.has_sent = true;
+        conn.tx.has_sent = true;
         let mut taken = 0;
         if at_once {
             taken = links.write(id, &Header::eager(label, len).encode(), message.body.run_at(&self.arena, 0));
             if taken > 0 {
-                tx.lanes[lane].credit_bytes -= len + OVERHEAD_BYTES;
-                tx.written = tx.written.wrapping_add(taken as u64);
-                conn.stats.sent.count(len);
+                conn.count_eager(lane, len, taken);
             }
             if taken == HEADER_BYTES + len {
-                return Ticket::Written { conn: id, context, mark: tx.written };
+                return Ticket::Written { conn: id, context, mark: conn.tx.written };
             }
         }
         self.queue_send(id, context, message, owner, taken)

@@ -5,6 +5,7 @@ use super::conn::{Conn, Started};
 use super::parse::CONTROL_BACKLOG_BYTES;
 use super::send::SendState;
 use super::wire::{Exposure, Frame, HEADER_BYTES, Header, MAX_DATA_BYTES, MAX_OFFERS, OVERHEAD_BYTES};
+use super::wire::{PART_LANE, USER_LANE};
 use super::{Body, ConnId, Engine, Links, Owner};
 
 /// One call writes about this much at most, so that receiving and other connections get their turn.
@@ -110,8 +111,8 @@ impl Engine {
     fn start_frame(&mut self, links: &impl Links, conn: ConnId) -> bool {
         let bulk_is_due = self.conns[conn].tx.since_bulk_bytes >= MAX_DATA_BYTES;
         (bulk_is_due && self.start_data(conn))
-            || self.announce(links, conn, 1)
-            || self.announce(links, conn, 0)
+            || self.announce(links, conn, PART_LANE)
+            || self.announce(links, conn, USER_LANE)
             || self.start_data(conn)
     }
 

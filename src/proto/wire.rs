@@ -26,6 +26,8 @@ pub fn lane_of(context: u64) -> usize {
 }
 /// The lane of everything but collectives.
 pub const USER_LANE: usize = 0;
+/// That of collectives.
+pub const PART_LANE: usize = 1;
 
 /// What a message says about itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -143,6 +143,12 @@ impl Core {
         !(self.engine.outbox.deferred.is_empty() && self.runner.chores.is_empty())
     }
 
+    /// Counts a call, and says whether a poll after it would have nothing to do: no output, and no clock to read.
+    #[inline(always)]
+    pub fn needs_no_poll(&mut self) -> bool {
+        !self.has_output() && !self.step(4)
+    }
+
     /// Whether [`Core::push`] has anything to do.
     #[inline]
     pub(super) fn has_output(&self) -> bool {

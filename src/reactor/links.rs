@@ -80,7 +80,7 @@ pub struct Slot {
     /// In `LinkSet::tended`.
     tended: bool,
     /// Written to since the last housekeeping.
-    written: bool,
+    pub written: bool,
     /// The poller also reports when the socket can be written.
     pub awaits_room: bool,
 }

@@ -1,6 +1,6 @@
 //! The engine's way out: passes each call of [`Links`] to the kind of link that a connection has.
 
-use super::links::{Link, LinkSet, Slot};
+use super::links::{Link, LinkSet};
 use crate::memory::{Payload, Storage};
 use crate::proto::wire::{Exposure, HEADER_BYTES, Remote};
 use crate::proto::{ConnId, Links};
@@ -13,7 +13,7 @@ impl LinkSet {
     #[inline(never)]
     fn write_any(&mut self, conn: ConnId, head: &[u8], body: &[u8]) -> usize {
         let taken = match &mut self.slots[conn.index()].link {
-            Link::Shm(link) => link.write(head, body),
+            Link::Shm(link) => link.write(head, body, self.hot.len()),
             Link::Tcp(link) => link.write(&mut self.sockets.driver, head, body),
             Link::Verbs(link) => link.channel.write(head, body),
             Link::Local(bytes) if bytes.len() < LOCAL_BYTES => {
@@ -36,24 +36,26 @@ impl LinkSet {
 
 impl Links for LinkSet {
     #[inline(always)]
-    fn write_whole(&mut self, conn: ConnId, head: &[u8; HEADER_BYTES], body: &[u8]) -> bool {
-        let Some(Slot { link: Link::Shm(link), unflushed, .. }) = self.slots.get_mut(conn.index()) else {
+    fn write_whole(&mut self, conn: ConnId, head: &[u8; HEADER_BYTES], body: &[u8], alone: bool) -> bool {
+        let Some(slot) = self.slots.get_mut(conn.index()) else { return false };
+        let Link::Shm(link) = &mut slot.link else { return false };
+        if !link.write_small(head, body) {
             return false;
-        };
-        let taken = link.write_small(head, body);
-        if taken {
-            self.moved = self.moved.wrapping_add((head.len() + body.len()) as u64);
-            if !*unflushed {
-                self.mark_unflushed(conn);
-            }
         }
-        taken
+        self.moved = self.moved.wrapping_add((head.len() + body.len()) as u64);
+        if alone && !slot.unflushed && slot.hot && slot.written {
+            slot.quiet_ticks = 0;
+            link.flush();
+        } else if !slot.unflushed {
+            self.mark_unflushed(conn);
+        }
+        true
     }
 
     #[inline(always)]
     fn write(&mut self, conn: ConnId, head: &[u8], body: &[u8]) -> usize {
         if let Ok(whole) = head.try_into()
-            && self.write_whole(conn, whole, body)
+            && self.write_whole(conn, whole, body, false)
         {
             return head.len() + body.len();
         }

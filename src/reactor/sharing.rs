@@ -17,7 +17,7 @@ const CROWDED_OFFERS: u8 = 4;
 
 #[derive(Debug)]
 pub struct Sharing {
-    offer_every: Duration,
+    stretch: u32,
     /// The idle time at which to make the next offer.
     next_offer: Duration,
     crowded: u8,
@@ -31,8 +31,15 @@ pub struct Sharing {
 
 impl Sharing {
     pub fn new(now: Instant, stretch: u32) -> Sharing {
-        let offer_every = OFFER_EVERY * stretch;
-        Sharing { offer_every, next_offer: offer_every, crowded: 0, offers: 0, switches: 0, pause_end: now, strikes: 0 }
+        Sharing {
+            stretch,
+            next_offer: OFFER_EVERY * stretch,
+            crowded: 0,
+            offers: 0,
+            switches: 0,
+            pause_end: now,
+            strikes: 0,
+        }
     }
 
     /// Whether to offer the core after every empty pass.
@@ -43,7 +50,7 @@ impl Sharing {
 
     /// There was traffic.
     pub fn restart(&mut self) {
-        self.next_offer = self.offer_every;
+        self.next_offer = OFFER_EVERY * self.stretch;
     }
 
     pub fn is_due(&self, idle: Duration) -> bool {
@@ -52,11 +59,12 @@ impl Sharing {
 
     /// Lets another thread have the core, and returns how much that counts as spinning.
     pub fn offer_core(&mut self, idle: Duration) -> Duration {
-        self.next_offer = idle + self.offer_every;
+        self.next_offer = idle + OFFER_EVERY * self.stretch;
         let before = Instant::now();
         if before < self.pause_end {
-            // Others want the core and cannot be yielded to, so the spinner should tire sooner, and sleep.
-            return idle.min(HOGGED);
+            // Others want the core and cannot be yielded to, so the spinner sleeps. If it spun on, it would pass for a
+            // hog with the other ranks, and their pauses would keep each other going.
+            return HOGGED * self.stretch;
         }
         std::thread::yield_now();
         let away = before.elapsed();

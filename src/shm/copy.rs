@@ -6,6 +6,8 @@
 
 use std::time::Instant;
 
+use crate::memory::stream;
+
 /// Shorter runs are not worth the fence that streaming needs.
 pub const LONG_RUN_BYTES: usize = 8 << 10;
 /// Runs that are timed in each way; the fastest counts, since any one may be interrupted.
@@ -13,7 +15,7 @@ const TRIALS: u32 = 3;
 /// Runs from one comparison to the next.
 const PERIOD: u32 = 4096;
 /// Untimed runs before the other way's trials: a lap of the ring, so that they meet the cache as that way leaves it.
-const LAP: u32 = 17;
+const LAP: u32 = 65;
 
 #[derive(Debug, Default)]
 pub struct Copier {
@@ -30,8 +32,8 @@ impl Copier {
     #[inline(never)]
     pub unsafe fn copy(&mut self, from: &[u8], to: *mut u8) {
         self.run = (self.run + 1) % PERIOD;
-        // The comparison comes a few laps in, so that the first one meets no page faults.
-        let trial = self.run.wrapping_sub(32);
+        // The comparison comes a lap in, so that the first one meets no page faults.
+        let trial = self.run.wrapping_sub(LAP + 8);
         let streaming = self.streaming ^ (TRIALS..2 * TRIALS + LAP).contains(&trial);
         let start = (trial < TRIALS || (TRIALS + LAP..2 * TRIALS + LAP).contains(&trial)).then(Instant::now);
         // SAFETY: passed on from the caller.
@@ -58,48 +60,13 @@ pub fn prefetch_for_writing(address: *const u8) {
     let _ = address;
 }
 
-/// # Safety
-/// As for [`Copier::copy`].
-#[cfg(target_arch = "x86_64")]
-unsafe fn stream(from: &[u8], to: *mut u8) {
-    use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
-
-    let (head, rest) = from.split_at(to.align_offset(64).min(from.len()));
-    let (lines, tail) = rest.as_chunks::<64>();
-    // SAFETY: the three parts cover `from` exactly, and the lines' targets are aligned. The fence orders the streaming
-    // stores before whatever publishes them.
+/// A hint that `address` is about to be read.
+#[inline(always)]
+pub fn prefetch(address: *const u8) {
+    // SAFETY: a prefetch touches no memory and never faults.
+    #[cfg(target_arch = "x86_64")]
     unsafe {
-        let mut at = to.add(head.len()).cast::<__m128i>();
-        for line in lines {
-            for quarter in 0..4 {
-                _mm_stream_si128(at.add(quarter), _mm_loadu_si128(line.as_ptr().cast::<__m128i>().add(quarter)));
-            }
-            at = at.add(4);
-        }
-        to.copy_from_nonoverlapping(head.as_ptr(), head.len());
-        at.cast::<u8>().copy_from_nonoverlapping(tail.as_ptr(), tail.len());
-        _mm_sfence();
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
     }
-}
-
-/// # Safety
-/// As for [`Copier::copy`].
-#[cfg(not(target_arch = "x86_64"))]
-unsafe fn stream(from: &[u8], to: *mut u8) {
-    // SAFETY: passed on from the caller.
-    unsafe { to.copy_from_nonoverlapping(from.as_ptr(), from.len()) }
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn streaming_copies_exactly_its_bytes_at_any_alignment() {
-        let from: Vec<u8> = (1..=255).cycle().take(400).collect();
-        for (offset, len) in (0..70).flat_map(|offset| [0, 1, 63, 64, 65, 400].map(|len| (offset, len))) {
-            let mut to = vec![0; 500];
-            // SAFETY: the vector is long enough.
-            unsafe { super::stream(&from[..len], to.as_mut_ptr().add(offset)) };
-            assert_eq!(to, [&vec![0; offset], &from[..len], &vec![0; 500 - offset - len]].concat());
-        }
-    }
+    let _ = address;
 }

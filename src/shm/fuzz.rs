@@ -9,7 +9,7 @@ use super::ring::SEGMENT_BYTES;
 use crate::fuzzing::Input;
 
 /// Where the controls and the two rings start.
-const PARTS: [usize; 3] = [0, 64 << 10, 320 << 10];
+const PARTS: [usize; 3] = [0, 64 << 10, 1088 << 10];
 
 /// Whatever is in the segment, reads and writes stay within it, and none panics.
 pub fn ring(data: &[u8]) {
@@ -21,7 +21,7 @@ pub fn ring(data: &[u8]) {
     while !input.0.is_empty() {
         match input.byte() % 8 {
             part @ 0..3 => {
-                let at = PARTS[usize::from(part)] + 64 * input.len(4095);
+                let at = PARTS[usize::from(part)] + 64 * input.len(16_383);
                 memfd.write_all_at(input.take(8), at as u64).unwrap();
             }
             3 | 4 => {
@@ -30,7 +30,7 @@ pub fn ring(data: &[u8]) {
             }
             5 => {
                 let (head, body) = (&BODY[..input.len(32)], &BODY[..input.len(BODY.len())]);
-                assert!(link.write(head, body) <= head.len() + body.len());
+                assert!(link.write(head, body, input.len(7)) <= head.len() + body.len());
             }
             6 => link.flush(),
             _ => _ = (link.arm(input.byte() & 1 == 1), link.shrink()),

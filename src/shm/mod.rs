@@ -60,8 +60,10 @@ impl Link {
         self.socket.as_fd()
     }
 
+    /// `busy_links` is how many the worker has, this one included.
     #[inline]
-    pub fn write(&mut self, head: &[u8], body: &[u8]) -> usize {
+    pub fn write(&mut self, head: &[u8], body: &[u8], busy_links: usize) -> usize {
+        self.writer.share_cache(busy_links > 3);
         self.writer.write(head, body)
     }
 
@@ -86,6 +88,8 @@ impl Link {
     /// Publishes what was written, and wakes the other end if it sleeps.
     #[inline]
     pub fn flush(&mut self) {
+        // An answer may be there already, and can travel while the fence waits.
+        self.reader.fetch_ahead();
         if self.writer.flush() {
             self.ring();
         }

@@ -10,8 +10,8 @@ use std::sync::atomic::{AtomicU64, fence};
 
 use super::copy::{Copier, LONG_RUN_BYTES};
 
-/// The bytes of one ring.
-const RING_BYTES: usize = 256 << 10;
+/// The bytes of one ring: more than a core's own cache, since a line that has left the reader's is quicker to write.
+const RING_BYTES: usize = 1 << 20;
 /// A whole number of pages, whatever their size; only the first is touched.
 const CONTROL_BYTES: usize = 64 << 10;
 /// Both directions' controls, then both rings.
@@ -23,12 +23,16 @@ const WORD: usize = 8;
 const WRAPS: u64 = 1 << 32;
 /// Long writes go in pieces, so that the reader's copy overlaps the writer's.
 const PIECE_BYTES: usize = 16 << 10;
+/// Each piece costs a fence, so while at least eight are left they grow, up to this many times.
+const PIECE_GROWTH: usize = 4;
 /// In a burst, small writes share a record of up to this size, which the reader then does not fight over.
 const GATHER_BYTES: usize = 512;
 /// The reader hands space back in steps of at least this size.
 const HAND_BACK_BYTES: u64 = 2 << 10;
 /// While the reader keeps up, small records stay within this much of the ring: fewer pages, and a warmer cache.
 const SHORT_LAP_BYTES: usize = 8 << 10;
+/// Where many rings compete for the cache, large records start over once this much of the front is free.
+const SHARED_LAP_BYTES: usize = 60 << 10;
 
 /// On cache lines of its own, also where they are fetched in pairs.
 #[repr(C, align(128))]
@@ -118,6 +122,7 @@ pub unsafe fn halves(segment: NonNull<u8>, side: usize) -> (Writer, Reader) {
         zeroed: 0,
         in_burst: false,
         spread: false,
+        shares_cache: false,
         copier: Copier::default(),
     };
     (writer, Reader { ring: ring(1 - side), position: 0, handed_back: 0 })
@@ -139,6 +144,7 @@ pub struct Writer {
     in_burst: bool,
     /// Pages beyond the short lap are in use.
     spread: bool,
+    shares_cache: bool,
     copier: Copier,
 }
 
@@ -178,9 +184,12 @@ impl Writer {
         }
     }
 
-    /// Takes all of a short write that fits the open record, or nothing.
+    /// Takes all of a short write, or nothing.
     #[inline(always)]
     pub fn write_small(&mut self, head: &[u8; 32], body: &[u8]) -> bool {
+        if self.open > 0 && self.open + head.len() + body.len() > GATHER_BYTES {
+            self.publish();
+        }
         let open = self.open + head.len() + body.len();
         if open > GATHER_BYTES || open > self.room() {
             return false;
@@ -199,6 +208,11 @@ impl Writer {
         true
     }
 
+    /// Says whether this ring is one of many that are busy.
+    pub fn share_cache(&mut self, shares: bool) {
+        self.shares_cache = shares;
+    }
+
     /// Copies a prefix of `head` and `body`, and returns its length.
     #[inline]
     pub fn write(&mut self, head: &[u8], body: &[u8]) -> usize {
@@ -208,7 +222,8 @@ impl Writer {
         }
         // A piece ends so that the next lies in the ring as it lies in a cache line of its source, and as a rule of
         // its destination. Copies between unlike offsets are slower, by many times for some.
-        let piece = PIECE_BYTES - body.as_ptr().addr().wrapping_sub(WORD) % LINE;
+        let growth = (body.len() / (8 * PIECE_BYTES)).clamp(1, PIECE_GROWTH);
+        let piece = growth * PIECE_BYTES - body.as_ptr().addr().wrapping_sub(WORD) % LINE;
         let wanted = if body.len() <= PIECE_BYTES { total } else { head.len() + piece };
         if self.open + wanted > self.room() {
             self.look_at_reader();
@@ -253,13 +268,19 @@ impl Writer {
         }
     }
 
-    /// Whether small records can start over at the front. Asked about once for each short lap's length.
+    /// Whether the next record can start over at the front. Asked about once for each short lap's length.
+    #[inline]
     fn may_wrap_early(&mut self, len: usize) -> bool {
         let crosses = offset(self.start) % SHORT_LAP_BYTES + WORD + len > SHORT_LAP_BYTES - LINE;
-        crosses && len <= 2 * LINE && {
-            self.look_at_reader();
-            self.start.wrapping_sub(self.consumed) <= HAND_BACK_BYTES + 4 * LINE as u64
-        }
+        // The reader must be in this lap and beyond the first line, whose word is zeroed next.
+        let most_unread = match len {
+            _ if !crosses => return false,
+            _ if len <= 2 * LINE => HAND_BACK_BYTES as usize + 4 * LINE,
+            _ if self.shares_cache && offset(self.start) >= SHARED_LAP_BYTES => offset(self.start) - SHARED_LAP_BYTES,
+            _ => return false,
+        };
+        self.look_at_reader();
+        self.start.wrapping_sub(self.consumed) <= most_unread as u64
     }
 
     #[inline]
@@ -311,6 +332,12 @@ impl Reader {
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.ring.word(self.position).load(Relaxed) == 0
+    }
+
+    /// Asks for the next record's line.
+    #[inline(always)]
+    pub fn fetch_ahead(&self) {
+        super::copy::prefetch(self.ring.bytes.as_ptr().wrapping_add(offset(self.position)));
     }
 
     /// Shows the next record to `take`, and returns its length: 0 if there is none, `None` if it cannot be one.
@@ -380,11 +407,13 @@ mod tests {
 
         #[test]
         fn bytes_arrive_in_order_while_positions_wrap(
-            largest in prop::sample::select(vec![100usize, 3000, 100_000]),
+            largest in prop::sample::select(vec![100usize, 3000, 100_000, 600_000]),
+            shares_cache in any::<bool>(),
             steps in prop::collection::vec((any::<usize>(), 0..3u8, 0..4usize), 0..1500),
         ) {
-            let source: Vec<u8> = (0..100_300).map(|at| (at % 251) as u8).collect();
+            let source: Vec<u8> = (0..600_300).map(|at| (at % 251) as u8).collect();
             let (_segment, mut writer, mut reader) = ring_from(0u64.wrapping_sub(RING_BYTES as u64));
+            writer.share_cache(shares_cache);
             let (mut written, mut read) = (0, 0);
             let mut read_one = |reader: &mut Reader| {
                 let len = reader.read(|bytes| assert!(bytes == &source[read % 251..][..bytes.len()])).unwrap();

@@ -194,7 +194,7 @@ impl Links for NodeLinks<'_> {
         count
     }
 
-    fn write_whole(&mut self, conn: ConnId, head: &[u8; 32], body: &[u8]) -> bool {
+    fn write_whole(&mut self, conn: ConnId, head: &[u8; 32], body: &[u8], _: bool) -> bool {
         let pipe = &self.net.pipes[self.port(conn).tx];
         let fits = head.len() + body.len() <= pipe.style.capacity - pipe.bytes.len();
         fits && !pipe.style.gathers && !pipe.style.choppy && self.write(conn, head, body) > 0

@@ -79,8 +79,10 @@ impl Run {
             _ => bytes.into(),
         };
         let (engine, links) = (&mut self.cluster.nodes[node].engine, &mut self.cluster.net.of(node));
-        let express =
-            payload.plain().filter(|_| !sync).and_then(|body| engine.express_send(links, route, tag, id as u64, body));
+        let express = payload
+            .plain()
+            .filter(|_| !sync)
+            .and_then(|body| engine.express_send(links, route, [tag, id as u64], body, false));
         let mut message = Outbound { tag, aux: id as u64, sync, body: Body::Owned(payload) };
         let ticket = express.unwrap_or_else(|| engine.send(links, route, &mut message));
         if to == end {

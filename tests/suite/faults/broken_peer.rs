@@ -238,7 +238,10 @@ fn garbage_in_shared_memory_ends_the_connection_without_a_crash() {
                 let (start, end) = ring.split_once(' ').unwrap().0.split_once('-').unwrap();
                 let [start, end] = [start, end].map(|address| usize::from_str_radix(address, 16).unwrap());
                 let garbage = fill.map_or_else(|| pattern(0, end - start), |byte| vec![byte; end - start]);
-                memory.write_all_at(&garbage, start as u64).unwrap();
+                // The first garbage may end the connection, and unmap the rest.
+                if let Err(error) = memory.write_all_at(&garbage, start as u64) {
+                    assert_eq!(error.raw_os_error(), Some(libc::EIO));
+                }
             }
             me.die();
         });
