@@ -108,6 +108,7 @@ impl Gate {
 pub struct Outbox {
     parked: usize,
     woken: usize,
+    one_came_back: bool,
 }
 
 #[derive(Default)]

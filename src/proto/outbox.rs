@@ -60,6 +60,8 @@ pub struct Outbox {
     pub parked: usize,
     /// Futures that were woken and have not come back. Only a hint: a leaked one never does.
     pub woken: usize,
+    /// Set whenever one of those does.
+    pub one_came_back: bool,
 }
 
 impl Outbox {
@@ -90,7 +92,7 @@ impl Outbox {
                 self.deferred.push(Deferred::DropWaker(waker));
                 self.parked -= 1;
             }
-            Owner::Woken => self.woken = self.woken.saturating_sub(1),
+            Owner::Woken => (self.woken, self.one_came_back) = (self.woken.saturating_sub(1), true),
             _ => {}
         }
     }

@@ -29,8 +29,6 @@ pub struct Attention {
     pub attendant: Attendant,
     /// The runtime that has a driver task of ours, scheduled or running.
     pub task: Option<runtime::Id>,
-    /// How many woken futures had not come back when that task last ran.
-    pub woken_after_turn: usize,
     /// The gate has let an event through, and lets no other.
     pub gate_shut: bool,
     pub watchdog_runs: bool,

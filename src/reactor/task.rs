@@ -10,7 +10,7 @@ use super::Reactor;
 use super::attention::Attendant;
 use super::links::WAKE_BATCH;
 
-/// Passes in a turn, while they find work and wake nobody.
+/// Passes in a turn, while they find a little work and wake nobody.
 const TURN_PASSES: usize = 4;
 
 /// The duty to attend. A runtime that drops the task drops this too, and the duty passes on.
@@ -49,24 +49,24 @@ fn turn(reactor: &Reactor) -> bool {
     }
     reactor.attend(&mut core, Attendant::Task);
     // Tokio may run this task ahead of those that it woke. While many of them are still getting their turns, waking
-    // more would only overfill the queue.
+    // more would only overfill the queue. If none came back since the last turn, the rest are not about to.
+    if !std::mem::take(&mut core.engine.outbox.one_came_back) {
+        core.engine.outbox.woken = 0;
+    }
     let woken = core.engine.outbox.woken;
-    if (WAKE_BATCH / 2..std::mem::replace(&mut core.attention.woken_after_turn, woken)).contains(&woken) {
+    if woken >= WAKE_BATCH / 2 {
         core.push();
         return true;
     }
-    // The tasks that were woken before this turn have had theirs.
-    core.engine.outbox.woken = 0;
     core.pace.end_slice();
     let mut moved = false;
     for _ in 0..TURN_PASSES {
         moved = core.pass(true);
-        if !moved || core.engine.outbox.woken > 0 {
+        if !moved || core.engine.outbox.woken > woken || core.step(4) {
             break;
         }
     }
     reactor.keep_time(&mut core, !moved);
-    core.attention.woken_after_turn = core.engine.outbox.woken;
     if core.is_tired() && reactor.rest(&mut core) {
         core.attention.task = None;
         return false;
