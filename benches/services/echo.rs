@@ -249,6 +249,8 @@ impl Load {
                     samples.extend((answered >= warm).then(|| answered - sent));
                     sent = answered;
                 }
+                // Closing would delay the others' last requests.
+                tokio::time::sleep(time / 4).await;
             }
             Load::Paused(time) => {
                 while start.elapsed() < time {
