@@ -44,6 +44,15 @@ struct Details {
     io_kind: Option<io::ErrorKind>,
 }
 
+/// What to write behind `cause` if it comes from a resource limit; otherwise nothing.
+pub fn remedy(cause: &io::Error) -> &'static str {
+    match cause.raw_os_error() {
+        Some(libc::EMFILE) => "; raise the limit on open files (ulimit -n)",
+        Some(libc::ENOMEM) => "; free memory or raise the address-space limit (ulimit -v)",
+        _ => "",
+    }
+}
+
 impl Error {
     #[cold]
     pub(crate) fn new(kind: ErrorKind, text: impl Into<String>) -> Error {
@@ -54,12 +63,7 @@ impl Error {
     #[cold]
     pub(crate) fn io(doing: impl fmt::Display, cause: impl Into<io::Error>) -> Error {
         let cause = cause.into();
-        let remedy = match cause.raw_os_error() {
-            Some(libc::EMFILE) => "; raise the limit on open files (ulimit -n)",
-            Some(libc::ENOMEM) => "; free memory or raise the address-space limit (ulimit -v)",
-            _ => "",
-        };
-        let text = format!("{doing}: {cause}{remedy}");
+        let text = format!("{doing}: {cause}{}", remedy(&cause));
         Error(Arc::new(Details { kind: ErrorKind::Io, rank: None, text, io_kind: Some(cause.kind()) }))
     }
 

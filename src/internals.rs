@@ -1,6 +1,7 @@
 //! What the `tagwire` command needs beyond the public interface. It promises nothing: any release may change it.
 
 pub use crate::config::{SettingInForce, format_size, parse_size};
+pub use crate::error::remedy;
 pub use crate::verbs::PortReport;
 use crate::{Builder, IoDriver, Result, Transport, availability, tcp, verbs};
 

@@ -74,8 +74,7 @@ impl Fault {
 impl fmt::Display for Fault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Fault::Io(error) if self.is_out_of_descriptors() => write!(f, "{error}; raise the limit (ulimit -n)"),
-            Fault::Io(error) => error.fmt(f),
+            Fault::Io(error) => write!(f, "{error}{}", crate::error::remedy(error)),
             Fault::Refused(refusal) => refusal.fmt(f),
             Fault::Failed(error) => error.fmt(f),
         }

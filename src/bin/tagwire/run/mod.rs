@@ -84,7 +84,7 @@ pub fn main(args: Args) -> Outcome {
 
 /// Reports the error, and returns the status that a shell would.
 fn cannot_start(rank: u32, program: &OsString, error: &io::Error) -> ExitCode {
-    let remedy = if error.raw_os_error() == Some(libc::EMFILE) { "; raise the limit (ulimit -n)" } else { "" };
+    let remedy = tagwire::internals::remedy(error);
     let _ = writeln!(io::stderr(), "tagwire: cannot start {program:?} as rank {rank}: {error}{remedy}");
     ExitCode::from(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 })
 }
