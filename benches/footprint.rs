@@ -17,7 +17,7 @@ use rustix::{
     thread::{CpuSet, sched_getaffinity, sched_setaffinity},
     time::{ClockId, clock_gettime},
 };
-use tagwire::{Group, Result};
+use tagwire::{ErrorKind, Group, Result};
 
 const WAIT: Duration = Duration::from_secs(2);
 const ROUND_TRIPS: u64 = 1_000_000;
@@ -60,6 +60,7 @@ fn main() -> ExitCode {
         for (figure, what, below) in [
             ("receiving", "% of a core while waiting to receive", 1.0),
             ("sending", "% of a core while blocked in a send", 1.0),
+            ("death", "ms from a death to the waiting rank's error", 1000.0),
             ("resident", "MiB resident in an idle rank of two", 16.0),
         ] {
             report(&format!("{}: {what}", route.trim()), run_job(&[], figure, transport, io), below);
@@ -108,11 +109,12 @@ fn be_rank(figure: &str) {
         let value = match figure {
             "receiving" => while_waiting(&world, || world.recv(1, 1), || world.send(0, 1, "at last")).await?,
             "sending" => while_blocked_in_send(&world).await?,
+            "death" => time_a_death(&world).await?,
             "resident" => resident_mib(),
             _ => ping_pong(&world, ROUND_TRIPS).await? as f64 / (2 * ROUND_TRIPS) as f64,
         };
         println!("{value}");
-        world.close().await
+        if figure == "death" { Ok(()) } else { world.close().await }
     };
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(measure).unwrap();
 }
@@ -158,6 +160,20 @@ where
 async fn while_blocked_in_send(world: &Group) -> Result<f64> {
     let beyond_the_budget = Bytes::from(vec![1; 32 << 20]);
     while_waiting(world, || world.send(1, 1, beyond_the_budget.clone()), || world.recv(0, 1)).await
+}
+
+/// Rank 1 ends without a word while rank 0 sleeps in a receive. Gives the milliseconds until that fails.
+async fn time_a_death(world: &Group) -> Result<f64> {
+    let now = || Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap();
+    if world.rank() == 1 {
+        let end = now() + WAIT / 10;
+        world.send(0, 1, [end.as_secs_f64()]).await?;
+        std::thread::sleep(end.saturating_sub(now()));
+        std::process::exit(0);
+    }
+    let end = world.recv_into(1, 1, Vec::<f64>::new()).await?[0];
+    assert_eq!(world.recv(1, 1).await.unwrap_err().kind(), ErrorKind::PeerLost);
+    Ok((now().as_secs_f64() - end) * 1e3)
 }
 
 fn resident_mib() -> f64 {
