@@ -32,9 +32,11 @@ pub struct CollectiveFuture<T> {
 }
 
 impl<T> CollectiveFuture<T> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn start(group: &Group, call: Result<Call>, finish: fn(Call, Caller<'_>) -> T) -> CollectiveFuture<T> {
-        let started = group.handle.reactor.enter(|core| core.start_collective(group.scope, call));
+        let mut core = group.handle.reactor.lock();
+        let started = core.start_collective(group.scope, call);
+        group.handle.reactor.leave(core, false);
         CollectiveFuture::of(group, started, finish)
     }
 
@@ -56,22 +58,21 @@ impl Wait for CallId {
     }
 }
 
-/// Not generic, so that the waiting loop is compiled once.
-fn poll_call(handle: &Handle, id: &mut CallId, cx: &mut Context<'_>) -> Poll<Result<Call>> {
-    handle.reactor.wait(cx, id, |id, core| core.runner.collect(&mut core.engine, *id))
-}
-
 impl<T> Future for CollectiveFuture<T> {
     type Output = Result<T>;
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<T>> {
         let CollectiveFuture { handle, started, place: [rank, size], finish } = &mut *self;
-        let result = match started.as_mut().expect("a collective was polled after it resolved") {
-            Ok(id) => std::task::ready!(poll_call(handle, id, cx)),
-            Err(error) => Err(error.clone()),
+        let Some(Ok(id)) = started else {
+            let failed = started.take().and_then(Result::err);
+            return Poll::Ready(Err(failed.expect("a collective was polled after it resolved")));
         };
+        let mut core = std::task::ready!(handle.reactor.wait_for(cx, id));
+        let Core { runner, engine, .. } = &mut *core;
+        let result = runner.collect(engine, *id);
         *started = None;
+        handle.reactor.leave_ready(core);
         let caller = Caller { rank: *rank as usize, size: *size as usize, worker: &handle.worker };
         Poll::Ready(result.map(|call| finish(call, caller)))
     }

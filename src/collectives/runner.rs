@@ -2,8 +2,6 @@
 
 use std::{collections::VecDeque, fmt, task::Waker};
 
-use slab::Slab;
-
 use super::{
     call::{Call, Member},
     execution::{Computation, Execution, Progress},
@@ -13,7 +11,7 @@ use super::{
 use crate::{
     Error, ErrorKind, Result,
     memory::Storage,
-    proto::{Endpoint, Engine, Links, Owner, PartEvent, ScopeId},
+    proto::{Endpoint, Engine, Links, Owner, PartEvent, ScopeId, Table},
 };
 
 /// What a collective's future holds.
@@ -73,7 +71,7 @@ pub(crate) struct Runner {
     pub chores: Vec<Chore>,
     /// By scope. A slot is overwritten when the engine uses the scope's number again.
     groups: Vec<Option<Group>>,
-    calls: Slab<Entry>,
+    calls: Table<Entry>,
     computations: u64,
     /// The groups whose running call waits for a computation, with that computation's number.
     computing: Vec<(u64, ScopeId)>,
@@ -92,7 +90,7 @@ impl Runner {
     }
 
     /// Queues a call, and runs it as far as it goes.
-    #[inline]
+    #[inline(always)]
     pub fn start(&mut self, engine: &mut Engine, links: &mut impl Links, scope: ScopeId, call: Call) -> Result<CallId> {
         let id = self.enqueue(engine, scope, call, State::Unfinished)?;
         if group_of(&mut self.groups, scope).queue.len() == 1 && self.begin(engine, scope) {
@@ -116,7 +114,8 @@ impl Runner {
         match engine.begin_call(scope) {
             Ok(number) => {
                 call.signature = call.signature.numbered(number);
-                let key = self.calls.insert(Entry { call, number, state, owner: Owner::Future });
+                let (key, slot) = self.calls.vacancy();
+                slot.fill(Entry { call, number, state, owner: Owner::Future });
                 group_of(&mut self.groups, scope).queue.push_back(key);
                 Ok(CallId(key))
             }
@@ -187,6 +186,12 @@ impl Runner {
         if result.is_err() && self.calls[key].call.makes_group() {
             self.calls[key].call.forgo_group(engine, scope, self.calls[key].number);
         }
+        self.announce(engine, scope, key, result);
+    }
+
+    /// Tells the engine and the owner how a call has ended.
+    #[inline(always)]
+    fn announce(&mut self, engine: &mut Engine, scope: ScopeId, key: usize, result: Result<()>) {
         engine.end_call(scope, result.is_ok());
         let entry = &mut self.calls[key];
         entry.state = result.map_or_else(State::Failed, |()| State::Done);
@@ -234,8 +239,12 @@ impl Runner {
                 let call = &mut self.calls[group.queue[0]].call;
                 match group.execution.received(call, step, storage) {
                     Ok(()) if group.execution.is_waiting() => {}
-                    Ok(()) if group.queue.len() == 1 && group.execution.is_finished(call) => {
-                        self.end(engine, scope, Ok(()))
+                    Ok(()) if group.queue.len() == 1 && group.execution.is_finished(call) && !call.makes_group() => {
+                        let key = group.queue.pop_front().expect("it has one call");
+                        if let Some(buffer) = group.buffer.take() {
+                            call.vector = Some(engine.arena.remove(buffer));
+                        }
+                        self.announce(engine, scope, key, Ok(()));
                     }
                     Ok(()) => self.advance(engine, links, scope),
                     Err(error) => self.fail(engine, scope, |_, _| error),
@@ -286,8 +295,16 @@ impl Runner {
     }
 
     /// The call that has ended, once; the id is spent with it.
-    #[inline]
+    #[inline(always)]
     pub fn collect(&mut self, engine: &mut Engine, id: CallId) -> Result<Call> {
+        match self.calls[id.0] {
+            Entry { state: State::Done, owner: Owner::Future, .. } => Ok(self.calls.remove(id.0).call),
+            _ => self.collect_any(engine, id),
+        }
+    }
+
+    #[inline(never)]
+    fn collect_any(&mut self, engine: &mut Engine, id: CallId) -> Result<Call> {
         let Entry { call, state, owner, .. } = self.calls.remove(id.0);
         engine.outbox.dismiss(owner);
         match state {
@@ -315,7 +332,7 @@ impl Runner {
 
 impl fmt::Debug for Runner {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Runner").field("calls", &self.calls.len()).finish_non_exhaustive()
+        f.debug_struct("Runner").field("calls", &self.calls.iter().count()).finish_non_exhaustive()
     }
 }
 

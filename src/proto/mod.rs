@@ -48,6 +48,7 @@ pub use receive::{Delivery, RecvId, Sink, Wanted};
 pub use scope::ScopeId;
 pub use send::{Body, Outbound, Ticket};
 pub use services::context;
+pub use table::Table;
 
 /// The same `cases` in every run.
 #[cfg(test)]

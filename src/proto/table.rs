@@ -56,6 +56,7 @@ impl<T> Table<T> {
         self.vacant.push(key);
     }
 
+    #[inline(always)]
     pub fn remove(&mut self, key: usize) -> T {
         self.vacant.push(key);
         self.entries[key].take().expect("the key is in use")

@@ -124,7 +124,7 @@ impl Core {
     }
 
     /// Starts a collective, or fails it on every rank if its arguments were wrong.
-    #[inline]
+    #[inline(always)]
     pub fn start_collective(&mut self, scope: ScopeId, call: Result<Call>) -> Result<CallId> {
         let started = match call {
             Ok(call) => self.runner.start(&mut self.engine, &mut self.links, scope, call),

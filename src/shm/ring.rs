@@ -289,7 +289,7 @@ impl Writer {
     }
 
     /// Publishes all, and says whether to ring the doorbell.
-    #[inline]
+    #[inline(always)]
     pub fn flush(&mut self) -> bool {
         if self.open > 0 {
             self.publish();

@@ -46,6 +46,7 @@ impl Layout {
     }
 
     /// Whether there is anything to gain from working within each host first.
+    #[inline]
     pub(super) fn has_two_levels(&self) -> bool {
         (2..self.size()).contains(&self.hosts.len())
     }
