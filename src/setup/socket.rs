@@ -211,11 +211,11 @@ pub(crate) fn require_same_user(socket: &socket2::Socket) -> io::Result<()> {
     let (ours, theirs) = (rustix::process::geteuid().as_raw(), peer_user(socket)?);
     let maps_everyone = || {
         let map = std::fs::read_to_string("/proc/self/uid_map");
-        map.is_ok_and(|map| map.split_whitespace().eq(["0", "0", "4294967295"]))
+        map.map(|map| map.split_whitespace().eq(["0", "0", "4294967295"]))
     };
     let text = if ours != theirs {
         format!("the two ends run as different users ({ours} and {theirs})")
-    } else if theirs == UNMAPPED_USER && !maps_everyone() {
+    } else if theirs == UNMAPPED_USER && !maps_everyone()? {
         format!("in this user namespace, user {UNMAPPED_USER} may be anybody; run as a user that it maps")
     } else {
         return Ok(());
