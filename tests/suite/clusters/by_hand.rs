@@ -58,7 +58,7 @@ fn another_user_gets_in_only_with_the_secret_and_then_over_tcp() {
             }
         }
     });
-    two_users().run(async |me| {
+    two_users().env("TAGWIRE_TRANSPORTS", "shm,tcp").run(async |me| {
         let world = tagwire::init().await.unwrap();
         greet_all(&world).await;
         assert_eq!(world.transport(1 - me.rank), Some(Transport::Tcp));
@@ -212,7 +212,7 @@ fn root_or_interface_that_this_machine_lacks_is_named() {
     Job::new(1).env("TAGWIRE_SIZE", "2").run(async |_| {
         let join = async |builder: tagwire::Builder| builder.build().unwrap().join_job().await;
         // Rank 0 only tries to bind this address; nothing is sent to it.
-        let foreign = format!("192.0.2.1:{}", reserve_port().1.port());
+        let foreign = format!("203.0.113.1:{}", reserve_port().1.port());
         assert_fails(join(Worker::builder().root(&foreign)).await, ErrorKind::Config, &[&foreign, "TAGWIRE_ROOT"]);
         let words = ["TAGWIRE_INTERFACES=nothing9", "lo 127.0.0.1"];
         assert_fails(join(Worker::builder().interfaces("nothing9")).await, ErrorKind::Config, &words);

@@ -93,6 +93,9 @@ impl Hosts {
     /// A job with `each` ranks on each of the first `count` hosts, which meets at the first.
     pub fn job(&self, count: usize, each: usize) -> Job {
         let job = Job::new(count * each).env("TAGWIRE_ROOT", "10.9.0.1:7000");
+        // An RDMA device would be preferred to the network under test.
+        let has_verbs = cfg!(any(feature = "verbs", feature = "verbs-bundled"));
+        let job = if has_verbs { job.env("TAGWIRE_TRANSPORTS", "shm,tcp") } else { job };
         (0..count * each).fold(job, |job, rank| job.rank(rank, |process| self.place(rank / each, process)))
     }
 }
