@@ -20,6 +20,9 @@ const POLL_SPIN: Duration = Duration::from_micros(60);
 /// and that the worker does, with its drivers, before it sleeps. Waking costs some tens of microseconds.
 const WORKER_SPIN: Duration = Duration::from_micros(250);
 const SHORTEST_WORKER_SPIN: Duration = Duration::from_micros(4);
+/// A long transfer has long gaps, as while a socket drains. So each byte earns a little more spinning, up to a limit.
+const BYTES_PER_EARNED_NANOSECOND: u64 = 2;
+const MOST_EARNED: Duration = Duration::from_millis(2);
 /// The times above suit a machine on which a system call takes no longer than this. Where it does, as in an emulator
 /// or a sandbox, so do sleeping and waking, and all of them stretch in proportion, up to a limit.
 const USUAL_CALL: Duration = Duration::from_nanos(400);
@@ -43,6 +46,8 @@ pub struct Pace {
     pub must_yield: bool,
     /// Time spent spinning since the last traffic.
     idle: Duration,
+    /// What the traffic has earned, less the gaps before the last of it.
+    earned: Duration,
     sharing: Sharing,
     stretch: u32,
     poll_spin: Duration,
@@ -73,6 +78,7 @@ impl Pace {
             slice_start: None,
             must_yield: false,
             idle: Duration::ZERO,
+            earned: Duration::ZERO,
             sharing: Sharing::new(now, stretch),
             stretch,
             poll_spin: POLL_SPIN * stretch,
@@ -151,7 +157,7 @@ impl Core {
 
     /// Whether the drivers should put the worker to sleep.
     pub(super) fn is_tired(&self) -> bool {
-        self.idle() >= self.pace.worker_spin
+        self.idle() >= self.pace.worker_spin + if self.is_crowded() { Duration::ZERO } else { self.pace.earned }
     }
 
     #[inline]
@@ -172,9 +178,12 @@ impl Reactor {
     pub(super) fn keep_time(&self, core: &mut Core, idling: bool) {
         let now = Instant::now();
         let pace = &mut core.pace;
-        if std::mem::replace(&mut pace.moved_at_clock, core.links.moved) == core.links.moved {
+        let moved = core.links.moved.wrapping_sub(std::mem::replace(&mut pace.moved_at_clock, core.links.moved));
+        if moved == 0 {
             pace.idle += now.saturating_duration_since(pace.clock);
         } else {
+            let earned = Duration::from_nanos(moved / BYTES_PER_EARNED_NANOSECOND);
+            pace.earned = (pace.earned.saturating_sub(pace.idle) + earned).min(MOST_EARNED);
             pace.idle = Duration::ZERO;
             pace.sharing.restart();
         }
