@@ -197,6 +197,7 @@ impl Engine {
         if matches!(std::mem::replace(&mut conn.phase, Phase::Ended(error.clone())), Phase::Open) {
             self.outbox.requests.push_back(Request::HangUp(id));
         }
+        self.finish_acknowledged(id);
         self.drop_unfinished_messages(id);
         if self.conns[id].peer.is_none() {
             self.member_ended(id, &error);

@@ -82,6 +82,16 @@ impl Engine {
         }
     }
 
+    /// The connection has ended before its chores could run. What the other end said it took has still been sent.
+    pub(super) fn finish_acknowledged(&mut self, conn: ConnId) {
+        for chore in std::mem::take(&mut self.conns[conn].tx.chores) {
+            if let Chore::Conceal { id, taken: true } = chore {
+                self.conns[conn].stats.sent.zero_copy += 1;
+                self.finish_send(self.conns[conn].tx.offers[&id], Ok(()));
+            }
+        }
+    }
+
     fn expose(&mut self, links: &mut impl Links, conn: ConnId, id: u64) {
         let send = &mut self.sends[self.conns[conn].tx.offers[&id] as usize];
         let exposed = match send.body.take() {
@@ -294,6 +304,59 @@ impl Engine {
             let rx = &mut self.conns[message.conn].rx;
             rx.offers.remove(&offer.id);
             rx.lanes[lane_of(message.label.context)].open_offers -= 1;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::super::{Limits, Outbound, Route};
+    use super::*;
+    use crate::memory::Payload;
+
+    /// Takes all bytes, and exposes any payload.
+    struct Window;
+
+    impl Links for Window {
+        fn write(&mut self, _: ConnId, head: &[u8], body: &[u8]) -> usize {
+            head.len() + body.len()
+        }
+
+        fn backlog(&self, _: ConnId) -> usize {
+            0
+        }
+
+        fn is_delivered(&mut self, _: ConnId) -> bool {
+            true
+        }
+
+        fn expose(&mut self, _: ConnId, _: u64, _: Payload) -> Result<Remote, Payload> {
+            Ok(Remote { address: 0, key: 0 })
+        }
+    }
+
+    #[test]
+    fn exposed_send_succeeds_if_and_only_if_it_was_acknowledged_before_the_hang_up() {
+        for acknowledged in [true, false] {
+            let mut engine = Engine::new(Limits { eager_bytes: 0, budget_bytes: 0, close_timeout: Duration::MAX });
+            let conn = engine.add_peer(String::new(), 100);
+            let feed = |engine: &mut Engine, frame: Frame| {
+                let mut bytes = Vec::new();
+                frame.encode(&mut bytes);
+                engine.receive(conn, &bytes);
+            };
+            let mut message = Outbound { tag: 0, aux: 0, sync: false, body: Body::Owned("view".into()) };
+            let ticket = engine.send(&mut Window, Route::Peer { conn, context: 0 }, &mut message);
+            engine.transmit(&mut Window, conn);
+            feed(&mut engine, Frame::Pull { id: 0, exposed: true });
+            engine.transmit(&mut Window, conn);
+            if acknowledged {
+                feed(&mut engine, Frame::Done { id: 0 });
+            }
+            engine.link_ended(conn, "it hung up");
+            assert_eq!(engine.collect_send(&ticket).is_ok(), acknowledged);
         }
     }
 }
