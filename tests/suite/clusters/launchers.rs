@@ -10,7 +10,7 @@ use std::{
 use rustix::process::{Pid, Signal};
 
 use super::{TAGWIRE, hosts::Hosts, live_a_whole_job, quietly};
-use crate::harness::{Job, Process, have_program, have_root, patience, reserve_port};
+use crate::harness::{Job, Process, have_library, have_program, have_root, patience, reserve_port};
 use crate::run::await_state;
 
 const OPEN_MPI: &str = "mpirun.openmpi --allow-run-as-root --oversubscribe --bind-to none";
@@ -86,7 +86,9 @@ fn works_under_slurm_with_pmi2_with_pmix_and_with_neither() {
     let programs = [("slurmctld", "slurmctld"), ("slurmd", "slurmd"), ("srun", "slurm-client"), ("munged", "munge")];
     if have_root() && programs.iter().all(|(name, package)| have_program(name, package)) && Hosts::unwired(0).is_some()
     {
-        for plugin in ["pmi2", "pmix", "none"] {
+        // Slurm's PMIx plug-in opens the library by its name without a version.
+        let can_load = |plugin: &&str| *plugin != "pmix" || have_library("libpmix.so", "libpmix-dev");
+        for plugin in ["pmi2", "none", "pmix"].into_iter().filter(can_load) {
             prove(Process::default(), &format!("{WITH_SLURM} srun --quiet --mpi={plugin}"));
         }
     }

@@ -1,6 +1,6 @@
 //! Lets a test say that this machine cannot run it.
 
-use std::{env, fs, io::Write, os::unix::fs::PermissionsExt, thread};
+use std::{env, fs, io::Write, os::unix::fs::PermissionsExt, process::Command, thread};
 
 use super::in_parent;
 
@@ -45,6 +45,17 @@ pub fn have_program(program: &str, package: &str) -> bool {
         .any(|folder| folder.join(program).metadata().is_ok_and(|file| file.permissions().mode() & 0o111 != 0));
     if !found {
         left_out(&format!("`{program}`, from the package {package}"));
+    }
+    found
+}
+
+/// Whether the dynamic linker's cache lists `library`; if not, the test is reported as left out.
+#[must_use]
+pub fn have_library(library: &str, package: &str) -> bool {
+    let listed = Command::new("/sbin/ldconfig").arg("-p").output().map(|output| output.stdout).unwrap_or_default();
+    let found = String::from_utf8_lossy(&listed).lines().any(|line| line.split_whitespace().next() == Some(library));
+    if !found {
+        left_out(&format!("{library}, from the package {package}"));
     }
     found
 }
