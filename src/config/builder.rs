@@ -62,10 +62,15 @@ impl Builder {
         self.set(&settings::MAX_MESSAGE_SIZE, bytes)
     }
 
-    /// How long a host may be silent before it counts as lost, and how long `close` may take
-    /// (`TAGWIRE_PEER_TIMEOUT`). By default, 30 s.
+    /// How long a host may be silent before it counts as lost (`TAGWIRE_PEER_TIMEOUT`). By default, 30 s.
     pub fn peer_timeout(self, timeout: Duration) -> Builder {
         self.set_time(&settings::PEER_TIMEOUT, timeout)
+    }
+
+    /// How long `close` waits while nothing of what it must deliver moves (`TAGWIRE_CLOSE_TIMEOUT`). With
+    /// [`Duration::MAX`] it never gives up. By default, the peer timeout.
+    pub fn close_timeout(self, timeout: Duration) -> Builder {
+        self.set_time(&settings::CLOSE_TIMEOUT, timeout)
     }
 
     /// How long to wait for all ranks of a job to turn up (`TAGWIRE_JOIN_TIMEOUT`). By default, 120 s.

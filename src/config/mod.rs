@@ -38,8 +38,9 @@ pub(crate) struct Config {
     pub receive_budget: usize,
     /// `None`: see [`Config::message_size_limit`].
     pub max_message_size: Option<u64>,
-    /// Also the deadline of `close`.
     pub peer_timeout: Duration,
+    /// `None`: see [`Config::close_timeout`].
+    close_timeout: Option<Duration>,
     pub join_timeout: Duration,
     pub secret: Option<Secret>,
     pub rank: Option<usize>,
@@ -65,6 +66,7 @@ impl Default for Config {
             receive_budget: 256 << 20,
             max_message_size: None,
             peer_timeout: Duration::from_secs(30),
+            close_timeout: None,
             join_timeout: Duration::from_secs(120),
             secret: None,
             rank: None,
@@ -83,6 +85,11 @@ impl Config {
     pub fn exclusion(&self, transport: Transport) -> Option<String> {
         let allowed = self.transports;
         (!allowed.contains(transport)).then(|| format!("TAGWIRE_TRANSPORTS is {allowed}; add {transport} to it"))
+    }
+
+    /// How long a close waits while nothing moves. `Duration::MAX` means for ever.
+    pub fn close_timeout(&self) -> Duration {
+        self.close_timeout.unwrap_or(self.peer_timeout)
     }
 
     /// This end's limit on a message. A job's members trust each other more than a service trusts its clients.

@@ -90,10 +90,25 @@ pub(super) const MAX_MESSAGE_SIZE: Setting = Setting {
 
 pub(super) const PEER_TIMEOUT: Setting = Setting {
     variable: "TAGWIRE_PEER_TIMEOUT",
-    help: "how long a host may be silent before it counts as lost, and how long close may take",
+    help: "how long a host may be silent before it counts as lost",
     takes: A_TIME,
     read: |config, text| timeout(text).map(|time| config.peer_timeout = time),
     show: |config| format_time(config.peer_timeout),
+};
+
+pub(super) const CLOSE_TIMEOUT: Setting = Setting {
+    variable: "TAGWIRE_CLOSE_TIMEOUT",
+    help: "how long close waits while nothing moves",
+    takes: "a time such as 30, 30s, 500ms or 2m, or never",
+    read: |config, text| {
+        let time = if text.eq_ignore_ascii_case("never") { LONGEST_TIMEOUT } else { timeout(text)? };
+        config.close_timeout = Some(if time < LONGEST_TIMEOUT { time } else { Duration::MAX });
+        Ok(())
+    },
+    show: |config| match config.close_timeout() {
+        Duration::MAX => "never".to_owned(),
+        time => format_time(time),
+    },
 };
 
 pub(super) const JOIN_TIMEOUT: Setting = Setting {
@@ -139,7 +154,7 @@ pub(super) const ROOT: Setting = Setting {
     show: |config| or(config.root.as_ref(), "from the launcher"),
 };
 
-pub(super) const ALL: [&Setting; 13] = [
+pub(super) const ALL: [&Setting; 14] = [
     &TRANSPORTS,
     &IO,
     &INTERFACES,
@@ -148,6 +163,7 @@ pub(super) const ALL: [&Setting; 13] = [
     &RECEIVE_BUDGET,
     &MAX_MESSAGE_SIZE,
     &PEER_TIMEOUT,
+    &CLOSE_TIMEOUT,
     &JOIN_TIMEOUT,
     &SECRET,
     &RANK,

@@ -125,3 +125,12 @@ proptest! {
         prop_assert_eq!(units::parse_size(&units::format_size(number << shift)), Ok(number << shift));
     }
 }
+
+#[test]
+fn close_timeout_follows_the_peer_timeout_unless_it_is_set() {
+    assert_eq!(with("TAGWIRE_PEER_TIMEOUT", "7s").close_timeout(), Duration::from_secs(7));
+    assert_eq!(with("TAGWIRE_CLOSE_TIMEOUT", "2m").close_timeout(), Duration::from_secs(120));
+    assert_eq!(with("TAGWIRE_CLOSE_TIMEOUT", " Never ").close_timeout(), Duration::MAX);
+    let in_code = Builder::default().close_timeout(Duration::MAX).resolve_with([]).unwrap();
+    assert_eq!(in_code.close_timeout(), Duration::MAX);
+}

@@ -56,7 +56,7 @@ impl Core {
             engine: Engine::new(Limits {
                 eager_bytes,
                 budget_bytes: config.receive_budget,
-                close_timeout: config.peer_timeout,
+                close_timeout: config.close_timeout(),
             }),
             links: LinkSet::new(config.io)?,
             runner: Runner::default(),
