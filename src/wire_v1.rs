@@ -9,7 +9,7 @@ use std::time::Duration;
 use crate::collectives::{Layout, Member, Runner};
 use crate::config::Secret;
 use crate::proto::handshake::{Handshake, Role, Service};
-use crate::proto::wire::{self, Exposure, Frame, Header, Label, Refusal, Remote};
+use crate::proto::wire::{self, Frame, Header, Label, Refusal, Remote, ZeroCopy};
 use crate::proto::{Body, ConnId, Engine, Limits, Links, Outbound, Route};
 use crate::setup::codec::Wire;
 use crate::setup::directory::Directory;
@@ -27,20 +27,20 @@ pub fn bytes(text: &str) -> Vec<u8> {
 #[test]
 fn frames_are_as_recorded() {
     let label = Label { context: 32, tag: 7, aux: 9 };
-    let offer = |sync, exposure| Frame::Offer { label, id: 5, len: 1 << 32, sync, exposure };
+    let offer = |sync, zero_copy| Frame::Offer { label, id: 5, len: 1 << 32, sync, zero_copy };
     let broken = |rank| Frame::Broken { context: 32, call: 4, kind: ErrorKind::Mismatch, rank, text: "no".into() };
     let recorded = [
         (Frame::Eager { label, len: 258 }, "01 00 0000 02010000 w32 w7 w9"),
-        (offer(false, Exposure::None), "02 00 0000 10000000 w32 w7 w9 w5 w4294967296"),
-        (offer(true, Exposure::Read), "02 03 0000 10000000 w32 w7 w9 w5 w4294967296"),
-        (offer(false, Exposure::View), "02 04 0000 10000000 w32 w7 w9 w5 w4294967296"),
-        (Frame::Pull { id: 5, exposed: true }, "03 01 0000 00000000 w5 w0 w0"),
+        (offer(false, ZeroCopy::None), "02 00 0000 10000000 w32 w7 w9 w5 w4294967296"),
+        (offer(true, ZeroCopy::Read), "02 03 0000 10000000 w32 w7 w9 w5 w4294967296"),
+        (offer(false, ZeroCopy::View), "02 04 0000 10000000 w32 w7 w9 w5 w4294967296"),
+        (Frame::Pull { id: 5, registered: true }, "03 01 0000 00000000 w5 w0 w0"),
         (Frame::Refuse { id: 5, why: Refusal::Discarded }, "04 00 0000 00000000 w5 w0 w0"),
         (Frame::Refuse { id: 5, why: Refusal::Closed }, "04 01 0000 00000000 w5 w0 w0"),
         (Frame::Refuse { id: 5, why: Refusal::Dropped }, "04 02 0000 00000000 w5 w0 w0"),
         (Frame::Data { id: 5, len: 1 << 20 }, "05 00 0000 00001000 w5 w0 w0"),
-        (Frame::Exposed { id: 5, remote: None }, "06 00 0000 00000000 w5 w0 w0"),
-        (Frame::Exposed { id: 5, remote: Some(Remote { address: 6, key: 7 }) }, "06 01 0000 00000000 w5 w6 w7"),
+        (Frame::Registered { id: 5, remote: None }, "06 00 0000 00000000 w5 w0 w0"),
+        (Frame::Registered { id: 5, remote: Some(Remote { address: 6, key: 7 }) }, "06 01 0000 00000000 w5 w6 w7"),
         (Frame::Done { id: 5 }, "07 00 0000 00000000 w5 w0 w0"),
         (Frame::Credit { lane: 1, bytes: 600, full: true }, "08 01 0000 00000000 w1 w600 w0"),
         (Frame::Ready, "09 00 0000 00000000 w0 w0 w0"),

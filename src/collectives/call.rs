@@ -9,7 +9,7 @@ use bytes::Bytes;
 use super::{
     Op, Reduction, kernels,
     parts::Parts,
-    plan::{Layout, Recipe, Span, Tuning},
+    plan::{Algorithm, Layout, Span, Tuning},
     reduction::Reducer,
     signature::{Kind, Operator, Signature},
 };
@@ -29,7 +29,7 @@ pub(crate) struct Member {
 
 pub(crate) struct Call {
     pub(super) signature: Signature,
-    pub(super) recipe: Recipe,
+    pub(super) algorithm: Algorithm,
     /// While the call runs, the engine holds this.
     pub(super) vector: Option<Storage>,
     pub(super) reducer: Option<Reducer>,
@@ -130,7 +130,7 @@ impl Member {
     fn call(&self, kind: Kind, root: usize, bytes: usize, commutes: bool) -> Call {
         Call {
             signature: Signature::new(kind, root),
-            recipe: Recipe::choose(kind, root as u32, bytes, commutes, &self.layout, self.tuning),
+            algorithm: Algorithm::choose(kind, root as u32, bytes, commutes, &self.layout, self.tuning),
             ..Call::placeholder()
         }
     }
@@ -169,7 +169,7 @@ impl Call {
     pub(super) fn placeholder() -> Call {
         Call {
             signature: Signature([0; 2]),
-            recipe: Recipe::Dissemination,
+            algorithm: Algorithm::Dissemination,
             vector: None,
             reducer: None,
             element_bytes: 1,

@@ -6,7 +6,7 @@ use super::{
     call::{Call, Member},
     kernels::Kernel,
     parts::Parts,
-    plan::{Cargo, Direction, Landing, Merge, Plan, Plans, Recipe, Sharing, Step},
+    plan::{Algorithm, Contents, Direction, Merge, Placement, Plan, Plans, Sharing, Step},
     reduction::{Function, Reducer},
 };
 use crate::{
@@ -99,8 +99,8 @@ pub(super) struct Execution {
 impl Execution {
     #[inline(always)]
     pub fn begin(&mut self, call: &Call, vector_bytes: usize, member: &Member) {
-        self.plans.select(call.recipe, member);
-        let end = match call.recipe.segment_bytes(member.size(), member.tuning) {
+        self.plans.select(call.algorithm, member);
+        let end = match call.algorithm.segment_bytes(member.size(), member.tuning) {
             Some(bytes) => bytes.next_multiple_of(call.record_bytes as usize).min(vector_bytes),
             None => vector_bytes,
         };
@@ -140,7 +140,7 @@ impl Execution {
             && self.next_step == self.plans.selected().steps.len()
             && self.segment.end == self.vector_bytes
             && self.staged.is_empty()
-            && !matches!(call.recipe, Recipe::Announce { .. })
+            && !matches!(call.algorithm, Algorithm::Announce { .. })
     }
 
     #[inline]
@@ -149,10 +149,10 @@ impl Execution {
         let mut sends_are_over = true;
         for step in &plan.steps[self.next_step..] {
             let index = self.next_step as u32;
-            let place = match step.cargo {
-                Cargo::Check => (self.segment.start == 0).then_some((0..0, None)),
-                Cargo::Span(span, landing) => {
-                    Some((span.within(self.segment.clone(), call.record_bytes as usize), Some(landing)))
+            let place = match step.contents {
+                Contents::Check => (self.segment.start == 0).then_some((0..0, None)),
+                Contents::Span(span, placement) => {
+                    Some((span.within(self.segment.clone(), call.record_bytes as usize), Some(placement)))
                 }
                 _ => None,
             };
@@ -162,8 +162,8 @@ impl Execution {
                     sends_are_over &= over;
                     !over
                 }
-                (Some((range, landing)), Direction::Receive) => {
-                    port.receive(step.peer, index, incoming(range, landing, call, sends_are_over));
+                (Some((range, placement)), Direction::Receive) => {
+                    port.receive(step.peer, index, incoming(range, placement, call, sends_are_over));
                     true
                 }
                 (None, _) => call.parts.as_deref_mut().is_some_and(|parts| post_part(step, index, plan, parts, port)),
@@ -193,21 +193,21 @@ impl Execution {
     #[inline(never)]
     fn keep(&mut self, call: &mut Call, step: u32, bytes: Storage) -> Result<()> {
         let plan = self.plans.selected();
-        let Step { peer, cargo, .. } = plan.steps[step as usize];
-        let well_formed = match (cargo, &mut call.parts) {
-            (Cargo::Span(span, landing), _) => {
+        let Step { peer, contents, .. } = plan.steps[step as usize];
+        let well_formed = match (contents, &mut call.parts) {
+            (Contents::Span(span, placement), _) => {
                 let range = span.within(self.segment.clone(), call.record_bytes as usize);
                 let fits = range.len() == bytes.as_slice().len();
                 if fits {
-                    self.staged.push(Staged { step, range, merge: landing.merge, bytes });
+                    self.staged.push(Staged { step, range, merge: placement.merge, bytes });
                 }
                 fits
             }
-            (Cargo::Part(slot) | Cargo::Copy(slot) | Cargo::CopyIfLarge(slot), Some(parts)) => {
+            (Contents::Part(slot) | Contents::Copy(slot) | Contents::CopyIfLarge(slot), Some(parts)) => {
                 parts.hold(slot, bytes);
                 true
             }
-            (Cargo::Bundle(slots), Some(parts)) => parts.unpack(&plan.bundles[slots as usize], bytes).is_some(),
+            (Contents::Bundle(slots), Some(parts)) => parts.unpack(&plan.bundles[slots as usize], bytes).is_some(),
             _ => false,
         };
         if well_formed { Ok(()) } else { Err(malformed(peer as usize)) }
@@ -238,9 +238,9 @@ impl Execution {
     /// Acts on a broadcast's announcement, if the plan was one, and says whether a second plan has begun.
     #[inline]
     fn follow_announcement(&mut self, call: &mut Call, member: &Member, port: &mut impl Port) -> Result<bool> {
-        let Recipe::Announce { root } = call.recipe else { return Ok(false) };
+        let Algorithm::Announce { root } = call.algorithm else { return Ok(false) };
         let Some(len) = accept_announcement(call, member, port.vector())? else { return Ok(false) };
-        call.recipe = Recipe::broadcast_body(root, len, &member.layout, member.tuning);
+        call.algorithm = Algorithm::broadcast_body(root, len, &member.layout, member.tuning);
         self.begin(call, len, member);
         Ok(true)
     }
@@ -272,13 +272,17 @@ fn accept_announcement(call: &Call, member: &Member, vector: &mut Storage) -> Re
 /// Posts a step that moves parts, if it has any to move, and says whether that is unfinished.
 #[inline(never)]
 fn post_part(step: &Step, index: u32, plan: &Plan, parts: &mut Parts, port: &mut impl Port) -> bool {
-    let payload = match (step.direction, step.cargo) {
-        (_, Cargo::Check | Cargo::Span(..)) => None,
-        (Direction::Send, Cargo::Part(slot)) => parts.take_outgoing(slot),
-        (Direction::Send, Cargo::Copy(slot)) => parts.held(slot).cloned().map(Payload::from),
-        (Direction::Send, Cargo::CopyIfLarge(slot)) => parts.held_if_large(slot).cloned().map(Payload::from),
-        (Direction::Send, Cargo::Bundle(slots)) => Some(parts.pack(&plan.bundles[slots as usize])),
-        (_, Cargo::Part(slot) | Cargo::Copy(slot) | Cargo::CopyIfLarge(slot)) if parts.held(slot).is_some() => None,
+    let payload = match (step.direction, step.contents) {
+        (_, Contents::Check | Contents::Span(..)) => None,
+        (Direction::Send, Contents::Part(slot)) => parts.take_outgoing(slot),
+        (Direction::Send, Contents::Copy(slot)) => parts.held(slot).cloned().map(Payload::from),
+        (Direction::Send, Contents::CopyIfLarge(slot)) => parts.held_if_large(slot).cloned().map(Payload::from),
+        (Direction::Send, Contents::Bundle(slots)) => Some(parts.pack(&plan.bundles[slots as usize])),
+        (_, Contents::Part(slot) | Contents::Copy(slot) | Contents::CopyIfLarge(slot))
+            if parts.held(slot).is_some() =>
+        {
+            None
+        }
         (Direction::Receive, _) => {
             port.receive(step.peer, index, Incoming::Fresh);
             return true;
@@ -289,14 +293,14 @@ fn post_part(step: &Step, index: u32, plan: &Plan, parts: &mut Parts, port: &mut
 
 /// Where the message for `range` of the vector goes.
 #[inline]
-fn incoming(range: Range<usize>, landing: Option<Landing>, call: &Call, sends_are_over: bool) -> Incoming {
-    let Some(landing) = landing.filter(|_| !range.is_empty()) else { return Incoming::Nothing };
-    let undisturbed = match landing.shared_with {
+fn incoming(range: Range<usize>, placement: Option<Placement>, call: &Call, sends_are_over: bool) -> Incoming {
+    let Some(placement) = placement.filter(|_| !range.is_empty()) else { return Incoming::Nothing };
+    let undisturbed = match placement.shared_with {
         Sharing::Nothing => true,
         Sharing::Sends => sends_are_over,
         Sharing::Receives => false,
     };
-    match (landing.merge, &call.reducer) {
+    match (placement.merge, &call.reducer) {
         _ if !undisturbed => Incoming::Fresh,
         (Merge::Replace, _) => Incoming::Overwrite(range),
         (_, &Some(Reducer::Kernel(kernel))) => {

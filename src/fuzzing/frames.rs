@@ -7,7 +7,7 @@ use bytes::Bytes;
 use super::Input;
 use crate::ErrorKind;
 use crate::memory::{Payload, Storage};
-use crate::proto::wire::{Exposure, FIRST_GROUP_CONTEXT, Frame, Label, MAX_DATA_BYTES, Refusal, Remote};
+use crate::proto::wire::{FIRST_GROUP_CONTEXT, Frame, Label, MAX_DATA_BYTES, Refusal, Remote, ZeroCopy};
 use crate::proto::{
     Body, ConnId, Deferred, Endpoint, Engine, Limits, Links, Outbound, RecvId, Route, Sink, Ticket, Wanted,
 };
@@ -20,8 +20,8 @@ static ZEROS: [u8; MAX_MESSAGE_BYTES] = [0; MAX_MESSAGE_BYTES];
 pub struct Drain {
     pub room_bytes: usize,
     /// It offers and takes part in transfers without a copy.
-    pub exposes: bool,
-    exposed: Vec<(u64, Payload)>,
+    pub registers: bool,
+    registered: Vec<(u64, Payload)>,
     fetching: Vec<(u64, usize, Storage)>,
 }
 
@@ -40,24 +40,24 @@ impl Links for Drain {
         self.room_bytes > 0
     }
 
-    fn exposure(&self, _: ConnId, _: &Payload) -> Exposure {
-        if self.exposes { Exposure::Read } else { Exposure::None }
+    fn zero_copy(&self, _: ConnId, _: &Payload) -> ZeroCopy {
+        if self.registers { ZeroCopy::Read } else { ZeroCopy::None }
     }
 
-    fn expose(&mut self, _: ConnId, id: u64, payload: Payload) -> Result<Remote, Payload> {
-        if !self.exposes {
+    fn register(&mut self, _: ConnId, id: u64, payload: Payload) -> Result<Remote, Payload> {
+        if !self.registers {
             return Err(payload);
         }
-        self.exposed.push((id, payload));
+        self.registered.push((id, payload));
         Ok(Remote { address: id, key: 0 })
     }
 
-    fn conceal(&mut self, _: ConnId, id: u64, _: bool) -> Option<Payload> {
-        self.exposed.extract_if(.., |exposed| exposed.0 == id).next().map(|exposed| exposed.1)
+    fn deregister(&mut self, _: ConnId, id: u64, _: bool) -> Option<Payload> {
+        self.registered.extract_if(.., |registered| registered.0 == id).next().map(|registered| registered.1)
     }
 
     fn fetch(&mut self, _: ConnId, id: u64, _: Remote, len: usize, storage: Storage) -> Result<(), Storage> {
-        if !self.exposes {
+        if !self.registers {
             return Err(storage);
         }
         self.fetching.push((id, len, storage));
@@ -65,7 +65,7 @@ impl Links for Drain {
     }
 
     fn view(&mut self, _: ConnId, _: Remote, len: usize) -> Option<Bytes> {
-        self.exposes.then(|| Bytes::from_static(&ZEROS[..len]))
+        self.registers.then(|| Bytes::from_static(&ZEROS[..len]))
     }
 }
 
@@ -113,14 +113,14 @@ impl Victim {
         let (id, flag, pick) = (u64::from(small % 8), choice & 1 == 1, usize::from(choice / 2 % 3));
         let context = self.context + u64::from(choice).saturating_sub(251);
         let (label, len) = (Label { context, tag: u64::from(small / 64), aux: 0 }, input.len(MAX_MESSAGE_BYTES + 1));
-        let exposure = [Exposure::None, Exposure::Read, Exposure::View][pick];
+        let zero_copy = [ZeroCopy::None, ZeroCopy::Read, ZeroCopy::View][pick];
         match kind % 13 {
             0 => Frame::Eager { label, len },
-            1 => Frame::Offer { label, id, len: len as u64, sync: flag, exposure },
-            2 => Frame::Pull { id, exposed: flag },
+            1 => Frame::Offer { label, id, len: len as u64, sync: flag, zero_copy },
+            2 => Frame::Pull { id, registered: flag },
             3 => Frame::Refuse { id, why: [Refusal::Discarded, Refusal::Closed, Refusal::Dropped][pick] },
             4 => Frame::Data { id, len },
-            5 => Frame::Exposed { id, remote: flag.then_some(Remote { address: 0, key: 0 }) },
+            5 => Frame::Registered { id, remote: flag.then_some(Remote { address: 0, key: 0 }) },
             6 => Frame::Done { id },
             7 => Frame::Credit { lane: pick % 2, bytes: len as u64, full: flag },
             8 => Frame::Ready,
@@ -155,7 +155,7 @@ impl Victim {
             10 if pick < self.receives.len() => self.end_receive(pick, action < 128),
             11 if pick < self.sends.len() => _ = self.engine.cancel_send(self.sends.swap_remove(pick)),
             12 | 13 => {
-                (self.link.room_bytes, self.link.exposes) = (input.len(MAX_MESSAGE_BYTES), choice & 1 == 1);
+                (self.link.room_bytes, self.link.registers) = (input.len(MAX_MESSAGE_BYTES), choice & 1 == 1);
                 self.engine.transmit(&mut self.link, self.conn);
             }
             14 => {

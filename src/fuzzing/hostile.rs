@@ -2,7 +2,7 @@
 
 use super::frames::Victim;
 use crate::memory::Storage;
-use crate::proto::wire::{Exposure, Frame, Label, MAX_EAGER_BYTES, MAX_OFFERS, OVERHEAD_BYTES, WINDOW_BYTES};
+use crate::proto::wire::{Frame, Label, MAX_EAGER_BYTES, MAX_OFFERS, OVERHEAD_BYTES, WINDOW_BYTES, ZeroCopy};
 use crate::proto::{Request, Sink, Wanted};
 
 const LABEL: Label = Label { context: 0, tag: 0, aux: 0 };
@@ -16,8 +16,8 @@ fn endurance(mut victim: Victim, most: u64, attack: impl Fn(&mut Victim, u64)) -
     })
 }
 
-fn offer(id: u64, len: u64, exposure: Exposure) -> Frame {
-    Frame::Offer { label: LABEL, id, len, sync: false, exposure }
+fn offer(id: u64, len: u64, zero_copy: ZeroCopy) -> Frame {
+    Frame::Offer { label: LABEL, id, len, sync: false, zero_copy }
 }
 
 #[test]
@@ -28,7 +28,7 @@ fn a_sender_that_ignores_its_credit_is_cut_off_at_the_window() {
 
 #[test]
 fn endless_offers_are_cut_off() {
-    let attack = |victim: &mut Victim, id| victim.hear(&offer(id, 1, Exposure::None));
+    let attack = |victim: &mut Victim, id| victim.hear(&offer(id, 1, ZeroCopy::None));
     assert_eq!(endurance(Victim::new(true, 0), 10_000, attack), Some(MAX_OFFERS as u64));
 }
 
@@ -61,9 +61,9 @@ fn offers_of_views_that_fall_back_to_copies_keep_to_the_cap_on_arriving_messages
     for id in 0..8 {
         let sink = if id % 2 == 0 { Sink::Fresh } else { Sink::Buffer(Storage::from_vec(Vec::<u8>::new())) };
         victim.engine.recv(Wanted { from: victim.route, tag: 0, mask: 0 }, sink).unwrap();
-        victim.hear(&offer(id, 1 << 20, Exposure::View));
+        victim.hear(&offer(id, 1 << 20, ZeroCopy::View));
     }
-    (0..2).for_each(|id| victim.hear(&Frame::Exposed { id, remote: None }));
+    (0..2).for_each(|id| victim.hear(&Frame::Registered { id, remote: None }));
     // One fits the cap, and one is admitted whatever its size.
     assert_eq!(victim.engine.pulled_messages(), 2);
 }
@@ -72,7 +72,7 @@ fn offers_of_views_that_fall_back_to_copies_keep_to_the_cap_on_arriving_messages
 fn what_a_dead_sender_leaves_behind_has_no_gap() {
     let mut victim = Victim::new(true, 0);
     victim.hear(&Frame::Eager { label: LABEL, len: 0 });
-    victim.hear(&offer(0, 1, Exposure::None));
+    victim.hear(&offer(0, 1, ZeroCopy::None));
     victim.hear(&Frame::Eager { label: LABEL, len: 0 });
     victim.engine.link_ended(victim.conn, "it died");
     let outcomes = [(); 2].map(|()| {

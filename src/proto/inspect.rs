@@ -119,7 +119,7 @@ impl Engine {
                 SendState::Queued => "waits for its turn",
                 SendState::Offered if send.sync => "waits for a receive",
                 SendState::Offered => "waits for a receive, or for room in the receiver's budget",
-                SendState::Writing | SendState::Pulled | SendState::Exposed => "is under way",
+                SendState::Writing | SendState::Pulled | SendState::Registered => "is under way",
                 // The engine may have forgotten which message it was.
                 SendState::Draining { .. } => {
                     let entry = entry(WaitKind::Send, send.conn, send.label, None, "waits for room in the link");

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::ConnId;
-use super::wire::{Exposure, HEADER_BYTES, Remote};
+use super::wire::{HEADER_BYTES, Remote, ZeroCopy};
 use crate::memory::{Payload, Storage};
 
 /// The links of all connections, as the engine sees them.
@@ -31,27 +31,27 @@ pub trait Links {
     fn is_delivered(&mut self, conn: ConnId) -> bool;
 
     /// How the other end could come by `payload` without a copy.
-    fn exposure(&self, _conn: ConnId, _payload: &Payload) -> Exposure {
-        Exposure::None
+    fn zero_copy(&self, _conn: ConnId, _payload: &Payload) -> ZeroCopy {
+        ZeroCopy::None
     }
 
-    /// Makes `payload` reachable from the other end until [`Links::conceal`].
-    fn expose(&mut self, _conn: ConnId, _id: u64, payload: Payload) -> Result<Remote, Payload> {
+    /// Makes `payload` reachable from the other end until [`Links::deregister`].
+    fn register(&mut self, _conn: ConnId, _id: u64, payload: Payload) -> Result<Remote, Payload> {
         Err(payload)
     }
 
-    /// Ends an exposure. `taken` says whether the other end used it.
-    fn conceal(&mut self, _conn: ConnId, _id: u64, _taken: bool) -> Option<Payload> {
+    /// Ends an zero_copy. `taken` says whether the other end used it.
+    fn deregister(&mut self, _conn: ConnId, _id: u64, _taken: bool) -> Option<Payload> {
         None
     }
 
-    /// Starts to read `len` exposed bytes into the empty `storage`, which comes back through
+    /// Starts to read `len` registered bytes into the empty `storage`, which comes back through
     /// [`Engine::fetched`](super::Engine::fetched).
     fn fetch(&mut self, _conn: ConnId, _id: u64, _at: Remote, _len: usize, storage: Storage) -> Result<(), Storage> {
         Err(storage)
     }
 
-    /// The `len` exposed bytes, where they are.
+    /// The `len` registered bytes, where they are.
     fn view(&mut self, _conn: ConnId, _at: Remote, _len: usize) -> Option<Bytes> {
         None
     }
@@ -59,19 +59,19 @@ pub trait Links {
 
 /// Where the next bytes of a connection belong, so that a link can put them there itself.
 #[derive(Debug)]
-pub enum Landing<'a> {
+pub enum DirectTarget<'a> {
     /// Up to this many, behind what the storage holds.
     Append(&'a mut Storage, usize),
     /// From the start of the slice.
     Overwrite(&'a mut [u8]),
 }
 
-impl Landing<'_> {
+impl DirectTarget<'_> {
     /// How many bytes fit.
     pub fn len(&self) -> usize {
         match self {
-            Landing::Append(_, len) => *len,
-            Landing::Overwrite(bytes) => bytes.len(),
+            DirectTarget::Append(_, len) => *len,
+            DirectTarget::Overwrite(bytes) => bytes.len(),
         }
     }
 }

@@ -5,7 +5,7 @@ use slab::Slab;
 use super::matching::Address;
 use super::parse::Fault;
 use super::receive::{RecvState, Sink};
-use super::wire::{Exposure, Frame, Label, OVERHEAD_BYTES, Refusal, USER_LANE, lane_of};
+use super::wire::{Frame, Label, OVERHEAD_BYTES, Refusal, USER_LANE, ZeroCopy, lane_of};
 use super::{Combine, ConnId, Engine, Range};
 use crate::memory::{Storage, cache};
 
@@ -31,7 +31,7 @@ pub enum Stage {
     Starved,
     /// Coming as an eager body or as data frames.
     Copying,
-    /// The sender was asked to expose it.
+    /// The sender was asked to register it.
     Exposing,
     /// The link is reading or viewing it, or is about to.
     Fetching,
@@ -42,7 +42,7 @@ pub enum Stage {
 pub struct Offer {
     pub id: u64,
     pub sync: bool,
-    pub exposure: Exposure,
+    pub zero_copy: ZeroCopy,
 }
 
 /// Who gets a message.

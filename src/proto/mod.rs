@@ -41,7 +41,7 @@ pub use close::Endpoint;
 pub use conn::ConnId;
 pub use engine::{Engine, Limits, Route};
 pub use inspect::{PeerStats, Traffic, Unfinished, WaitKind};
-pub use link::{Landing, Links};
+pub use link::{DirectTarget, Links};
 pub use outbox::{Deferred, Outbox, Owner, Request};
 pub use parts::{Combine, PartEvent, Range, Target};
 pub use receive::{Delivery, RecvId, Sink, Wanted};

@@ -3,7 +3,7 @@
 use super::message::{Message, Place, Stage};
 use super::wire::{FIRST_GROUP_CONTEXT, Frame, HEADER_BYTES, Header, Label, MAX_EAGER_BYTES, OVERHEAD_BYTES};
 use super::wire::{WINDOW_BYTES, lane_of};
-use super::{ConnId, Engine, Landing};
+use super::{ConnId, DirectTarget, Engine};
 use crate::{Error, ErrorKind};
 
 /// More unwritten control frames than honest traffic can cause: the other end provokes answers and reads none.
@@ -62,7 +62,7 @@ impl Engine {
             if rx.body_left > 0 {
                 let (key, (run, rest)) = (rx.body_of, bytes.split_at(rx.body_left.min(bytes.len())));
                 self.messages[key as usize].fill(&mut self.arena, run);
-                self.landed(conn, run.len());
+                self.handle_direct(conn, run.len());
                 bytes = rest;
             } else if rx.partial.is_empty()
                 && let Some((header, rest)) = bytes.split_first_chunk()
@@ -104,14 +104,14 @@ impl Engine {
     fn on_frame(&mut self, conn: ConnId, frame: Frame) -> Result<(), Fault> {
         match frame {
             Frame::Eager { label, len } => self.on_eager(conn, label, len, &[]).map(drop),
-            Frame::Offer { label, id, len, sync, exposure } => {
+            Frame::Offer { label, id, len, sync, zero_copy } => {
                 self.check_envelope(conn, &label, len)?;
-                self.on_offer(conn, label, len, super::message::Offer { id, sync, exposure })
+                self.on_offer(conn, label, len, super::message::Offer { id, sync, zero_copy })
             }
-            Frame::Pull { id, exposed } => self.on_pull(conn, id, exposed),
+            Frame::Pull { id, registered } => self.on_pull(conn, id, registered),
             Frame::Refuse { id, why } => self.on_refuse(conn, id, why),
             Frame::Data { id, len } => self.on_data(conn, id, len),
-            Frame::Exposed { id, remote } => self.on_exposed(conn, id, remote),
+            Frame::Registered { id, remote } => self.on_exposed(conn, id, remote),
             Frame::Done { id } => self.on_done(conn, id),
             Frame::Credit { lane, bytes, full } => {
                 let lane = &mut self.conns[conn].tx.lanes[lane];
@@ -190,28 +190,28 @@ impl Engine {
     pub(super) fn expect_body(&mut self, conn: ConnId, key: u32, len: usize) {
         let rx = &mut self.conns[conn].rx;
         (rx.body_of, rx.body_left) = (key, len);
-        self.landed(conn, 0);
+        self.handle_direct(conn, 0);
     }
 
     /// Where the next bytes of `conn` belong, if at least `worthwhile` of them can go there as they are.
-    pub fn landing(&mut self, conn: ConnId, worthwhile: usize) -> Option<Landing<'_>> {
+    pub fn direct_target(&mut self, conn: ConnId, worthwhile: usize) -> Option<DirectTarget<'_>> {
         let conn = &self.conns[conn];
         if conn.rx.body_left < worthwhile.max(1) || !conn.is_open() {
             return None;
         }
         let message = &mut self.messages[conn.rx.body_of as usize];
         match &mut message.place {
-            Place::Own(storage) => Some(Landing::Append(storage, conn.rx.body_left)),
+            Place::Own(storage) => Some(DirectTarget::Append(storage, conn.rx.body_left)),
             Place::Range(range, None) => {
                 let bytes = &mut self.arena[range.buffer].as_mut_slice()[range.offset + message.arrived..];
-                Some(Landing::Overwrite(&mut bytes[..conn.rx.body_left]))
+                Some(DirectTarget::Overwrite(&mut bytes[..conn.rx.body_left]))
             }
             _ => None,
         }
     }
 
-    /// `count` bytes were put where [`Engine::landing`] said.
-    pub fn landed(&mut self, conn: ConnId, count: usize) {
+    /// `count` bytes were put where [`Engine::direct_target`] said.
+    pub fn handle_direct(&mut self, conn: ConnId, count: usize) {
         let rx = &mut self.conns[conn].rx;
         rx.body_left -= count;
         let (key, message) = (rx.body_of, &mut self.messages[rx.body_of as usize]);

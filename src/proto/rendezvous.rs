@@ -1,10 +1,10 @@
-//! Rendezvous: a message is offered, the receiver pulls it, and its bytes are copied or exposed.
+//! Rendezvous: a message is offered, the receiver pulls it, and its bytes are copied or registered.
 
 use super::message::{Claim, Message, Offer, Place, Stage};
 use super::parse::Fault;
 use super::receive::Sink;
 use super::send::SendState;
-use super::wire::{Exposure, Frame, Label, MAX_OFFERS, Refusal, Remote, USER_LANE, lane_of};
+use super::wire::{Frame, Label, MAX_OFFERS, Refusal, Remote, USER_LANE, ZeroCopy, lane_of};
 use super::{Body, ConnId, Deferred, Engine, Links};
 use crate::memory::Storage;
 
@@ -14,8 +14,8 @@ const CACHE_BYTES: usize = 16 << 20;
 /// A step that needs the link, for the offer with this id.
 #[derive(Debug)]
 pub enum Chore {
-    Expose(u64),
-    Conceal { id: u64, taken: bool },
+    Register(u64),
+    Deregister { id: u64, taken: bool },
     Fetch(u64, Remote),
 }
 
@@ -25,21 +25,21 @@ fn stray(frame: &str, id: u64) -> Fault {
 
 /// The sender's side.
 impl Engine {
-    pub(super) fn on_pull(&mut self, conn: ConnId, id: u64, exposed: bool) -> Result<(), Fault> {
+    pub(super) fn on_pull(&mut self, conn: ConnId, id: u64, registered: bool) -> Result<(), Fault> {
         let tx = &mut self.conns[conn].tx;
         let key = *tx.offers.get(&id).ok_or_else(|| stray("a pull", id))?;
         let state = &mut self.sends[key as usize].state;
-        *state = match (&*state, exposed) {
+        *state = match (&*state, registered) {
             (SendState::Offered, false) => {
                 tx.bulk.push_back(key);
                 SendState::Pulled
             }
             (SendState::Offered, true) => {
-                tx.chores.push(Chore::Expose(id));
+                tx.chores.push(Chore::Register(id));
                 SendState::Pulled
             }
-            (SendState::Exposed, false) => {
-                tx.chores.push(Chore::Conceal { id, taken: false });
+            (SendState::Registered, false) => {
+                tx.chores.push(Chore::Deregister { id, taken: false });
                 SendState::Pulled
             }
             _ => return Err(stray("a pull", id)),
@@ -49,9 +49,9 @@ impl Engine {
     }
 
     pub(super) fn on_done(&mut self, conn: ConnId, id: u64) -> Result<(), Fault> {
-        let key = self.offered_send(conn, id, |state| matches!(state, SendState::Exposed), "an acknowledgement")?;
+        let key = self.offered_send(conn, id, |state| matches!(state, SendState::Registered), "an acknowledgement")?;
         self.sends[key as usize].state = SendState::Pulled;
-        self.conns[conn].tx.chores.push(Chore::Conceal { id, taken: true });
+        self.conns[conn].tx.chores.push(Chore::Deregister { id, taken: true });
         self.mark_dirty(conn);
         Ok(())
     }
@@ -75,8 +75,8 @@ impl Engine {
         for chore in std::mem::take(&mut self.conns[conn].tx.chores) {
             match chore {
                 _ if !self.conns[conn].is_open() => {}
-                Chore::Expose(id) => self.expose(links, conn, id),
-                Chore::Conceal { id, taken } => self.conceal(links, conn, id, taken),
+                Chore::Register(id) => self.register(links, conn, id),
+                Chore::Deregister { id, taken } => self.deregister(links, conn, id, taken),
                 Chore::Fetch(id, remote) => self.fetch(links, conn, id, remote),
             }
         }
@@ -85,27 +85,27 @@ impl Engine {
     /// The connection has ended before its chores could run. What the other end said it took has still been sent.
     pub(super) fn finish_acknowledged(&mut self, conn: ConnId) {
         for chore in std::mem::take(&mut self.conns[conn].tx.chores) {
-            if let Chore::Conceal { id, taken: true } = chore {
+            if let Chore::Deregister { id, taken: true } = chore {
                 self.conns[conn].stats.sent.zero_copy += 1;
                 self.finish_send(self.conns[conn].tx.offers[&id], Ok(()));
             }
         }
     }
 
-    fn expose(&mut self, links: &mut impl Links, conn: ConnId, id: u64) {
+    fn register(&mut self, links: &mut impl Links, conn: ConnId, id: u64) {
         let send = &mut self.sends[self.conns[conn].tx.offers[&id] as usize];
-        let exposed = match send.body.take() {
-            Body::Owned(payload) => links.expose(conn, id, payload).map_err(Body::Owned),
+        let registered = match send.body.take() {
+            Body::Owned(payload) => links.register(conn, id, payload).map_err(Body::Owned),
             range => Err(range),
         };
-        let remote = exposed.map_err(|body| send.body = body).ok();
-        send.state = if remote.is_some() { SendState::Exposed } else { SendState::Offered };
-        self.post(conn, &Frame::Exposed { id, remote });
+        let remote = registered.map_err(|body| send.body = body).ok();
+        send.state = if remote.is_some() { SendState::Registered } else { SendState::Offered };
+        self.post(conn, &Frame::Registered { id, remote });
     }
 
-    fn conceal(&mut self, links: &mut impl Links, conn: ConnId, id: u64, taken: bool) {
+    fn deregister(&mut self, links: &mut impl Links, conn: ConnId, id: u64, taken: bool) {
         let key = self.conns[conn].tx.offers[&id];
-        let payload = links.conceal(conn, id, taken);
+        let payload = links.deregister(conn, id, taken);
         if taken {
             self.conns[conn].stats.sent.zero_copy += 1;
             self.outbox.deferred.extend(payload.map(Deferred::DropPayload));
@@ -209,17 +209,17 @@ impl Engine {
     pub(super) fn pull(&mut self, key: u32) -> bool {
         let message = &self.messages[key as usize];
         let (conn, offer) = (message.conn, message.offer.expect("only offers are pulled"));
-        if offer.exposure != Exposure::View && !self.provision(key) {
+        if offer.zero_copy != ZeroCopy::View && !self.provision(key) {
             return false;
         }
         let message = &mut self.messages[key as usize];
-        let exposed = match offer.exposure {
-            Exposure::None => false,
-            Exposure::Read => matches!(message.place, Place::Own(_)),
-            Exposure::View => true,
+        let registered = match offer.zero_copy {
+            ZeroCopy::None => false,
+            ZeroCopy::Read => matches!(message.place, Place::Own(_)),
+            ZeroCopy::View => true,
         };
-        message.stage = if exposed { Stage::Exposing } else { Stage::Copying };
-        self.post(conn, &Frame::Pull { id: offer.id, exposed });
+        message.stage = if registered { Stage::Exposing } else { Stage::Copying };
+        self.post(conn, &Frame::Pull { id: offer.id, registered });
         true
     }
 
@@ -249,11 +249,11 @@ impl Engine {
         Ok(())
     }
 
-    /// Exposure has not worked out: asks for data frames.
+    /// ZeroCopy has not worked out: asks for data frames.
     fn pull_copy(&mut self, key: u32) -> Result<(), Fault> {
         let message = &mut self.messages[key as usize];
         let len = message.len;
-        message.offer.as_mut().expect("only offers are pulled").exposure = Exposure::None;
+        message.offer.as_mut().expect("only offers are pulled").zero_copy = ZeroCopy::None;
         if self.pull(key) { Ok(()) } else { Err(Fault::NoMemory(len)) }
     }
 
@@ -266,7 +266,7 @@ impl Engine {
                     self.fetched(conn, id, storage);
                 }
             }
-            _ if message.offer.is_some_and(|offer| offer.exposure == Exposure::View) => {
+            _ if message.offer.is_some_and(|offer| offer.zero_copy == ZeroCopy::View) => {
                 match links.view(conn, remote, message.len) {
                     Some(bytes) => self.fetched(conn, id, Storage::view(bytes)),
                     None => self.fall_back(conn, key),
@@ -316,7 +316,7 @@ mod tests {
     use super::*;
     use crate::memory::Payload;
 
-    /// Takes all bytes, and exposes any payload.
+    /// Takes all bytes, and registers any payload.
     struct Window;
 
     impl Links for Window {
@@ -332,7 +332,7 @@ mod tests {
             true
         }
 
-        fn expose(&mut self, _: ConnId, _: u64, _: Payload) -> Result<Remote, Payload> {
+        fn register(&mut self, _: ConnId, _: u64, _: Payload) -> Result<Remote, Payload> {
             Ok(Remote { address: 0, key: 0 })
         }
     }
@@ -350,7 +350,7 @@ mod tests {
             let mut message = Outbound { tag: 0, aux: 0, sync: false, body: Body::Owned("view".into()) };
             let ticket = engine.send(&mut Window, Route::Peer { conn, context: 0 }, &mut message);
             engine.transmit(&mut Window, conn);
-            feed(&mut engine, Frame::Pull { id: 0, exposed: true });
+            feed(&mut engine, Frame::Pull { id: 0, registered: true });
             engine.transmit(&mut Window, conn);
             if acknowledged {
                 feed(&mut engine, Frame::Done { id: 0 });

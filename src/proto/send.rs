@@ -72,7 +72,7 @@ pub enum SendState {
     Offered,
     Pulled,
     /// The link has the payload, or is about to be given it.
-    Exposed,
+    Registered,
     Draining {
         mark: u64,
     },

@@ -4,7 +4,7 @@ use super::budget::RIDING_CREDIT_BYTES;
 use super::conn::{Conn, Started};
 use super::parse::CONTROL_BACKLOG_BYTES;
 use super::send::SendState;
-use super::wire::{Exposure, Frame, HEADER_BYTES, Header, MAX_DATA_BYTES, MAX_OFFERS, OVERHEAD_BYTES};
+use super::wire::{Frame, HEADER_BYTES, Header, MAX_DATA_BYTES, MAX_OFFERS, OVERHEAD_BYTES, ZeroCopy};
 use super::wire::{PART_LANE, USER_LANE};
 use super::{Body, ConnId, Engine, Links, Owner};
 
@@ -159,11 +159,11 @@ impl Engine {
             state.open_offers += 1;
             stats.sent.rendezvous += 1;
             (send.offer, send.state) = (Some(id), SendState::Offered);
-            let exposure = match &send.body {
-                Body::Owned(payload) if !payload.is_empty() => links.exposure(conn, payload),
-                _ => Exposure::None,
+            let zero_copy = match &send.body {
+                Body::Owned(payload) if !payload.is_empty() => links.zero_copy(conn, payload),
+                _ => ZeroCopy::None,
             };
-            Frame::Offer { label: send.label, id, len: send.len as u64, sync: send.sync, exposure }
+            Frame::Offer { label: send.label, id, len: send.len as u64, sync: send.sync, zero_copy }
                 .encode(&mut tx.control);
         } else {
             return false;

@@ -40,7 +40,7 @@ pub struct Label {
 
 /// How, besides by copying, the receiver may come by an offered message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Exposure {
+pub enum ZeroCopy {
     None = 0,
     /// Its link can read the bytes into its buffer.
     Read = 1,
@@ -48,7 +48,7 @@ pub enum Exposure {
     View = 2,
 }
 
-/// Where exposed bytes are, in terms that only the two links understand.
+/// Where registered bytes are, in terms that only the two links understand.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Remote {
     pub address: u64,
@@ -79,12 +79,12 @@ pub enum Frame {
         id: u64,
         len: u64,
         sync: bool,
-        exposure: Exposure,
+        zero_copy: ZeroCopy,
     },
-    /// Asks for an offered message, exposed or as data frames.
+    /// Asks for an offered message, registered or as data frames.
     Pull {
         id: u64,
-        exposed: bool,
+        registered: bool,
     },
     Refuse {
         id: u64,
@@ -95,12 +95,12 @@ pub enum Frame {
         id: u64,
         len: usize,
     },
-    /// Answers a pull for exposure; `None` asks the receiver to pull data frames instead.
-    Exposed {
+    /// Answers a pull for zero_copy; `None` asks the receiver to pull data frames instead.
+    Registered {
         id: u64,
         remote: Option<Remote>,
     },
-    /// The receiver has the exposed bytes.
+    /// The receiver has the registered bytes.
     Done {
         id: u64,
     },
@@ -224,15 +224,15 @@ impl Frame {
         match *self {
             Frame::Eager { label, len } => out.extend_from_slice(&Header::eager(label, len).encode()),
             Frame::Data { id, len } => out.extend_from_slice(&Header::data(id, len).encode()),
-            Frame::Offer { label, id, len, sync, exposure } => {
-                let flags = u8::from(sync) | (exposure as u8) << 1;
+            Frame::Offer { label, id, len, sync, zero_copy } => {
+                let flags = u8::from(sync) | (zero_copy as u8) << 1;
                 let body = [id.to_le(), len.to_le()];
                 put(kind::OFFER, flags, [label.context, label.tag, label.aux], bytemuck::cast_slice(&body));
             }
-            Frame::Pull { id, exposed } => put(kind::PULL, exposed.into(), [id, 0, 0], &[]),
+            Frame::Pull { id, registered } => put(kind::PULL, registered.into(), [id, 0, 0], &[]),
             Frame::Refuse { id, why } => put(kind::REFUSE, why as u8, [id, 0, 0], &[]),
-            Frame::Exposed { id, remote: None } => put(kind::EXPOSED, 0, [id, 0, 0], &[]),
-            Frame::Exposed { id, remote: Some(at) } => put(kind::EXPOSED, 1, [id, at.address, at.key], &[]),
+            Frame::Registered { id, remote: None } => put(kind::EXPOSED, 0, [id, 0, 0], &[]),
+            Frame::Registered { id, remote: Some(at) } => put(kind::EXPOSED, 1, [id, at.address, at.key], &[]),
             Frame::Done { id } => put(kind::DONE, 0, [id, 0, 0], &[]),
             Frame::Credit { lane, bytes, full } => put(kind::CREDIT, full.into(), [lane as u64, bytes, 0], &[]),
             Frame::Ready => put(kind::READY, 0, [0; 3], &[]),
@@ -257,16 +257,16 @@ impl Frame {
             (kind::DATA, 0, 0) => Frame::Data { id: a, len: len as usize },
             (kind::OFFER, 0..=5, 16) => {
                 let [id, len] = bytemuck::pod_read_unaligned::<[u64; 2]>(body).map(u64::from_le);
-                let exposure = [Exposure::None, Exposure::Read, Exposure::View][usize::from(flags >> 1)];
-                Frame::Offer { label, id, len, sync: flags & 1 == 1, exposure }
+                let zero_copy = [ZeroCopy::None, ZeroCopy::Read, ZeroCopy::View][usize::from(flags >> 1)];
+                Frame::Offer { label, id, len, sync: flags & 1 == 1, zero_copy }
             }
-            (kind::PULL, 0..=1, 0) => Frame::Pull { id: a, exposed: flags == 1 },
+            (kind::PULL, 0..=1, 0) => Frame::Pull { id: a, registered: flags == 1 },
             (kind::REFUSE, 0..=2, 0) => Frame::Refuse {
                 id: a,
                 why: [Refusal::Discarded, Refusal::Closed, Refusal::Dropped][usize::from(flags)],
             },
             (kind::EXPOSED, 0..=1, 0) => {
-                Frame::Exposed { id: a, remote: (flags == 1).then_some(Remote { address: b, key: c }) }
+                Frame::Registered { id: a, remote: (flags == 1).then_some(Remote { address: b, key: c }) }
             }
             (kind::DONE, 0, 0) => Frame::Done { id: a },
             (kind::CREDIT, 0..=1, 0) if a < 2 => Frame::Credit { lane: a as usize, bytes: b, full: flags == 1 },
@@ -298,14 +298,14 @@ mod tests {
         (0..13, any::<[u64; 5]>(), any::<bool>(), 0..3usize, ".{0,40}").prop_map(|(kind, words, flag, pick, text)| {
             let [context, tag, aux, id, big] = words;
             let (label, len) = (Label { context, tag, aux }, big as usize % MAX_EAGER_BYTES);
-            let exposure = [Exposure::None, Exposure::Read, Exposure::View][pick];
+            let zero_copy = [ZeroCopy::None, ZeroCopy::Read, ZeroCopy::View][pick];
             match kind {
                 0 => Frame::Eager { label, len },
-                1 => Frame::Offer { label, id, len: big, sync: flag, exposure },
-                2 => Frame::Pull { id, exposed: flag },
+                1 => Frame::Offer { label, id, len: big, sync: flag, zero_copy },
+                2 => Frame::Pull { id, registered: flag },
                 3 => Frame::Refuse { id, why: [Refusal::Discarded, Refusal::Closed, Refusal::Dropped][pick] },
                 4 => Frame::Data { id, len },
-                5 => Frame::Exposed { id, remote: flag.then_some(Remote { address: tag, key: aux }) },
+                5 => Frame::Registered { id, remote: flag.then_some(Remote { address: tag, key: aux }) },
                 6 => Frame::Done { id },
                 7 => Frame::Credit { lane: pick % 2, bytes: big, full: flag },
                 8 => Frame::Ready,

@@ -183,7 +183,7 @@ impl Core {
         while let Some(request) = self.engine.outbox.requests.pop_front() {
             match (request, &self.dialer) {
                 (Request::HangUp(conn), _) => {
-                    self.links.take_exposed(&mut self.engine, conn);
+                    self.links.take_registered(&mut self.engine, conn);
                     self.links.remove(conn);
                 }
                 (Request::Dial(rank), Some(Dialer(dial))) => dial(rank),

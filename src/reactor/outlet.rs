@@ -2,7 +2,7 @@
 
 use super::links::{Link, LinkSet};
 use crate::memory::{Payload, Storage};
-use crate::proto::wire::{Exposure, HEADER_BYTES, Remote};
+use crate::proto::wire::{HEADER_BYTES, Remote, ZeroCopy};
 use crate::proto::{ConnId, Links};
 use crate::verbs;
 
@@ -89,26 +89,26 @@ impl Links for LinkSet {
         }
     }
 
-    fn exposure(&self, conn: ConnId, payload: &Payload) -> Exposure {
+    fn zero_copy(&self, conn: ConnId, payload: &Payload) -> ZeroCopy {
         match &self.slots[conn.index()].link {
-            Link::Shm(link) if link.can_expose(payload) => Exposure::View,
-            Link::Verbs(_) if verbs::Link::is_worth_reading(payload) => Exposure::Read,
-            _ => Exposure::None,
+            Link::Shm(link) if link.can_register(payload) => ZeroCopy::View,
+            Link::Verbs(_) if verbs::Link::is_worth_reading(payload) => ZeroCopy::Read,
+            _ => ZeroCopy::None,
         }
     }
 
-    fn expose(&mut self, conn: ConnId, id: u64, payload: Payload) -> Result<Remote, Payload> {
+    fn register(&mut self, conn: ConnId, id: u64, payload: Payload) -> Result<Remote, Payload> {
         match &mut self.slots[conn.index()].link {
-            Link::Shm(link) => link.expose(id, payload),
-            Link::Verbs(link) => link.channel.expose(id, payload, link.is_trusted),
+            Link::Shm(link) => link.register(id, payload),
+            Link::Verbs(link) => link.channel.register(id, payload, link.is_trusted),
             _ => Err(payload),
         }
     }
 
-    fn conceal(&mut self, conn: ConnId, id: u64, taken: bool) -> Option<Payload> {
+    fn deregister(&mut self, conn: ConnId, id: u64, taken: bool) -> Option<Payload> {
         match &mut self.slots[conn.index()].link {
-            Link::Shm(link) => link.conceal(id, taken),
-            Link::Verbs(link) => link.channel.conceal(id),
+            Link::Shm(link) => link.deregister(id, taken),
+            Link::Verbs(link) => link.channel.deregister(id),
             _ => None,
         }
     }

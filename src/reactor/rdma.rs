@@ -87,10 +87,10 @@ impl LinkSet {
         self.rdma.warm();
     }
 
-    /// Before a link goes: what it still exposes is the user's, and must be dropped outside the lock.
-    pub(super) fn take_exposed(&mut self, engine: &mut Engine, conn: ConnId) {
-        let exposed = self.channel(conn).map(Channel::conceal_all);
-        engine.outbox.deferred.extend(exposed.into_iter().flatten().map(Deferred::DropPayload));
+    /// Before a link goes: what it still registers is the user's, and must be dropped outside the lock.
+    pub(super) fn take_registered(&mut self, engine: &mut Engine, conn: ConnId) {
+        let registered = self.channel(conn).map(Channel::deregister_all);
+        engine.outbox.deferred.extend(registered.into_iter().flatten().map(Deferred::DropPayload));
     }
 
     pub(super) fn age_fabric(&mut self, engine: &mut Engine) {

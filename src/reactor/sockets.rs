@@ -6,7 +6,7 @@
 use rustix::event::epoll::EventFlags;
 
 use super::links::{Link, LinkSet};
-use crate::proto::{ConnId, Engine, Landing};
+use crate::proto::{ConnId, DirectTarget, Engine};
 use crate::tcp::{self, Driver, Op};
 use crate::{IoDriver, Result};
 
@@ -99,9 +99,9 @@ impl LinkSet {
         let Link::Tcp(link) = &mut slot.link else { return };
         for _ in 0..TURN_READS {
             self.calls = self.calls.wrapping_add(1);
-            let (wanted, read, direct) = match engine.landing(conn, FIRST_READ_BYTES) {
-                Some(landing) => (landing.len(), link.read(driver, landing), true),
-                None => (step, link.read(driver, Landing::Overwrite(&mut scratch[..step])), false),
+            let (wanted, read, direct) = match engine.direct_target(conn, FIRST_READ_BYTES) {
+                Some(target) => (target.len(), link.read(driver, target), true),
+                None => (step, link.read(driver, DirectTarget::Overwrite(&mut scratch[..step])), false),
             };
             let count = match read {
                 Ok(0) => return,
@@ -110,7 +110,7 @@ impl LinkSet {
             };
             (self.moved, slot.quiet_ticks) = (self.moved.wrapping_add(count as u64), 0);
             if direct {
-                return engine.landed(conn, count);
+                return engine.handle_direct(conn, count);
             }
             engine.receive(conn, &scratch[..count]);
             if count < wanted {
@@ -135,7 +135,7 @@ impl LinkSet {
             _ => {
                 self.sockets.streak.1 = 0;
                 ready.retain(|&conn| {
-                    let in_body = engine.landing(conn, FIRST_READ_BYTES).is_some();
+                    let in_body = engine.direct_target(conn, FIRST_READ_BYTES).is_some();
                     if in_body {
                         self.read_socket(engine, conn, FIRST_READ_BYTES);
                     }

@@ -34,7 +34,7 @@ pub struct Views {
     /// Our regions that the other end has been sent, by id.
     shared: HashMap<u64, Weak<Region>>,
     /// By the id of the offer.
-    exposed: HashMap<u64, Payload>,
+    registered: HashMap<u64, Payload>,
     /// The other end's regions, by id.
     borrowed: HashMap<u64, Arc<Borrowed>>,
 }
@@ -85,11 +85,11 @@ impl Link {
     }
 
     /// Whether the other end could be given a view of `payload`.
-    pub fn can_expose(&self, payload: &Payload) -> bool {
+    pub fn can_register(&self, payload: &Payload) -> bool {
         self.views.is_some() && payload.lease().is_some()
     }
 
-    pub fn expose(&mut self, id: u64, mut payload: Payload) -> Result<Remote, Payload> {
+    pub fn register(&mut self, id: u64, mut payload: Payload) -> Result<Remote, Payload> {
         let (Some(views), Some(lease)) = (&mut self.views, payload.lease_mut()) else { return Err(payload) };
         if let Err(cause) = views.share(&self.socket, lease.region()) {
             tracing::debug!(%cause, "cannot pass on the pool's descriptor, so a buffer is copied");
@@ -97,13 +97,13 @@ impl Link {
         }
         let Place { block, offset } = lease.lend(&views.borrower);
         let remote = Remote { address: offset as u64, key: lease.region().id() << BLOCK_BITS | block as u64 };
-        views.exposed.insert(id, payload);
+        views.registered.insert(id, payload);
         Ok(remote)
     }
 
-    pub fn conceal(&mut self, id: u64, taken: bool) -> Option<Payload> {
+    pub fn deregister(&mut self, id: u64, taken: bool) -> Option<Payload> {
         let views = self.views.as_mut()?;
-        let mut payload = views.exposed.remove(&id)?;
+        let mut payload = views.registered.remove(&id)?;
         if let Some(lease) = payload.lease_mut().filter(|_| !taken) {
             lease.recall();
             views.shared.remove(&lease.region().id());

@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::net::{Net, Port, Style};
 use super::random::Random;
 use crate::collectives::{Layout, Member, Runner, Tuning};
-use crate::proto::{ConnId, Deferred, Engine, Landing, Limits, Request, ScopeId};
+use crate::proto::{ConnId, Deferred, DirectTarget, Engine, Limits, Request, ScopeId};
 
 /// One process.
 pub struct Node {
@@ -201,7 +201,7 @@ impl Cluster {
         Some(count)
     }
 
-    /// Completes one of the reads of exposed memory that a link has started.
+    /// Completes one of the reads of registered memory that a link has started.
     fn finish_fetch(&mut self, node: usize, conn: ConnId) -> bool {
         let Some(port) = self.net.port(node, conn) else { return false };
         let pipe = &mut self.net.pipes[port.rx];
@@ -288,15 +288,15 @@ impl Cluster {
 
 /// Hands `bytes` to the engine, or if `direct` as many as it has a place for. Returns how many it took.
 pub fn feed(engine: &mut Engine, conn: ConnId, bytes: &[u8], direct: bool) -> usize {
-    let Some(landing) = engine.landing(conn, 1).filter(|_| direct) else {
+    let Some(target) = engine.direct_target(conn, 1).filter(|_| direct) else {
         engine.receive(conn, bytes);
         return bytes.len();
     };
-    let bytes = &bytes[..landing.len().min(bytes.len())];
-    match landing {
-        Landing::Append(storage, _) => storage.extend(bytes),
-        Landing::Overwrite(place) => place[..bytes.len()].copy_from_slice(bytes),
+    let bytes = &bytes[..target.len().min(bytes.len())];
+    match target {
+        DirectTarget::Append(storage, _) => storage.extend(bytes),
+        DirectTarget::Overwrite(place) => place[..bytes.len()].copy_from_slice(bytes),
     }
-    engine.landed(conn, bytes.len());
+    engine.handle_direct(conn, bytes.len());
     bytes.len()
 }

@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use super::random::Random;
 use crate::memory::{Payload, Storage};
-use crate::proto::wire::{Exposure, Remote};
+use crate::proto::wire::{Remote, ZeroCopy};
 use crate::proto::{ConnId, Links};
 
 /// How a link behaves.
@@ -19,7 +19,7 @@ pub struct Style {
     pub gathers: bool,
     /// A hang-up may lose what the other end has not read.
     pub resets: bool,
-    pub exposure: Exposure,
+    pub zero_copy: ZeroCopy,
     /// Either end turns some exposures down.
     pub declines: bool,
 }
@@ -30,7 +30,7 @@ impl Style {
         choppy: false,
         gathers: false,
         resets: false,
-        exposure: Exposure::None,
+        zero_copy: ZeroCopy::None,
         declines: false,
     };
 
@@ -40,7 +40,7 @@ impl Style {
             choppy: random.one_in(2),
             gathers: random.one_in(2),
             resets: random.one_in(2),
-            exposure: random.pick(&[Exposure::None, Exposure::Read, Exposure::View]),
+            zero_copy: random.pick(&[ZeroCopy::None, ZeroCopy::Read, ZeroCopy::View]),
             declines: random.one_in(2),
         }
     }
@@ -57,7 +57,7 @@ pub struct Pipe {
     pub ended: bool,
     /// The writer's node and connection, once it is attached.
     pub writer: Option<(usize, ConnId)>,
-    pub exposed: BTreeMap<u64, Bytes>,
+    pub registered: BTreeMap<u64, Bytes>,
     /// Reads that the other end has started.
     pub fetches: Vec<(u64, Remote, Storage)>,
 }
@@ -73,8 +73,8 @@ impl Pipe {
 
     /// The bytes at `remote`, which only a hang-up may have taken away.
     pub fn look_at(&self, remote: Remote) -> Option<Bytes> {
-        let bytes = self.exposed.get(&remote.address).cloned();
-        assert!(bytes.is_some() || self.ended, "an exposure ended before it was used");
+        let bytes = self.registered.get(&remote.address).cloned();
+        assert!(bytes.is_some() || self.ended, "an zero_copy ended before it was used");
         bytes
     }
 }
@@ -109,8 +109,8 @@ impl Net {
     }
 
     fn add_pipe(&mut self, style: Style) -> usize {
-        let (bytes, exposed, fetches) = Default::default();
-        self.pipes.push(Pipe { style, bytes, backlog: 0, ended: false, writer: None, exposed, fetches });
+        let (bytes, registered, fetches) = Default::default();
+        self.pipes.push(Pipe { style, bytes, backlog: 0, ended: false, writer: None, registered, fetches });
         self.pipes.len() - 1
     }
 
@@ -153,7 +153,7 @@ impl Net {
         let kept = if pipe.style.resets { self.random.below(pipe.readable() + 1) } else { pipe.readable() };
         pipe.bytes.truncate(kept);
         (pipe.backlog, pipe.ended, pipe.writer) = (0, true, None);
-        pipe.exposed.clear();
+        pipe.registered.clear();
         self.pipes[port.rx].fetches.clear();
     }
 
@@ -213,22 +213,22 @@ impl Links for NodeLinks<'_> {
         if pipe.style.resets { pipe.bytes.is_empty() } else { pipe.backlog == 0 }
     }
 
-    fn exposure(&self, conn: ConnId, _: &Payload) -> Exposure {
-        self.net.pipes[self.port(conn).tx].style.exposure
+    fn zero_copy(&self, conn: ConnId, _: &Payload) -> ZeroCopy {
+        self.net.pipes[self.port(conn).tx].style.zero_copy
     }
 
-    fn expose(&mut self, conn: ConnId, id: u64, payload: Payload) -> Result<Remote, Payload> {
+    fn register(&mut self, conn: ConnId, id: u64, payload: Payload) -> Result<Remote, Payload> {
         let tx = self.port(conn).tx;
         if self.declines(tx) {
             return Err(payload);
         }
-        assert!(self.net.pipes[tx].exposed.insert(id, payload.into_bytes()).is_none(), "exposed twice");
+        assert!(self.net.pipes[tx].registered.insert(id, payload.into_bytes()).is_none(), "registered twice");
         Ok(Remote { address: id, key: 0 })
     }
 
-    fn conceal(&mut self, conn: ConnId, id: u64, _: bool) -> Option<Payload> {
+    fn deregister(&mut self, conn: ConnId, id: u64, _: bool) -> Option<Payload> {
         let tx = self.port(conn).tx;
-        Some(self.net.pipes[tx].exposed.remove(&id).expect("only what was exposed is concealed").into())
+        Some(self.net.pipes[tx].registered.remove(&id).expect("only what was registered is deregistered").into())
     }
 
     fn fetch(&mut self, conn: ConnId, id: u64, at: Remote, len: usize, mut storage: Storage) -> Result<(), Storage> {

@@ -297,7 +297,7 @@ impl Run {
             node.engine.audit_idle();
             assert_eq!(node.engine.early_notices(), 0);
         }
-        assert!(self.cluster.net.pipes.iter().all(|pipe| pipe.exposed.is_empty()), "memory stays exposed");
+        assert!(self.cluster.net.pipes.iter().all(|pipe| pipe.registered.is_empty()), "memory stays registered");
     }
 
     /// Posts a receive for every message that may still come, and for every loss that may be reported.

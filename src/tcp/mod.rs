@@ -16,7 +16,7 @@ use std::time::Duration;
 pub use driver::{Driver, Op, Outcome};
 pub use uring::probe_uring;
 
-use crate::proto::Landing;
+use crate::proto::DirectTarget;
 
 /// Bodies up to this size are gathered, so that sends that were called together leave in one write.
 const GATHERED_BODY_BYTES: usize = 4 << 10;
@@ -100,12 +100,12 @@ impl Link {
         self.blocked = false;
     }
 
-    /// Reads into `landing`. Returns the count, 0 if there is nothing yet, or why there will be
+    /// Reads into `target`. Returns the count, 0 if there is nothing yet, or why there will be
     /// no more.
-    pub fn read(&mut self, driver: &mut Driver, landing: Landing<'_>) -> Result<usize, String> {
-        match landing {
-            Landing::Overwrite(bytes) => self.received(driver.run_one(Op::recv(self.socket.as_fd(), bytes))),
-            Landing::Append(storage, len) => {
+    pub fn read(&mut self, driver: &mut Driver, target: DirectTarget<'_>) -> Result<usize, String> {
+        match target {
+            DirectTarget::Overwrite(bytes) => self.received(driver.run_one(Op::recv(self.socket.as_fd(), bytes))),
+            DirectTarget::Append(storage, len) => {
                 let spare: &mut [MaybeUninit<u8>] = &mut storage.spare()[..len];
                 let count = self.received(driver.run_one(Op::recv_uninit(self.socket.as_fd(), spare)))?;
                 // SAFETY: the kernel wrote that many bytes at the start of the spare room.

@@ -101,13 +101,13 @@ pub trait Channel: Debug + Send + Sync {
     fn is_delivered(&self) -> bool;
 
     /// A trusted peer gets the lasting key of a pool block; any other key ends with its transfer.
-    fn expose(&self, id: u64, payload: Payload, is_trusted: bool) -> Result<Remote, Payload>;
+    fn register(&self, id: u64, payload: Payload, is_trusted: bool) -> Result<Remote, Payload>;
 
-    fn conceal(&self, id: u64) -> Option<Payload>;
+    fn deregister(&self, id: u64) -> Option<Payload>;
 
     fn fetch(&self, id: u64, at: Remote, len: usize, storage: Storage) -> Result<(), Storage>;
 
-    fn conceal_all(&self) -> Vec<Payload>;
+    fn deregister_all(&self) -> Vec<Payload>;
 
     /// Ends all traffic. What had arrived is reported, and then the loss.
     fn stop(&self, why: &str);

@@ -1,6 +1,6 @@
 //! Which algorithm serves which call. The choice uses only what all ranks agree on.
 
-use super::{Draft, Layout, Merge, Plan, draft::distances, parts, vectors};
+use super::{Layout, Merge, Plan, ScheduleBuilder, builder::distances, parts, vectors};
 use crate::collectives::signature::Kind;
 
 /// The limits at which one algorithm gives way to the next. They are part of the wire protocol, since all ranks must
@@ -40,7 +40,7 @@ impl Tuning {
 
 /// An algorithm and its root: all that a plan depends on, within one group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Recipe {
+pub(crate) enum Algorithm {
     Dissemination,
     Star,
     Doubling,
@@ -64,48 +64,48 @@ pub(crate) enum Recipe {
     Scatter { root: u32 },
 }
 
-impl Recipe {
+impl Algorithm {
     /// The algorithm for a call on a vector of `bytes`. A broadcast starts with `Announce`, since only its root knows
-    /// the length; [`Recipe::broadcast_body`] follows.
+    /// the length; [`Algorithm::broadcast_body`] follows.
     #[inline]
-    pub fn choose(kind: Kind, root: u32, bytes: usize, commutes: bool, layout: &Layout, tuning: &Tuning) -> Recipe {
+    pub fn choose(kind: Kind, root: u32, bytes: usize, commutes: bool, layout: &Layout, tuning: &Tuning) -> Algorithm {
         let size = layout.size();
         let short = bytes <= tuning.short_bytes;
         let long = !short && bytes >= size * tuning.min_block_bytes;
         let by_host = layout.has_two_levels() && (commutes || layout.in_rank_order);
         let star = layout.crowded && layout.hosts.len() == 1 && (3..=2 * tuning.window).contains(&size);
         match kind {
-            Kind::Barrier | Kind::Shuffle | Kind::Duplicate if !star && !by_host => Recipe::Dissemination,
-            Kind::ReduceScatter if commutes && !short => Recipe::RingReduceScatter,
+            Kind::Barrier | Kind::Shuffle | Kind::Duplicate if !star && !by_host => Algorithm::Dissemination,
+            Kind::ReduceScatter if commutes && !short => Algorithm::RingReduceScatter,
             Kind::Barrier | Kind::Shuffle | Kind::Duplicate | Kind::AllReduce | Kind::ReduceScatter => match () {
-                _ if short && star => Recipe::Star,
-                _ if short && by_host => Recipe::DoublingByHost,
-                _ if short => Recipe::Doubling,
-                _ if long && commutes => Recipe::Ring,
-                _ if by_host => Recipe::HalvingByHost,
-                _ => Recipe::Halving,
+                _ if short && star => Algorithm::Star,
+                _ if short && by_host => Algorithm::DoublingByHost,
+                _ if short => Algorithm::Doubling,
+                _ if long && commutes => Algorithm::Ring,
+                _ if by_host => Algorithm::HalvingByHost,
+                _ => Algorithm::Halving,
             },
-            Kind::Reduce if long && commutes && size > 2 => Recipe::RingReduce { root },
-            Kind::Reduce if by_host => Recipe::TreeReduceByHost { root },
-            Kind::Reduce => Recipe::TreeReduce { root },
-            Kind::Scan | Kind::ExclusiveScan if long => Recipe::ChainScan { exclusive: kind == Kind::ExclusiveScan },
-            Kind::Scan | Kind::ExclusiveScan => Recipe::DoublingScan { exclusive: kind == Kind::ExclusiveScan },
-            Kind::Broadcast => Recipe::Announce { root },
-            Kind::Gather => Recipe::Gather { root },
-            Kind::Scatter => Recipe::Scatter { root },
-            Kind::AllToAll if tuning.bundles(size) => Recipe::BundledAllToAll,
-            Kind::AllGather | Kind::Split if tuning.bundles(size) => Recipe::BundledAllGather,
-            Kind::AllToAll | Kind::AllGather | Kind::Split => Recipe::Pairwise,
+            Kind::Reduce if long && commutes && size > 2 => Algorithm::RingReduce { root },
+            Kind::Reduce if by_host => Algorithm::TreeReduceByHost { root },
+            Kind::Reduce => Algorithm::TreeReduce { root },
+            Kind::Scan | Kind::ExclusiveScan if long => Algorithm::ChainScan { exclusive: kind == Kind::ExclusiveScan },
+            Kind::Scan | Kind::ExclusiveScan => Algorithm::DoublingScan { exclusive: kind == Kind::ExclusiveScan },
+            Kind::Broadcast => Algorithm::Announce { root },
+            Kind::Gather => Algorithm::Gather { root },
+            Kind::Scatter => Algorithm::Scatter { root },
+            Kind::AllToAll if tuning.bundles(size) => Algorithm::BundledAllToAll,
+            Kind::AllGather | Kind::Split if tuning.bundles(size) => Algorithm::BundledAllGather,
+            Kind::AllToAll | Kind::AllGather | Kind::Split => Algorithm::Pairwise,
         }
     }
 
     /// How a vector follows that was too long for its announcement.
-    pub fn broadcast_body(root: u32, bytes: usize, layout: &Layout, tuning: &Tuning) -> Recipe {
+    pub fn broadcast_body(root: u32, bytes: usize, layout: &Layout, tuning: &Tuning) -> Algorithm {
         // A chain pays only once there are enough segments to fill it.
         if bytes >= layout.size() * tuning.block_bytes {
-            Recipe::ChainBroadcast { root }
+            Algorithm::ChainBroadcast { root }
         } else {
-            Recipe::TreeBroadcast { root }
+            Algorithm::TreeBroadcast { root }
         }
     }
 
@@ -113,13 +113,13 @@ impl Recipe {
     #[inline]
     pub fn segment_bytes(self, size: usize, tuning: &Tuning) -> Option<usize> {
         match self {
-            Recipe::Ring | Recipe::RingReduce { .. } => Some(size * tuning.ring_block_bytes),
-            Recipe::TreeBroadcast { .. } | Recipe::ChainBroadcast { .. } if size == 2 => None,
-            Recipe::TreeReduce { .. }
-            | Recipe::TreeReduceByHost { .. }
-            | Recipe::ChainScan { .. }
-            | Recipe::TreeBroadcast { .. }
-            | Recipe::ChainBroadcast { .. } => Some(tuning.block_bytes),
+            Algorithm::Ring | Algorithm::RingReduce { .. } => Some(size * tuning.ring_block_bytes),
+            Algorithm::TreeBroadcast { .. } | Algorithm::ChainBroadcast { .. } if size == 2 => None,
+            Algorithm::TreeReduce { .. }
+            | Algorithm::TreeReduceByHost { .. }
+            | Algorithm::ChainScan { .. }
+            | Algorithm::TreeBroadcast { .. }
+            | Algorithm::ChainBroadcast { .. } => Some(tuning.block_bytes),
             _ => None,
         }
     }
@@ -127,89 +127,89 @@ impl Recipe {
     pub fn plan(self, rank: usize, layout: &Layout, tuning: &Tuning) -> Plan {
         let size = layout.size();
         let everyone: Vec<usize> = (0..size).collect();
-        let mut draft = Draft::new(rank, size);
-        let d = &mut draft;
+        let mut builder = ScheduleBuilder::new(rank, size);
+        let d = &mut builder;
         match self {
-            Recipe::Dissemination => {}
-            Recipe::Star => vectors::star(d),
-            Recipe::Doubling => vectors::doubling(d, &everyone),
-            Recipe::DoublingByHost => among_leaders(d, layout, vectors::doubling),
-            Recipe::Halving => vectors::halving(d, &everyone),
-            Recipe::HalvingByHost => among_leaders(d, layout, vectors::halving),
-            Recipe::Ring => {
+            Algorithm::Dissemination => {}
+            Algorithm::Star => vectors::star(d),
+            Algorithm::Doubling => vectors::doubling(d, &everyone),
+            Algorithm::DoublingByHost => among_leaders(d, layout, vectors::doubling),
+            Algorithm::Halving => vectors::halving(d, &everyone),
+            Algorithm::HalvingByHost => among_leaders(d, layout, vectors::halving),
+            Algorithm::Ring => {
                 vectors::ring_reduce_scatter(d, &layout.by_host);
                 vectors::ring_all_gather(d, &layout.by_host);
             }
-            Recipe::RingReduceScatter => vectors::ring_reduce_scatter(d, &layout.by_host),
-            Recipe::RingReduce { root } => {
+            Algorithm::RingReduceScatter => vectors::ring_reduce_scatter(d, &layout.by_host),
+            Algorithm::RingReduce { root } => {
                 vectors::ring_reduce_scatter(d, &layout.by_host);
                 vectors::gather_blocks(d, root as usize);
             }
-            Recipe::TreeReduce { root } => vectors::tree_in(d, &everyone, root as usize),
-            Recipe::TreeReduceByHost { root } => {
+            Algorithm::TreeReduce { root } => vectors::tree_in(d, &everyone, root as usize),
+            Algorithm::TreeReduceByHost { root } => {
                 let leaders = layout.leaders(root as usize);
                 vectors::on_each_host(d, layout, &leaders, vectors::tree_in);
                 vectors::tree_in(d, &leaders, root as usize);
             }
-            Recipe::DoublingScan { .. } => {
+            Algorithm::DoublingScan { .. } => {
                 distances(size).for_each(|distance| vectors::shift(d, distance, Merge::Before))
             }
-            Recipe::ChainScan { .. } => vectors::chain(d, &everyone, Merge::Before),
-            Recipe::Announce { root } => parts::announce(d, root as usize),
-            Recipe::TreeBroadcast { root } => {
+            Algorithm::ChainScan { .. } => vectors::chain(d, &everyone, Merge::Before),
+            Algorithm::Announce { root } => parts::announce(d, root as usize),
+            Algorithm::TreeBroadcast { root } => {
                 let leaders = layout.leaders(root as usize);
                 vectors::tree_out(d, &leaders, root as usize);
                 vectors::on_each_host(d, layout, &leaders, vectors::tree_out);
             }
-            Recipe::ChainBroadcast { root } => {
+            Algorithm::ChainBroadcast { root } => {
                 let mut order = layout.by_host.clone();
                 order.rotate_left(layout.by_host.iter().position(|&rank| rank == root as usize).unwrap_or_default());
                 vectors::chain(d, &order, Merge::Replace);
             }
-            Recipe::Pairwise => parts::pairwise(d, tuning.window, |_, _| true),
-            Recipe::BundledAllToAll => {
+            Algorithm::Pairwise => parts::pairwise(d, tuning.window, |_, _| true),
+            Algorithm::BundledAllToAll => {
                 parts::bundled_all_to_all(d);
                 parts::pairwise(d, tuning.window, |_, _| true);
             }
-            Recipe::BundledAllGather => {
+            Algorithm::BundledAllGather => {
                 parts::bundled_gather(d, None);
                 parts::ring_of_large_parts(d, &layout.by_host);
             }
-            Recipe::Gather { root } => {
+            Algorithm::Gather { root } => {
                 if tuning.bundles(size) {
                     parts::bundled_gather(d, Some(root as usize));
                 }
                 parts::pairwise(d, tuning.window, |_, to| to == root as usize);
             }
-            Recipe::Scatter { root } => {
+            Algorithm::Scatter { root } => {
                 if tuning.bundles(size) {
                     parts::bundled_scatter(d, root as usize);
                 }
                 parts::pairwise(d, tuning.window, |from, _| from == root as usize);
             }
         }
-        if let Recipe::DoublingScan { exclusive: true } | Recipe::ChainScan { exclusive: true } = self {
+        if let Algorithm::DoublingScan { exclusive: true } | Algorithm::ChainScan { exclusive: true } = self {
             vectors::shift(d, 1, Merge::Replace);
         }
         match self {
-            Recipe::Dissemination
-            | Recipe::TreeReduce { .. }
-            | Recipe::TreeReduceByHost { .. }
-            | Recipe::DoublingScan { .. }
-            | Recipe::ChainScan { .. }
-            | Recipe::Announce { .. }
-            | Recipe::Gather { .. }
-            | Recipe::Scatter { .. } => draft.check_everyone(),
-            Recipe::TreeBroadcast { .. } | Recipe::ChainBroadcast { .. } => draft.already_checked(),
-            _ => draft.check_neighbours(),
+            Algorithm::Dissemination
+            | Algorithm::TreeReduce { .. }
+            | Algorithm::TreeReduceByHost { .. }
+            | Algorithm::DoublingScan { .. }
+            | Algorithm::ChainScan { .. }
+            | Algorithm::Announce { .. }
+            | Algorithm::Gather { .. }
+            | Algorithm::Scatter { .. } => builder.check_everyone(),
+            Algorithm::TreeBroadcast { .. } | Algorithm::ChainBroadcast { .. } => builder.already_checked(),
+            _ => builder.check_neighbours(),
         }
     }
 }
 
 /// An all-reduce in which only one rank of each host uses the network.
-fn among_leaders(draft: &mut Draft, layout: &Layout, all_reduce: fn(&mut Draft, &[usize])) {
+fn among_leaders(builder: &mut ScheduleBuilder, layout: &Layout, all_reduce: fn(&mut ScheduleBuilder, &[usize])) {
     let leaders = layout.leaders(0);
-    vectors::on_each_host(draft, layout, &leaders, vectors::tree_in);
-    all_reduce(draft, &leaders);
-    vectors::on_each_host(draft, layout, &leaders, vectors::tree_out);
+    vectors::on_each_host(builder, layout, &leaders, vectors::tree_in);
+    all_reduce(builder, &leaders);
+    vectors::on_each_host(builder, layout, &leaders, vectors::tree_out);
 }

@@ -1,33 +1,33 @@
 //! What one rank does in one collective: rounds of sends and receives, as plain data.
 //!
-//! Invariants, which every algorithm keeps by going through [`Draft`]:
+//! Invariants, which every algorithm keeps by going through [`ScheduleBuilder`]:
 //! - Rounds are numbered alike on all ranks, and a send stands in the same round as its receive. So no plan
 //!   deadlocks, even if each send waits for its receive.
 //! - The first round sends to the next rank and receives from the one before. If any two ranks' calls differ, then
 //!   two neighbours' calls differ, and they find out without a timer.
 //! - No rank reaches the end before it has heard from every rank, directly or through others. So a call that differs
 //!   somewhere succeeds nowhere.
-//! - A plan knows no lengths, so one plan serves every call that picks its [`Recipe`].
+//! - A plan knows no lengths, so one plan serves every call that picks its [`Algorithm`].
 
+mod builder;
 mod cache;
 mod choice;
-mod draft;
 mod layout;
 mod parts;
 mod vectors;
 
 use std::ops::Range;
 
+use builder::ScheduleBuilder;
 pub(crate) use cache::Plans;
-pub(crate) use choice::{Recipe, Tuning};
-use draft::Draft;
+pub(crate) use choice::{Algorithm, Tuning};
 pub(crate) use layout::Layout;
 
 /// One rank's steps. Within a round the sends come first; a round starts once the one before it has finished.
 #[derive(Debug, Default)]
 pub(crate) struct Plan {
     pub steps: Vec<Step>,
-    /// The slot lists that [`Cargo::Bundle`] points into.
+    /// The slot lists that [`Contents::Bundle`] points into.
     pub bundles: Vec<Vec<u32>>,
 }
 
@@ -35,7 +35,7 @@ pub(crate) struct Plan {
 pub(crate) struct Step {
     pub peer: u32,
     pub direction: Direction,
-    pub cargo: Cargo,
+    pub contents: Contents,
     pub ends_round: bool,
 }
 
@@ -47,11 +47,11 @@ pub(crate) enum Direction {
 
 /// What a message carries. Slots are those of [`Parts`](super::parts::Parts).
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Cargo {
+pub(crate) enum Contents {
     /// Nothing but the call's signature. A plan that runs once for each segment sends it with the first only.
     Check,
-    /// A piece of the vector's current segment. The landing matters to the receiver alone.
-    Span(Span, Landing),
+    /// A piece of the vector's current segment. The placement matters to the receiver alone.
+    Span(Span, Placement),
     /// A slot's part, unless a bundle took it.
     Part(u32),
     /// A slot's part, which the sender keeps as well.
@@ -101,7 +101,7 @@ impl Span {
 
 /// How a received span enters the vector.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Landing {
+pub(crate) struct Placement {
     pub merge: Merge,
     pub shared_with: Sharing,
 }

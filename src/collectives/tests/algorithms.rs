@@ -12,7 +12,7 @@ use crate::{
     collectives::{
         Op, Reduction,
         call::{Call, Member},
-        plan::{Recipe, Tuning},
+        plan::{Algorithm, Tuning},
         signature::Kind,
     },
 };
@@ -43,7 +43,7 @@ fn add(sums: &mut [u32], more: &[u32]) {
 }
 
 /// Returns the algorithm that was used.
-fn check_reduction(group: &[Member], kind: Kind, flavour: usize, records: usize, seed: u64) -> Recipe {
+fn check_reduction(group: &[Member], kind: Kind, flavour: usize, records: usize, seed: u64) -> Algorithm {
     let (size, mut random) = (group.len(), Random(seed));
     let root = if kind == Kind::Reduce { random.below(size) } else { 0 };
     type Fold = fn(&mut [u32], &[u32]);
@@ -61,7 +61,7 @@ fn check_reduction(group: &[Member], kind: Kind, flavour: usize, records: usize,
     }
 
     let calls = run(group, seed, |me| me.reduction(kind, root, inputs[me.rank].clone(), how.clone()).unwrap());
-    let recipe = calls[0].recipe;
+    let algorithm = calls[0].algorithm;
     for (rank, call) in calls.into_iter().enumerate() {
         let edge = |rank: usize| records * rank / size * record_len;
         let (result, expected) = match kind {
@@ -72,12 +72,12 @@ fn check_reduction(group: &[Member], kind: Kind, flavour: usize, records: usize,
             Kind::Scan => (call.into_vector(rank + 1), &prefixes[rank][..]),
             _ => (call.into_vector::<u32>(size), &prefixes[size - 1][..]),
         };
-        assert_eq!(result, expected, "{recipe:?} on rank {rank} of {size}");
+        assert_eq!(result, expected, "{algorithm:?} on rank {rank} of {size}");
     }
-    recipe
+    algorithm
 }
 
-fn check_broadcast(group: &[Member], len: usize, seed: u64) -> Recipe {
+fn check_broadcast(group: &[Member], len: usize, seed: u64) -> Algorithm {
     let mut random = Random(seed);
     let root = random.below(group.len());
     let data: Vec<u16> = (0..len).map(|_| random.next() as u16).collect();
@@ -85,13 +85,13 @@ fn check_broadcast(group: &[Member], len: usize, seed: u64) -> Recipe {
         let spoilt = vec![0xdead; [0, len, len + 3][random.below(3)]];
         me.broadcast(root, if me.rank == root { data.clone() } else { spoilt }).unwrap()
     });
-    let recipe = calls[0].recipe;
-    calls.into_iter().for_each(|call| assert_eq!(call.into_vector::<u16>(1), data, "{recipe:?}"));
-    recipe
+    let algorithm = calls[0].algorithm;
+    calls.into_iter().for_each(|call| assert_eq!(call.into_vector::<u16>(1), data, "{algorithm:?}"));
+    algorithm
 }
 
 /// Returns the algorithms that were used.
-fn check_parts(group: &[Member], longest: usize, seed: u64) -> Vec<Recipe> {
+fn check_parts(group: &[Member], longest: usize, seed: u64) -> Vec<Algorithm> {
     let (size, mut random) = (group.len(), Random(seed));
     let root = random.below(size);
     let mut part = |_| (0..random.below(longest + 1)).map(|_| random.next() as u8).collect::<Bytes>();
@@ -102,7 +102,7 @@ fn check_parts(group: &[Member], longest: usize, seed: u64) -> Vec<Recipe> {
     let all_gather = run(group, seed, |me| me.all_gather(Kind::AllGather, parts[me.rank][0].clone().into()));
     let mut gather = run(group, seed, |me| me.gather(root, parts[me.rank][root].clone().into()).unwrap());
     let scatter = run(group, seed, |me| me.scatter(root, parts[me.rank].clone()).unwrap());
-    let recipes = [&all_to_all, &all_gather, &gather, &scatter].map(|calls| calls[0].recipe);
+    let algorithms = [&all_to_all, &all_gather, &gather, &scatter].map(|calls| calls[0].algorithm);
 
     assert_eq!(gather.swap_remove(root).into_parts(root), sent_to(root));
     for (rank, ((all_to_all, all_gather), scatter)) in all_to_all.into_iter().zip(all_gather).zip(scatter).enumerate() {
@@ -112,7 +112,7 @@ fn check_parts(group: &[Member], longest: usize, seed: u64) -> Vec<Recipe> {
         assert_eq!(all_gather.into_parts(rank), sent_to(0));
         assert_eq!(scatter.into_part(rank, size), parts[root][rank]);
     }
-    recipes.into()
+    algorithms.into()
 }
 
 /// One of many calls, no two of which may pair up.
@@ -201,16 +201,16 @@ fn every_algorithm_is_right_at_every_group_size() {
         let one_host = members(&vec![0; size], size % 2 == 1, &TINY);
         let three_to_a_host = members(&(0..size).map(|rank| rank / 3).collect::<Vec<_>>(), false, &TINY);
         for group in [&one_host, &three_to_a_host] {
-            let mut recipes = vec![run(group, seed, |me| me.meeting(Kind::Barrier))[0].recipe];
+            let mut algorithms = vec![run(group, seed, |me| me.meeting(Kind::Barrier))[0].algorithm];
             for len in [1, 5, 2 * size + 7] {
-                recipes.extend(REDUCTIONS.map(|kind| check_reduction(group, kind, 0, len, seed)));
+                algorithms.extend(REDUCTIONS.map(|kind| check_reduction(group, kind, 0, len, seed)));
             }
-            recipes.extend([2, 9, 13 * size].map(|len| check_broadcast(group, len, seed)));
-            used.extend(recipes.iter().map(discriminant));
+            algorithms.extend([2, 9, 13 * size].map(|len| check_broadcast(group, len, seed)));
+            used.extend(algorithms.iter().map(discriminant));
         }
         used.extend(check_parts(&one_host, 20, seed).iter().map(discriminant));
     }
-    assert_eq!(used.len(), 21, "the number of kinds of `Recipe`");
+    assert_eq!(used.len(), 21, "the number of kinds of `Algorithm`");
 }
 
 #[test]

@@ -29,18 +29,18 @@ pub enum Stage {
 }
 
 /// A payload that the peer may be reading.
-pub enum Exposed {
+pub enum Registered {
     /// Registered for this transfer.
     Once(Region<Payload>),
     /// In a block with a lasting registration.
     Pooled(Payload),
 }
 
-impl Exposed {
+impl Registered {
     pub fn release(self) -> Payload {
         match self {
-            Exposed::Once(region) => region.release(),
-            Exposed::Pooled(payload) => payload,
+            Registered::Once(region) => region.release(),
+            Registered::Pooled(payload) => payload,
         }
     }
 }
@@ -59,7 +59,7 @@ pub struct Connection {
     pub can_read: bool,
     /// The stopped pair has let go of the receive queue.
     pub is_drained: bool,
-    pub exposed: HashMap<u64, Exposed>,
+    pub registered: HashMap<u64, Registered>,
     /// Oldest first, which is the order in which they are posted and arrive.
     pub reads: VecDeque<(u64, Read)>,
 }
@@ -76,7 +76,7 @@ impl Connection {
             is_blocked: false,
             can_read: false,
             is_drained: false,
-            exposed: HashMap::default(),
+            registered: HashMap::default(),
             reads: VecDeque::new(),
         }
     }

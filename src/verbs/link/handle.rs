@@ -117,20 +117,20 @@ impl Channel for Handle {
         self.shared.hub().is_delivered(self.key)
     }
 
-    fn expose(&self, id: u64, payload: Payload, is_trusted: bool) -> Result<Remote, Payload> {
-        self.shared.hub().expose(self.key, id, payload, is_trusted)
+    fn register(&self, id: u64, payload: Payload, is_trusted: bool) -> Result<Remote, Payload> {
+        self.shared.hub().register(self.key, id, payload, is_trusted)
     }
 
-    fn conceal(&self, id: u64) -> Option<Payload> {
-        self.shared.hub().conceal(self.key, id)
+    fn deregister(&self, id: u64) -> Option<Payload> {
+        self.shared.hub().deregister(self.key, id)
     }
 
     fn fetch(&self, id: u64, at: Remote, len: usize, storage: Storage) -> Result<(), Storage> {
         self.shared.hub().fetch(self.key, id, at, len, storage)
     }
 
-    fn conceal_all(&self) -> Vec<Payload> {
-        self.shared.hub().conceal_all(self.key)
+    fn deregister_all(&self) -> Vec<Payload> {
+        self.shared.hub().deregister_all(self.key)
     }
 
     fn stop(&self, why: &str) {

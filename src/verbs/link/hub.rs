@@ -12,7 +12,7 @@ use tokio::sync::oneshot;
 
 use super::{
     buffers::Buffers,
-    connection::{Connection, Exposed, Stage},
+    connection::{Connection, Registered, Stage},
     credit::LEAST_WINDOW,
     lasting::Lasting,
     route::{Card, LocalEnd},
@@ -207,31 +207,34 @@ impl Hub {
         false
     }
 
-    pub fn expose(&mut self, key: Key, id: u64, payload: Payload, is_trusted: bool) -> Result<Remote, Payload> {
+    pub fn register(&mut self, key: Key, id: u64, payload: Payload, is_trusted: bool) -> Result<Remote, Payload> {
         let Some(connection) = self.connections.get_mut(&key) else { return Err(payload) };
-        if payload.run_at(0).len() != payload.len() || connection.exposed.contains_key(&id) {
+        if payload.run_at(0).len() != payload.len() || connection.registered.contains_key(&id) {
             return Err(payload);
         }
         let domain = self.buffers.queues.domain();
         let lasting = payload.lease().filter(|_| is_trusted).and_then(|lease| self.lasting.remote(domain, lease));
-        let (remote, exposed) = match lasting {
-            Some(remote) => (remote, Exposed::Pooled(payload)),
-            None => Region::readable(domain, payload).map(|it| (it.remote(), Exposed::Once(it))).map_err(declined)?,
+        let (remote, registered) = match lasting {
+            Some(remote) => (remote, Registered::Pooled(payload)),
+            None => {
+                Region::readable(domain, payload).map(|it| (it.remote(), Registered::Once(it))).map_err(declined)?
+            }
         };
-        connection.exposed.insert(id, exposed);
+        connection.registered.insert(id, registered);
         Ok(remote)
     }
 
-    pub fn conceal(&mut self, key: Key, id: u64) -> Option<Payload> {
-        Some(self.connections.get_mut(&key)?.exposed.remove(&id)?.release())
+    pub fn deregister(&mut self, key: Key, id: u64) -> Option<Payload> {
+        Some(self.connections.get_mut(&key)?.registered.remove(&id)?.release())
     }
 
-    pub fn conceal_all(&mut self, key: Key) -> Vec<Payload> {
-        let exposed = self.connections.get_mut(&key).into_iter().flat_map(|connection| connection.exposed.drain());
-        exposed.map(|(_, exposed)| exposed.release()).collect()
+    pub fn deregister_all(&mut self, key: Key) -> Vec<Payload> {
+        let registered =
+            self.connections.get_mut(&key).into_iter().flat_map(|connection| connection.registered.drain());
+        registered.map(|(_, registered)| registered.release()).collect()
     }
 
-    /// Starts to read `len` bytes that the peer has exposed.
+    /// Starts to read `len` bytes that the peer has registered.
     pub fn fetch(&mut self, key: Key, id: u64, at: Remote, len: usize, storage: Storage) -> Result<(), Storage> {
         let Some(connection) = self.connections.get_mut(&key).filter(|connection| connection.can_read) else {
             return Err(storage);

@@ -101,7 +101,7 @@ fn verbs_read_beyond_the_transfer_limit_and_the_send_queue_arrives_whole() {
     bench.far.hub.read_bytes = 1000;
     let messages = [pattern(300_001, 0), pattern(1000, 1), pattern(1, 2)];
     for (id, message) in (0..).zip(&messages) {
-        let at = bench.near.hub.expose(near, id, message.clone().into(), false).unwrap();
+        let at = bench.near.hub.register(near, id, message.clone().into(), false).unwrap();
         bench.far.hub.fetch(far, id, at, message.len(), Storage::allocate(message.len()).unwrap()).unwrap();
     }
     bench.until(|bench| bench.far.fetched.len() == messages.len());
@@ -113,10 +113,10 @@ fn verbs_read_beyond_the_transfer_limit_and_the_send_queue_arrives_whole() {
 #[test]
 fn verbs_key_opens_one_transfer_and_ends_with_it() {
     let Some(mut bench) = Bench::new() else { return };
-    for (token, is_concealed) in [true, false].into_iter().enumerate() {
+    for (token, is_deregistered) in [true, false].into_iter().enumerate() {
         let (near, far) = bench.connect();
-        let at = bench.near.hub.expose(near, 0, pattern(5000, 0).into(), true).unwrap();
-        let len = if is_concealed { bench.near.hub.conceal(near, 0).unwrap().len() } else { 5001 };
+        let at = bench.near.hub.register(near, 0, pattern(5000, 0).into(), true).unwrap();
+        let len = if is_deregistered { bench.near.hub.deregister(near, 0).unwrap().len() } else { 5001 };
         bench.far.hub.fetch(far, 0, at, len, Storage::allocate(len).unwrap()).unwrap();
         bench.until(|bench| bench.far.lost.len() > token);
         assert_eq!(bench.far.lost[token], token);
@@ -131,11 +131,11 @@ fn verbs_pool_block_is_registered_once_for_a_trusted_peer_and_for_each_transfer_
     let mut send = |len, seed, is_trusted| {
         let mut buffer = pool.alloc(len).unwrap();
         buffer.copy_from_slice(&pattern(len, seed));
-        let at = bench.near.hub.expose(near, 0, buffer.into(), is_trusted).unwrap();
+        let at = bench.near.hub.register(near, 0, buffer.into(), is_trusted).unwrap();
         bench.far.hub.fetch(far, 0, at, len, Storage::allocate(len).unwrap()).unwrap();
         bench.until(|bench| !bench.far.fetched.is_empty());
         assert!(bench.far.fetched.remove(0).1.as_slice() == pattern(len, seed));
-        bench.near.hub.conceal(near, 0).unwrap();
+        bench.near.hub.deregister(near, 0).unwrap();
         at
     };
     let (short, long) = (send(60_000, 0, true), send(65_000, 1, true));

@@ -1,8 +1,8 @@
 //! A plan while it is being written, and the checking messages that complete it.
 
-use super::{Cargo, Direction, Landing, Merge, Plan, Sharing, Span, Step};
+use super::{Contents, Direction, Merge, Placement, Plan, Sharing, Span, Step};
 
-pub(super) struct Draft {
+pub(super) struct ScheduleBuilder {
     pub rank: usize,
     pub size: usize,
     /// The round that steps are added to. Every rank advances it alike, whether or not it takes part.
@@ -16,9 +16,9 @@ pub(super) fn distances(size: usize) -> impl DoubleEndedIterator<Item = usize> +
     (0..size.next_power_of_two().trailing_zeros()).map(|level| 1 << level)
 }
 
-impl Draft {
-    pub fn new(rank: usize, size: usize) -> Draft {
-        Draft { rank, size, round: 0, steps: Vec::new(), bundles: Vec::new() }
+impl ScheduleBuilder {
+    pub fn new(rank: usize, size: usize) -> ScheduleBuilder {
+        ScheduleBuilder { rank, size, round: 0, steps: Vec::new(), bundles: Vec::new() }
     }
 
     pub fn ahead(&self, distance: usize) -> usize {
@@ -29,29 +29,29 @@ impl Draft {
         (self.rank + self.size - distance) % self.size
     }
 
-    pub fn send(&mut self, to: usize, cargo: Cargo) {
-        self.add(Direction::Send, to, cargo);
+    pub fn send(&mut self, to: usize, contents: Contents) {
+        self.add(Direction::Send, to, contents);
     }
 
-    pub fn receive(&mut self, from: usize, cargo: Cargo) {
-        self.add(Direction::Receive, from, cargo);
+    pub fn receive(&mut self, from: usize, contents: Contents) {
+        self.add(Direction::Receive, from, contents);
     }
 
     pub fn send_span(&mut self, to: usize, span: Span) {
-        self.send(to, Cargo::Span(span, Landing { merge: Merge::Replace, shared_with: Sharing::Nothing }));
+        self.send(to, Contents::Span(span, Placement { merge: Merge::Replace, shared_with: Sharing::Nothing }));
     }
 
     pub fn receive_span(&mut self, from: usize, span: Span, merge: Merge) {
-        self.receive(from, Cargo::Span(span, Landing { merge, shared_with: Sharing::Nothing }));
+        self.receive(from, Contents::Span(span, Placement { merge, shared_with: Sharing::Nothing }));
     }
 
-    pub fn bundle(&mut self, slots: impl IntoIterator<Item = usize>) -> Cargo {
+    pub fn bundle(&mut self, slots: impl IntoIterator<Item = usize>) -> Contents {
         self.bundles.push(slots.into_iter().map(|slot| slot as u32).collect());
-        Cargo::Bundle(self.bundles.len() as u32 - 1)
+        Contents::Bundle(self.bundles.len() as u32 - 1)
     }
 
-    fn add(&mut self, direction: Direction, peer: usize, cargo: Cargo) {
-        self.steps.push((self.round, Step { peer: peer as u32, direction, cargo, ends_round: false }));
+    fn add(&mut self, direction: Direction, peer: usize, contents: Contents) {
+        self.steps.push((self.round, Step { peer: peer as u32, direction, contents, ends_round: false }));
     }
 
     /// Completes the second plan of a call.
@@ -76,7 +76,7 @@ impl Draft {
             self.round = round;
             for pair in [(Direction::Send, self.ahead(distance)), (Direction::Receive, self.behind(distance))] {
                 if !self.steps.iter().any(|(at, step)| *at == round && (step.direction, step.peer as usize) == pair) {
-                    self.add(pair.0, pair.1, Cargo::Check);
+                    self.add(pair.0, pair.1, Contents::Check);
                 }
             }
         }
@@ -85,9 +85,9 @@ impl Draft {
         let mut steps = Vec::with_capacity(self.steps.len());
         for round in self.steps.chunk_by(|a, b| a.0 == b.0) {
             for (index, &(_, mut step)) in round.iter().enumerate() {
-                if let (Direction::Receive, Cargo::Span(span, landing)) = (step.direction, &mut step.cargo) {
+                if let (Direction::Receive, Contents::Span(span, placement)) = (step.direction, &mut step.contents) {
                     let others = round.iter().enumerate().filter(|(other, _)| *other != index);
-                    landing.shared_with = sharing(*span, others.map(|(_, (_, step))| step));
+                    placement.shared_with = sharing(*span, others.map(|(_, (_, step))| step));
                 }
                 steps.push(Step { ends_round: index + 1 == round.len(), ..step });
             }
@@ -97,7 +97,7 @@ impl Draft {
 }
 
 fn sharing<'a>(span: Span, others: impl Iterator<Item = &'a Step>) -> Sharing {
-    let touching = others.filter(|other| matches!(other.cargo, Cargo::Span(theirs, _) if theirs.overlaps(span)));
+    let touching = others.filter(|other| matches!(other.contents, Contents::Span(theirs, _) if theirs.overlaps(span)));
     match touching.map(|other| other.direction).max() {
         None => Sharing::Nothing,
         Some(Direction::Send) => Sharing::Sends,
