@@ -2,15 +2,15 @@
 
 use std::fmt;
 use std::ops::{Deref, DerefMut};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
-use super::{Borrower, Place, Pool, Region, Shelf};
+use super::{Borrower, Place, Pool, Region, Stock};
 use crate::memory::block::Block;
 
 /// The sole right to one block, until it is lent.
 #[derive(Debug)]
 pub struct Lease {
-    pool: Weak<Mutex<Vec<Shelf>>>,
+    pool: Weak<Stock>,
     region: Arc<Region>,
     block: usize,
     /// At most the block's size.
@@ -19,7 +19,7 @@ pub struct Lease {
 }
 
 impl Lease {
-    pub(super) fn new(pool: Weak<Mutex<Vec<Shelf>>>, region: Arc<Region>, block: usize, len: usize) -> Lease {
+    pub(super) fn new(pool: Weak<Stock>, region: Arc<Region>, block: usize, len: usize) -> Lease {
         assert!(block < region.blocks() && len <= region.block_bytes());
         Lease { pool, region, block, len, borrower: None }
     }
@@ -60,8 +60,8 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        if let Some(shelves) = self.pool.upgrade() {
-            Pool(shelves).take_back(&self.region, self.block, self.borrower.take());
+        if let Some(stock) = self.pool.upgrade() {
+            Pool(stock).take_back(&self.region, self.block, self.borrower.take());
         }
     }
 }

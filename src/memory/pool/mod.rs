@@ -10,6 +10,7 @@ mod buffer;
 mod region;
 
 use std::collections::VecDeque;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 pub(super) use buffer::Memory;
@@ -24,8 +25,10 @@ const SMALLEST_BYTES: usize = 4 << 10;
 const REGION_BYTES: (usize, usize) = (2 << 20, 256 << 20);
 /// Unused regions that an idle worker keeps, with their pages and registrations.
 const KEPT_BYTES: usize = 32 << 20;
+/// All pools of a process together take no more than one in this many of the descriptors that it may open.
+const DESCRIPTOR_SHARE: u64 = 8;
 /// How many lent blocks are looked at before an untouched one is preferred.
-const GLANCE_BLOCKS: usize = 32;
+const QUICK_SEARCH_BLOCKS: usize = 32;
 
 /// Lives for as long as the connection that blocks were lent on.
 #[derive(Debug, Default)]
@@ -75,11 +78,18 @@ impl Drop for Shelf {
 
 /// One worker's pool. Clones share it.
 #[derive(Clone, Debug, Default)]
-pub struct Pool(Arc<Mutex<Vec<Shelf>>>);
+pub struct Pool(Arc<Stock>);
+
+#[derive(Debug, Default)]
+struct Stock {
+    shelves: Mutex<Vec<Shelf>>,
+    /// See [`Pool::take_outgrown`].
+    has_outgrown: AtomicBool,
+}
 
 impl Pool {
     fn shelves(&self) -> MutexGuard<'_, Vec<Shelf>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.shelves.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// A buffer in shared memory, or on the heap where that is refused.
@@ -99,10 +109,14 @@ impl Pool {
             let mut fitting = shelves.iter_mut().filter(|shelf| shelf.region.block_bytes() == block_bytes);
             fitting.find_map(|shelf| Some((take(shelf)?, shelf.region.clone())))
         };
-        let found = find(|shelf| shelf.reuse(GLANCE_BLOCKS))
+        let found = find(|shelf| shelf.reuse(QUICK_SEARCH_BLOCKS))
             .or_else(|| find(Shelf::untouched))
             .or_else(|| find(|shelf| shelf.reuse(usize::MAX)));
-        let (block, region) = found.or_else(|| Some((0, grow(&mut shelves, block_bytes)?)))?;
+        let (block, region) = found.or_else(|| {
+            let region = grow(&mut shelves, block_bytes)?;
+            self.0.has_outgrown.fetch_or(total_bytes(&shelves) > KEPT_BYTES, Relaxed);
+            Some((0, region))
+        })?;
         Some(Lease::new(Arc::downgrade(&self.0), region, block, len))
     }
 
@@ -123,14 +137,44 @@ impl Pool {
 
     /// The size of all regions, touched or not.
     pub fn bytes(&self) -> usize {
-        self.shelves().iter().map(|shelf| shelf.region.bytes()).sum()
+        total_bytes(&self.shelves())
     }
+
+    /// Whether it holds more than an idle pool keeps, and so needs a [`Pool::trim`] from time to time.
+    pub fn is_oversized(&self) -> bool {
+        self.bytes() > KEPT_BYTES
+    }
+
+    /// Whether, since the last call, it has added a region that left it oversized.
+    pub fn take_outgrown(&self) -> bool {
+        self.0.has_outgrown.load(Relaxed) && self.0.has_outgrown.swap(false, Relaxed)
+    }
+}
+
+fn total_bytes(shelves: &[Shelf]) -> usize {
+    shelves.iter().map(|shelf| shelf.region.bytes()).sum()
+}
+
+/// Whether the pools of this process have taken their share of its descriptors.
+fn is_out_of_descriptors() -> bool {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
+    limit.is_some_and(|limit| Region::count() >= limit / DESCRIPTOR_SHARE)
 }
 
 /// Adds a region, whose first block is the caller's.
 fn grow(shelves: &mut Vec<Shelf>, block_bytes: usize) -> Option<Arc<Region>> {
     // A program that is never idle, and whose sizes drift, must not keep every size for ever.
     trim(shelves, block_bytes.saturating_mul(4).max(REGION_BYTES.1));
+    if is_out_of_descriptors() {
+        trim(shelves, 0);
+        if is_out_of_descriptors() {
+            tracing::debug!(
+                block_bytes,
+                "the pool has its share of descriptors (ulimit -n), so a buffer will be copied"
+            );
+            return None;
+        }
+    }
     let alike = shelves.iter().map(|shelf| &shelf.region).filter(|region| region.block_bytes() == block_bytes);
     let bytes = alike.map(|region| region.bytes()).sum::<usize>().clamp(REGION_BYTES.0, REGION_BYTES.1);
     let region = Region::create(block_bytes, (bytes / block_bytes).clamp(1, region::MAX_BLOCKS)).inspect_err(
@@ -202,6 +246,25 @@ mod tests {
         drop(buffers);
         pool.trim();
         assert!(pool.bytes() <= KEPT_BYTES);
+    }
+
+    #[test]
+    fn most_descriptors_are_left_to_others() {
+        const LIMIT: u64 = 64;
+        // The limit holds for a whole process, so the test runs itself again in one of its own.
+        if rustix::process::getrlimit(rustix::process::Resource::Nofile).current != Some(LIMIT) {
+            let script = format!("ulimit -n {LIMIT} && exec \"$0\" most_descriptors_are_left_to_others");
+            let run =
+                std::process::Command::new("sh").args(["-c", &script]).arg(std::env::current_exe().unwrap()).output();
+            let report = String::from_utf8(run.unwrap().stdout).unwrap();
+            return assert!(report.contains("ok. 1 passed"), "{report}");
+        }
+        let pools = [Pool::default(), Pool::default()];
+        let sizes = (12..22).flat_map(|power| [4, 5, 6, 7].map(|quarters| quarters << (power - 2)));
+        let buffers: Vec<_> = sizes.flat_map(|len| pools.each_ref().map(|pool| pool.alloc(len).unwrap())).collect();
+        assert_eq!(Region::count(), LIMIT / DESCRIPTOR_SHARE);
+        drop(buffers);
+        assert!(pools[0].lease(8 * LEN).is_some(), "unused regions make way for a new size");
     }
 
     #[test]

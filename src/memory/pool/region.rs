@@ -15,6 +15,9 @@ pub const MAX_BLOCKS: usize = 4096;
 /// A whole number of pages, whatever their size.
 const HEADER_BYTES: usize = 64 << 10;
 
+/// The regions that exist in this process.
+static COUNT: AtomicU64 = AtomicU64::new(0);
+
 #[repr(C)]
 struct Header {
     /// No other region of the owner's process has it.
@@ -57,7 +60,13 @@ impl Region {
         let (segment, memfd) = Segment::create(len.ok_or(io::ErrorKind::OutOfMemory)?)?;
         let id = NEXT_ID.fetch_add(1, Relaxed);
         header(&segment).id.store(id, Relaxed);
+        COUNT.fetch_add(1, Relaxed);
         Ok(Region { segment, memfd, id, block_bytes, blocks })
+    }
+
+    /// How many exist in this process. Each holds a descriptor.
+    pub(super) fn count() -> u64 {
+        COUNT.load(Relaxed)
     }
 
     /// A number that no other region of this process has, or ever had.
@@ -112,6 +121,7 @@ impl Region {
 /// Frees the pages that no view needs, which a borrower's mapping would otherwise keep.
 impl Drop for Region {
     fn drop(&mut self) {
+        COUNT.fetch_sub(1, Relaxed);
         let lent: Vec<bool> = (0..self.blocks).map(|block| self.is_lent(block)).collect();
         let (page, mut start) = (rustix::param::page_size(), HEADER_BYTES);
         for run in lent.chunk_by(bool::eq) {
