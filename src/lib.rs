@@ -42,6 +42,7 @@ mod shm;
 #[cfg(test)]
 mod sim;
 mod tcp;
+mod transport;
 mod verbs;
 #[cfg(test)]
 mod wire_v1;

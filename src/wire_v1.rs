@@ -98,8 +98,8 @@ fn the_shared_segment_is_laid_out_as_recorded() {
     };
     assert_eq!(segment.metadata().unwrap().len(), 2_162_688);
     for body in [&b"bc"[..], &[0xee; 60]] {
-        link.write(b"a", body, 1);
-        link.flush();
+        link.write_prefix(b"a", body, &shm::HotLinks(1));
+        link.publish();
     }
     expect(65_536, "w3 616263");
     expect(65_536 + 64, "w61 61ee");
@@ -108,10 +108,10 @@ fn the_shared_segment_is_laid_out_as_recorded() {
     // The second record says that the next is at the start of the ring.
     segment.write_all_at(&bytes("w2 6869"), 1_114_112).unwrap();
     segment.write_all_at(&bytes("0100000001000000 21"), 1_114_112 + 64).unwrap();
-    assert_eq!(link.read(|record| assert_eq!(record, b"hi")), Ok(2));
+    assert_eq!(link.read_record(|record| assert_eq!(record, b"hi")), Ok(2));
     segment.write_all_at(&bytes("w0"), 1_114_112).unwrap();
-    assert_eq!(link.read(|record| assert_eq!(record, b"!")), Ok(1));
-    link.arm(true);
+    assert_eq!(link.read_record(|record| assert_eq!(record, b"!")), Ok(1));
+    link.ask_for_doorbell(true);
     expect(256, "w1");
     expect(384, "w1048576");
     expect(384 + 128, "w1");
@@ -130,8 +130,8 @@ impl Links for Tape {
         0
     }
 
-    fn is_delivered(&mut self, _: ConnId) -> bool {
-        true
+    fn undelivered(&mut self, _: ConnId) -> usize {
+        0
     }
 }
 

@@ -37,7 +37,7 @@ impl Worker {
 
     /// A clone of the peer with this [`id`](Peer::id); `None` once its last clone has been dropped.
     pub fn peer(&self, id: usize) -> Option<Peer> {
-        let conn = self.reactor().lock().engine.share_peer(id)?;
+        let conn = self.reactor().lock_even_if_poisoned().engine.share_peer(id)?;
         Some(Peer::new(self.clone(), conn))
     }
 }

@@ -82,7 +82,7 @@ pub struct ByteStream {
 
 impl ByteStream {
     fn new(peer: Peer, accepting: bool) -> ByteStream {
-        let mut core = peer.handle.reactor.lock();
+        let mut core = peer.handle.reactor.lock_even_if_poisoned();
         let (tag, limit) = (core.engine.start_stream(peer.conn, accepting), core.engine.max_message_bytes(peer.conn));
         drop(core);
         let receives =
@@ -206,7 +206,7 @@ impl Drop for ByteStream {
     fn drop(&mut self) {
         self.data.withdraw();
         self.credits.withdraw();
-        self.peer.handle.reactor.enter(|core| core.engine.end_stream(self.peer.conn, self.tag));
+        let _ = self.peer.handle.reactor.enter(|core| core.engine.end_stream(self.peer.conn, self.tag));
         if !self.shut_down {
             drop(self.send(context::STREAM_DATA, END, Payload::default()));
         }

@@ -37,7 +37,7 @@ impl Peer {
     pub fn call(&self, method: u64, payload: impl Into<Payload>) -> CallFuture {
         let route = |context| Route::Peer { conn: self.conn, context };
         let payload = payload.into();
-        let number = self.handle.reactor.lock().engine.number_call(self.conn);
+        let number = self.handle.reactor.lock_even_if_poisoned().engine.number_call(self.conn);
         let reply = Receiving::start(&self.handle, route(context::REPLY), number.into(), Sink::Fresh);
         let request = SendFuture::start(&self.handle, route(context::REQUEST), [method, number], payload, false);
         CallFuture { request: Some(request), reply, method }
@@ -114,7 +114,7 @@ impl RequestStream {
         if self.conn != ConnId::ANY {
             return Some((handle.clone(), self.conn));
         }
-        let conn = handle.reactor.lock().engine.share_peer(id)?;
+        let conn = handle.reactor.lock_even_if_poisoned().engine.share_peer(id)?;
         Some((Handle::new(handle.worker.clone(), Endpoint::Peer(conn)), conn))
     }
 }

@@ -7,7 +7,7 @@ use std::task::{Context, Poll, Waker};
 use super::handle::Handle;
 use crate::Result;
 use crate::proto::Endpoint;
-use crate::reactor::{Core, Wait};
+use crate::reactor::{Core, Driven, Wait};
 
 /// A close that has started. It resolves once all that was sent is sure to arrive, or fails at the peer timeout.
 ///
@@ -19,7 +19,7 @@ pub struct CloseFuture(Arc<Handle>);
 
 impl CloseFuture {
     pub(crate) fn start(handle: &Arc<Handle>) -> CloseFuture {
-        handle.reactor.enter(|core| {
+        let _ = handle.reactor.enter(|core| {
             core.engine.close(handle.endpoint);
             core.settle();
         });
@@ -27,12 +27,16 @@ impl CloseFuture {
     }
 }
 
-impl Wait for Endpoint {
+impl Wait<Core> for Endpoint {
     fn is_ready(&mut self, core: &mut Core) -> bool {
         core.engine.close_result(*self).is_some()
     }
 
-    fn park(&mut self, core: &mut Core, waker: &Waker) {
+    fn is_parked_with(&self, core: &Core, waker: &Waker) -> bool {
+        core.engine.is_close_parked_with(*self, waker)
+    }
+
+    fn park(&mut self, core: &mut Core, waker: Waker) {
         core.engine.park_close(*self, waker);
     }
 }
@@ -43,6 +47,6 @@ impl Future for CloseFuture {
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
         let result =
             |endpoint: &mut Endpoint, core: &mut Core| core.engine.close_result(*endpoint).expect("it is ready");
-        self.0.reactor.wait(cx, &mut { self.0.endpoint }, result)
+        self.0.reactor.wait(cx, &mut { self.0.endpoint }, result).map(|result| result?)
     }
 }

@@ -34,9 +34,11 @@ pub struct CollectiveFuture<T> {
 impl<T> CollectiveFuture<T> {
     #[inline(always)]
     pub(super) fn start(group: &Group, call: Result<Call>, finish: fn(Call, Caller<'_>) -> T) -> CollectiveFuture<T> {
-        let mut core = group.handle.reactor.lock();
-        let started = core.start_collective(group.scope, call);
-        group.handle.reactor.leave(core, false);
+        let started = group
+            .handle
+            .reactor
+            .enter(|core| core.start_collective(group.scope, call))
+            .unwrap_or_else(|poisoned| Err(poisoned.into()));
         CollectiveFuture::of(group, started, finish)
     }
 
@@ -47,13 +49,17 @@ impl<T> CollectiveFuture<T> {
     }
 }
 
-impl Wait for CallId {
+impl Wait<Core> for CallId {
     #[inline]
     fn is_ready(&mut self, core: &mut Core) -> bool {
         core.runner.has_ended(*self)
     }
 
-    fn park(&mut self, core: &mut Core, waker: &Waker) {
+    fn is_parked_with(&self, core: &Core, waker: &Waker) -> bool {
+        core.runner.is_parked_with(*self, waker)
+    }
+
+    fn park(&mut self, core: &mut Core, waker: Waker) {
         core.runner.park(&mut core.engine, *self, waker);
     }
 }
@@ -68,7 +74,7 @@ impl<T> Future for CollectiveFuture<T> {
             let failed = started.take().and_then(Result::err);
             return Poll::Ready(Err(failed.expect("a collective was polled after it resolved")));
         };
-        let mut core = std::task::ready!(handle.reactor.wait_for(cx, id));
+        let mut core = std::task::ready!(handle.reactor.wait_for(cx, id))?;
         let Core { runner, engine, .. } = &mut *core;
         let result = runner.collect(engine, *id);
         *started = None;
@@ -82,7 +88,7 @@ impl<T> Drop for CollectiveFuture<T> {
     #[inline]
     fn drop(&mut self) {
         if let Some(Ok(id)) = self.started {
-            self.handle.reactor.enter(|core| core.runner.abandon(&mut core.engine, id));
+            let _ = self.handle.reactor.enter(|core| core.runner.abandon(&mut core.engine, id));
         }
     }
 }

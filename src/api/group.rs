@@ -25,7 +25,7 @@ pub struct Group {
 
 impl Group {
     pub(crate) fn new(worker: Worker, scope: ScopeId) -> Group {
-        let member = worker.reactor().lock().runner.member(scope).clone();
+        let member = worker.reactor().lock_even_if_poisoned().runner.member(scope).clone();
         Group { handle: Handle::new(worker, Endpoint::Scope(scope)), scope, member }
     }
 
@@ -54,7 +54,7 @@ impl Group {
 
     /// What carries the messages to `rank`; `None` until the connection, which is made on first use, is there.
     pub fn transport(&self, rank: usize) -> Option<Transport> {
-        let core = self.handle.reactor.lock();
+        let core = self.handle.reactor.lock_even_if_poisoned();
         core.links.transport(core.engine.existing_conn(self.scope, rank)?)
     }
 

@@ -24,8 +24,9 @@ impl Handle {
 impl Drop for Handle {
     fn drop(&mut self) {
         match self.endpoint {
-            Endpoint::Peer(conn) if conn == ConnId::ANY || self.reactor.lock().engine.unshare_peer(conn) => {}
-            endpoint => self.reactor.enter_and_settle(|core| core.engine.release_handle(endpoint)),
+            Endpoint::Peer(conn)
+                if conn == ConnId::ANY || self.reactor.lock_even_if_poisoned().engine.unshare_peer(conn) => {}
+            endpoint => self.reactor.notify(|core| core.engine.release_handle(endpoint)),
         }
     }
 }

@@ -5,6 +5,7 @@ use std::fmt;
 use crate::collectives::Signature;
 use crate::proto::wire::{USER_LANE, lane_of};
 use crate::proto::{Unfinished, context};
+use crate::reactor::Driven;
 use crate::{Group, Peer, PeerStats, WaitKind, Worker};
 
 /// A worker's figures since it was made.
@@ -45,18 +46,21 @@ pub struct Waiting {
 impl Worker {
     /// The figures of all this worker's connections together.
     pub fn stats(&self) -> Stats {
-        let core = self.reactor().lock();
+        let mut core = self.reactor().lock_even_if_poisoned();
         let (total, connections) = core.engine.stats();
-        Stats { total, connections, sleeps: core.sleeps, pool_bytes: core.pool.bytes() }
+        Stats { total, connections, sleeps: core.sleeps(), pool_bytes: core.pool.bytes() }
     }
 
     /// The operations that have not ended, and the messages that no receive has matched. To find a deadlock, print
     /// this in each process after a timeout. It may be called from any thread.
     pub fn snapshot(&self) -> Snapshot {
-        let unfinished = self.reactor().enter(|core| {
-            core.look_everywhere();
-            core.engine.unfinished()
-        });
+        let unfinished = self
+            .reactor()
+            .enter(|core| {
+                core.look_everywhere();
+                core.engine.unfinished()
+            })
+            .unwrap_or_default();
         Snapshot { waiting: unfinished.iter().map(Waiting::new).collect() }
     }
 }
@@ -64,14 +68,14 @@ impl Worker {
 impl Peer {
     /// The figures of this connection.
     pub fn stats(&self) -> PeerStats {
-        self.handle.reactor.lock().engine.conn_stats(self.conn)
+        self.handle.reactor.lock_even_if_poisoned().engine.conn_stats(self.conn)
     }
 }
 
 impl Group {
     /// The figures of the connection to `rank`, which all of the worker's groups share; zeros while there is none.
     pub fn stats(&self, rank: usize) -> PeerStats {
-        let engine = &self.handle.reactor.lock().engine;
+        let engine = &self.handle.reactor.lock_even_if_poisoned().engine;
         engine.existing_conn(self.scope, rank).map(|conn| engine.conn_stats(conn)).unwrap_or_default()
     }
 }

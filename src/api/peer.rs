@@ -26,7 +26,7 @@ pub struct Peer {
 
 impl Peer {
     pub(crate) fn new(worker: Worker, conn: ConnId) -> Peer {
-        let core = worker.reactor().lock();
+        let core = worker.reactor().lock_even_if_poisoned();
         let (id, transport) = (core.engine.name_of(conn), core.links.transport(conn).expect("a peer has had a link"));
         drop(core);
         Peer { handle: Handle::new(worker, Endpoint::Peer(conn)), conn, id, transport }

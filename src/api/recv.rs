@@ -8,7 +8,7 @@ use std::task::{Context, Poll, Waker};
 use super::handle::Handle;
 use crate::memory::Storage;
 use crate::proto::{ConnId, Delivery, RecvId, Route, Sink, Wanted};
-use crate::reactor::{Core, Wait};
+use crate::reactor::{Core, Driven, Poisoned, Wait};
 use crate::{Envelope, Message, RecvBuffer, Result, TagFilter};
 
 /// A receive or probe that has started; the public futures differ only in what they make of its result.
@@ -21,21 +21,25 @@ pub(crate) struct Receiving {
 
 impl Receiving {
     pub fn start(handle: &Arc<Handle>, from: Route, filter: TagFilter, sink: Sink) -> Receiving {
-        let started =
-            handle.reactor.enter(|core| core.engine.recv(Wanted { from, tag: filter.tag, mask: filter.mask }, sink));
+        let started = handle
+            .reactor
+            .enter(|core| core.engine.recv(Wanted { from, tag: filter.tag, mask: filter.mask }, sink))
+            .unwrap_or_else(|poisoned| Err(poisoned.into()));
         Receiving { handle: handle.clone(), started: Some(started) }
     }
 
     /// As [`Receiving::start`], by the engine's short way where that is open.
     #[inline(always)]
     fn start_with(handle: &Arc<Handle>, from: Route, filter: TagFilter, sink: impl FnOnce() -> Sink) -> Receiving {
-        let mut core = handle.reactor.lock();
+        let Ok(mut core) = handle.reactor.lock() else {
+            return Receiving { handle: handle.clone(), started: Some(Err(Poisoned.into())) };
+        };
         let wanted = Wanted { from, tag: filter.tag, mask: filter.mask };
         let started = match core.engine.express_pattern(wanted) {
             Some(pattern) => Ok(core.engine.express_recv(pattern, sink)),
             None => core.engine.recv(wanted, sink()),
         };
-        handle.reactor.leave(core, false);
+        handle.reactor.leave(core);
         Receiving { handle: handle.clone(), started: Some(started) }
     }
 
@@ -54,7 +58,7 @@ impl Receiving {
                 .expect("a receive was polled after it resolved")));
         };
         let id = *id;
-        let mut core = std::task::ready!(self.handle.reactor.wait_for(cx, &mut { id }));
+        let mut core = std::task::ready!(self.handle.reactor.wait_for(cx, &mut { id }))?;
         self.started = None;
         let result = core.engine.collect_with(id, take);
         self.handle.reactor.leave_ready(core);
@@ -67,7 +71,7 @@ impl Drop for Receiving {
     fn drop(&mut self) {
         #[cold]
         fn cancel(handle: &Handle, id: RecvId) {
-            handle.reactor.enter(|core| core.engine.cancel_recv(id));
+            let _ = handle.reactor.enter(|core| core.engine.cancel_recv(id));
         }
         if let Some(Ok(id)) = self.started {
             cancel(&self.handle, id);
@@ -75,13 +79,17 @@ impl Drop for Receiving {
     }
 }
 
-impl Wait for RecvId {
+impl Wait<Core> for RecvId {
     #[inline]
     fn is_ready(&mut self, core: &mut Core) -> bool {
         core.engine.is_received(*self)
     }
 
-    fn park(&mut self, core: &mut Core, waker: &Waker) {
+    fn is_parked_with(&self, core: &Core, waker: &Waker) -> bool {
+        core.engine.is_recv_parked_with(*self, waker)
+    }
+
+    fn park(&mut self, core: &mut Core, waker: Waker) {
         core.engine.park_recv(*self, waker);
     }
 
@@ -185,15 +193,18 @@ impl ProbeFuture {
 
     /// Probes without waiting.
     pub(crate) fn once(handle: &Handle, from: Route, filter: TagFilter) -> Option<Envelope> {
-        handle.reactor.enter(|core| {
-            core.look_everywhere();
-            let id = core.engine.recv(Wanted { from, tag: filter.tag, mask: filter.mask }, Sink::Probe(0)).ok()?;
-            if !core.engine.is_received(id) {
-                core.engine.cancel_recv(id);
-                return None;
-            }
-            core.engine.collect_recv(id).ok().map(Delivery::into_envelope)
-        })
+        handle
+            .reactor
+            .enter(|core| {
+                core.look_everywhere();
+                let id = core.engine.recv(Wanted { from, tag: filter.tag, mask: filter.mask }, Sink::Probe(0)).ok()?;
+                if !core.engine.is_received(id) {
+                    core.engine.cancel_recv(id);
+                    return None;
+                }
+                core.engine.collect_recv(id).ok().map(Delivery::into_envelope)
+            })
+            .ok()?
     }
 }
 

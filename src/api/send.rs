@@ -7,7 +7,7 @@ use std::task::{Context, Poll, Waker, ready};
 
 use super::handle::Handle;
 use crate::proto::{Body, Engine, Outbound, Route, Ticket};
-use crate::reactor::{Core, Locked, Wait};
+use crate::reactor::{Core, Poisoned, Wait, poll_charge};
 use crate::{Payload, Result};
 
 /// A send that has started. It resolves once the message is with the kernel, the ring or the adapter.
@@ -43,35 +43,28 @@ impl SendFuture {
         payload: Payload,
         sync: bool,
     ) -> SendFuture {
-        let mut core = handle.reactor.lock();
-        let Core { engine, links, .. } = &mut *core;
+        let is_plain = payload.plain().is_some();
+        let mut message = Outbound { tag, aux, sync, body: Body::Owned(payload) };
+        let Ok(mut core) = handle.reactor.lock() else {
+            return SendFuture(State::Started(handle.clone(), Ticket::Failed(Poisoned.into())));
+        };
         let alone = AWAITED.replace(false);
-        if !sync
-            && let Some(body) = payload.plain()
-            && let Some(ticket) = engine.express_send(links, to, [tag, aux], body, alone)
-        {
-            // It owns nothing, and the count of flushes says all that it would.
-            std::mem::forget(ticket);
-            let flushes = links.flushes;
-            let is_sent = alone && core.needs_no_poll();
-            handle.reactor.leave(core, false);
-            return SendFuture(if is_sent { State::Sent } else { State::Written(handle.clone(), flushes) });
-        }
-        SendFuture::start_any(handle, core, to, Outbound { tag, aux, sync, body: Body::Owned(payload) })
-    }
-
-    #[inline(never)]
-    fn start_any(handle: &Arc<Handle>, mut core: Locked<'_>, to: Route, mut message: Outbound) -> SendFuture {
-        let ticket = core.send(to, &mut message);
-        handle.reactor.leave(core, false);
-        SendFuture(State::Started(handle.clone(), ticket))
+        let state = match core.send(to, &mut message) {
+            Ticket::Written { conn, .. } if is_plain && core.links.transport(conn) == Some(crate::Transport::Shm) => {
+                let is_sent = alone && core.links.flush_if_cheap(conn) && core.needs_no_poll();
+                if is_sent { State::Sent } else { State::Written(handle.clone(), core.links.flushes()) }
+            }
+            ticket => State::Started(handle.clone(), ticket),
+        };
+        handle.reactor.leave(core);
+        SendFuture(state)
     }
 
     /// Passes the ticket, if there is one, to `end`.
     #[cold]
     fn give_up<T>(&mut self, end: impl FnOnce(&mut Engine, Ticket) -> T) -> Option<T> {
         let State::Started(handle, ticket) = std::mem::replace(&mut self.0, State::Resolved) else { return None };
-        Some(handle.reactor.enter(|core| end(&mut core.engine, ticket)))
+        handle.reactor.enter(|core| end(&mut core.engine, ticket)).ok()
     }
 
     #[inline(never)]
@@ -79,7 +72,7 @@ impl SendFuture {
         let State::Started(handle, ticket) = &mut self.0 else { panic!("a send was polled after it resolved") };
         let result = ready!(handle.reactor.wait(cx, ticket, |ticket, core| core.engine.collect_send(ticket)));
         self.0 = State::Resolved;
-        Poll::Ready(result)
+        Poll::Ready(result?)
     }
 
     /// Why the send could not even start, unless awaiting it has told that.
@@ -94,13 +87,17 @@ impl SendFuture {
     }
 }
 
-impl Wait for Ticket {
+impl Wait<Core> for Ticket {
     #[inline]
     fn is_ready(&mut self, core: &mut Core) -> bool {
         core.engine.is_sent(&core.links, self)
     }
 
-    fn park(&mut self, core: &mut Core, waker: &Waker) {
+    fn is_parked_with(&self, core: &Core, waker: &Waker) -> bool {
+        core.engine.is_send_parked_with(self, waker)
+    }
+
+    fn park(&mut self, core: &mut Core, waker: Waker) {
         core.engine.park_send(self, waker);
     }
 }
@@ -111,10 +108,10 @@ impl Future for SendFuture {
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
         match &self.0 {
-            State::Sent => {}
+            State::Sent => ready!(poll_charge(cx)),
             // Of sends that were called together, only the first needs the lock.
-            State::Written(handle, flushes) if handle.reactor.flushes() > *flushes => {}
-            State::Written(handle, _) => ready!(flush(handle, cx)),
+            State::Written(handle, flushes) if handle.reactor.flushes() > *flushes => ready!(poll_charge(cx)),
+            State::Written(handle, _) => ready!(flush(handle, cx))?,
             _ => return self.poll_ticket(cx),
         }
         AWAITED.set(true);
@@ -126,18 +123,22 @@ impl Future for SendFuture {
 /// Every poll begins with a flush, so there is nothing more to wait for.
 struct Flush;
 
-impl Wait for Flush {
+impl Wait<Core> for Flush {
     #[inline]
     fn is_ready(&mut self, _: &mut Core) -> bool {
         true
     }
 
-    fn park(&mut self, _: &mut Core, _: &Waker) {
+    fn is_parked_with(&self, _: &Core, _: &Waker) -> bool {
+        false
+    }
+
+    fn park(&mut self, _: &mut Core, _: Waker) {
         unreachable!("it is always ready")
     }
 }
 
-fn flush(handle: &Handle, cx: &mut Context<'_>) -> Poll<()> {
+fn flush(handle: &Handle, cx: &mut Context<'_>) -> Poll<Result<(), Poisoned>> {
     handle.reactor.wait(cx, &mut Flush, |_, _| ())
 }
 

@@ -55,7 +55,7 @@ impl Channel {
 
 impl Drop for Channel {
     fn drop(&mut self) {
-        self.handle.reactor.enter(|core| core.engine.close(self.handle.endpoint));
+        let _ = self.handle.reactor.enter(|core| core.engine.close(self.handle.endpoint));
     }
 }
 
@@ -90,7 +90,7 @@ impl Group {
             let check = core.start_collective(self.scope, Ok(self.member.meeting(Kind::Shuffle)))?;
             Ok::<_, Error>((check, core.engine.open_annex(self.scope, core.runner.number(check))))
         });
-        let channel = opened.map(|(check, scope)| {
+        let channel = opened.unwrap_or_else(|poisoned| Err(poisoned.into())).map(|(check, scope)| {
             Arc::new(Channel {
                 handle: Handle::new(self.worker().clone(), Endpoint::Scope(scope)),
                 scope,
@@ -279,7 +279,7 @@ fn incomplete(&Delivery { aux, source, .. }: &Delivery) -> Error {
 impl Drop for Reading {
     fn drop(&mut self) {
         self.receive = None;
-        self.channel.handle.reactor.enter(|core| core.engine.discard_incoming(self.channel.scope));
+        let _ = self.channel.handle.reactor.enter(|core| core.engine.discard_incoming(self.channel.scope));
     }
 }
 

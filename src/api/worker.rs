@@ -47,12 +47,17 @@ impl Worker {
     ///
     /// The pool grows rather than waits, and fails with [`TooLarge`](crate::ErrorKind::TooLarge) if it cannot.
     pub fn alloc(&self, len: usize) -> Result<Buffer> {
-        self.0.pool.alloc(len)
+        let buffer = self.0.pool.alloc(len);
+        if self.0.pool.take_outgrown() {
+            // Settling sets the alarm by which the pool shrinks again, even if there is never any traffic.
+            self.reactor().notify(|_| ());
+        }
+        buffer
     }
 
     /// What moves this worker's TCP traffic.
     pub fn io_driver(&self) -> IoDriver {
-        self.reactor().lock().links.io_driver()
+        self.reactor().lock_even_if_poisoned().links.io_driver()
     }
 
     #[inline]
@@ -72,7 +77,7 @@ impl Builder {
         let config = self.resolve()?;
         availability::require_any(&config)?;
         let reactor = Reactor::start(config)?;
-        let pool = reactor.lock().pool.clone();
+        let pool = reactor.lock_even_if_poisoned().pool.clone();
         Ok(Worker(Arc::new(Inner { reactor, setup: SetupThread::default(), pool })))
     }
 }

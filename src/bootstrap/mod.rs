@@ -56,7 +56,7 @@ wire!(struct Plan { job, one_machine });
 /// `own` turns the job's scope into a handle as soon as there is one, so that a later failure, which drops the handle,
 /// shows to the other ranks as a loss.
 pub(crate) async fn join<G>(reactor: Arc<Reactor>, own: impl FnOnce(ScopeId) -> G) -> Result<G> {
-    reactor.lock().engine.check_no_job()?;
+    reactor.lock()?.engine.check_no_job()?;
     let config = reactor.config();
     let deadline = Instant::now() + config.join_timeout;
     let launch = launcher::detect(config, &|name| std::env::var(name).ok())?;
@@ -109,7 +109,7 @@ async fn attend<G>(
     let secret = meeting.secret.clone().unwrap_or(Secret::from_key(job));
     let member = Member::new(rank, directory.layout());
     let (mesh, scope) = Mesh::start(reactor.clone(), Membership { rank, job, secret, directory, network }, listeners)?;
-    reactor.lock().runner.open(scope, member);
+    reactor.lock()?.runner.open(scope, member);
     let group = own(scope);
     meeting.during(try_join_all(standing_dials(rank, size).map(|other| mesh.clone().connect(other)))).await?;
     meeting.exchange::<()>(Round::Ready, &()).await?;

@@ -33,7 +33,7 @@ impl Launcher {
     pub async fn watch(self, reactor: Arc<Reactor>) -> std::io::Result<()> {
         register(self.pidfd)?.ready(Interest::READABLE).await?.retain_ready();
         let text = format!("the job's launcher (process {}) has died", self.pid.as_raw_pid());
-        reactor.enter_and_settle(|core| core.engine.abandon_job(&Error::new(ErrorKind::PeerLost, text)));
+        reactor.notify(|core| core.engine.abandon_job(&Error::new(ErrorKind::PeerLost, text)));
         Ok(())
     }
 }

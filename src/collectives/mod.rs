@@ -27,5 +27,5 @@ pub(crate) use plan::Layout;
 #[cfg(test)]
 pub(crate) use plan::Tuning;
 pub use reduction::{Op, Reduction};
-pub(crate) use runner::{CallId, Chore, Runner};
+pub(crate) use runner::{CallId, Chore, Computed, Runner};
 pub(crate) use signature::{Kind, Signature};

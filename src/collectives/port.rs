@@ -76,13 +76,7 @@ impl<L: Links> Port for EnginePort<'_, L> {
             }
             Outgoing::Vector(_) if self.broken => return false,
             Outgoing::Payload(payload) => Body::Owned(payload),
-            Outgoing::Vector(bytes) => {
-                let range = self.range(bytes);
-                if self.engine.express_send_part(self.links, self.route(to), self.signature.0, range) {
-                    return true;
-                }
-                Body::Range(range)
-            }
+            Outgoing::Vector(bytes) => Body::Range(self.range(bytes)),
         };
         self.engine.send_part(self.links, self.scope, to as usize, self.signature.0, body, self.owner(0))
     }

@@ -19,14 +19,14 @@ use crate::{
 pub(crate) struct CallId(usize);
 
 /// Work that runs a user's code, and so must wait until the worker is unlocked.
-pub(crate) enum Chore {
+pub enum Chore {
     Drop(Call),
     /// With the number that the runner gave it.
     Compute(u64, Box<Computation>),
 }
 
 /// What [`Chore::run`] leaves for [`Runner::resume`].
-pub(crate) struct Computed(u64, Result<Storage, String>);
+pub struct Computed(u64, Result<Storage, String>);
 
 impl Chore {
     pub fn run(self) -> Option<Computed> {
@@ -317,8 +317,17 @@ impl Runner {
     }
 
     /// Has `waker` woken when the call ends.
-    pub fn park(&mut self, engine: &mut Engine, id: CallId, waker: &Waker) {
+    pub fn park(&mut self, engine: &mut Engine, id: CallId, waker: Waker) {
         engine.outbox.park(&mut self.calls[id.0].owner, waker);
+    }
+
+    pub fn is_parked_with(&self, id: CallId, waker: &Waker) -> bool {
+        self.calls[id.0].owner.is_parked_with(waker)
+    }
+
+    pub fn wake_all(&mut self, engine: &mut Engine) {
+        let keys: Vec<_> = self.calls.iter().map(|(key, _)| key).collect();
+        keys.into_iter().for_each(|key| engine.outbox.wake(&mut self.calls[key].owner));
     }
 
     /// Lets the call run to its end without a future.

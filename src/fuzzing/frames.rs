@@ -36,8 +36,8 @@ impl Links for Drain {
         0
     }
 
-    fn is_delivered(&mut self, _: ConnId) -> bool {
-        self.room_bytes > 0
+    fn undelivered(&mut self, _: ConnId) -> usize {
+        usize::from(self.room_bytes == 0)
     }
 
     fn zero_copy(&self, _: ConnId, _: &Payload) -> ZeroCopy {

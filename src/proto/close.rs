@@ -101,11 +101,27 @@ impl Engine {
     }
 
     /// Has `waker` woken when the close ends.
-    pub fn park_close(&mut self, endpoint: Endpoint, waker: &Waker) {
-        let wakers = &mut self.closing(endpoint).wakers;
-        if !wakers.iter().any(|known| known.will_wake(waker)) {
-            wakers.push(waker.clone());
-            self.outbox.parked += 1;
+    pub fn park_close(&mut self, endpoint: Endpoint, waker: Waker) {
+        self.closing(endpoint).wakers.push(waker);
+        self.outbox.parked += 1;
+    }
+
+    pub fn is_close_parked_with(&self, endpoint: Endpoint, waker: &Waker) -> bool {
+        let closing = match endpoint {
+            Endpoint::Peer(conn) => self.conns[conn].peer.as_ref().and_then(|peer| peer.closing.as_ref()),
+            Endpoint::Scope(scope) => self.scopes[scope].closing.as_ref(),
+        };
+        closing.is_some_and(|closing| closing.wakers.iter().any(|known| known.will_wake(waker)))
+    }
+
+    /// Wakes every parked send, receive and close.
+    pub fn wake_all(&mut self) {
+        self.sends.iter_mut().for_each(|(_, send)| self.outbox.wake(&mut send.owner));
+        let keys: Vec<_> = self.receives.iter().map(|(key, _)| key).collect();
+        keys.into_iter().for_each(|key| self.outbox.wake(&mut self.receives[key].owner));
+        for endpoint in self.closings.clone() {
+            let wakers = std::mem::take(&mut self.closing(endpoint).wakers);
+            self.outbox.deferred.extend(wakers.into_iter().map(Deferred::Wake));
         }
     }
 
@@ -180,7 +196,7 @@ impl Engine {
             unconfirmed.push(conn);
         }
         unconfirmed.retain(|&conn| {
-            self.conns[conn].is_open() && !(self.conns[conn].tx.control.is_empty() && links.is_delivered(conn))
+            self.conns[conn].is_open() && !(self.conns[conn].tx.control.is_empty() && links.undelivered(conn) == 0)
         });
         let late = late.or(unconfirmed.first().copied());
         let closing = self.closing(endpoint);

@@ -5,11 +5,10 @@
 //! once, and builds and takes values where they lie.
 
 use super::budget::URGENT_CREDIT_BYTES;
-use super::conn::Conn;
 use super::matching::{Address, Pattern};
 use super::receive::{Receive, RecvState};
-use super::wire::{FIRST_GROUP_CONTEXT, HEADER_BYTES, Header, Label, OVERHEAD_BYTES, PART_LANE, USER_LANE, lane_of};
-use super::{Combine, ConnId, Engine, Links, Owner, PartEvent, Range, RecvId, Route, ScopeId, Sink, Ticket, Wanted};
+use super::wire::{FIRST_GROUP_CONTEXT, Header, Label, OVERHEAD_BYTES, USER_LANE, lane_of};
+use super::{Combine, ConnId, Engine, Owner, PartEvent, Range, RecvId, Route, ScopeId, Sink, Wanted};
 
 impl Engine {
     /// The context, connection and group of a route, if it has been used before and nobody has left it.
@@ -32,32 +31,6 @@ impl Engine {
             None => ConnId::ANY,
         };
         Some((scope.context, conn, Some(id)))
-    }
-
-    /// Sends `body` if the link takes it at once. The send has then succeeded by the next flush.
-    #[inline(always)]
-    pub fn express_send(
-        &mut self,
-        links: &mut impl Links,
-        to: Route,
-        [tag, aux]: [u64; 2],
-        body: &[u8],
-        alone: bool,
-    ) -> Option<Ticket> {
-        let (context, id, _) = self.resolve(to)?;
-        let conn = &mut self.conns[id];
-        let sent = body.len() <= self.limits.eager_bytes
-            && conn.write_whole(links, id, USER_LANE, Label { context, tag, aux }, body, alone);
-        sent.then_some(Ticket::Written { conn: id, context, mark: conn.tx.written })
-    }
-
-    /// Sends a range as a part of the running collective, if the link takes it at once.
-    #[inline(always)]
-    pub fn express_send_part(&mut self, links: &mut impl Links, to: Route, [tag, aux]: [u64; 2], range: Range) -> bool {
-        let Some((context, id, _)) = self.resolve(to) else { return false };
-        let label = Label { context: context + 1, tag, aux };
-        range.len <= self.limits.eager_bytes
-            && self.conns[id].write_whole(links, id, PART_LANE, label, range.bytes(&self.arena), true)
     }
 
     /// Queues the receive of a part of the running collective, if it could only be queued.
@@ -151,26 +124,5 @@ impl Engine {
             bytes = rest;
         }
         bytes
-    }
-}
-
-impl Conn {
-    #[inline(always)]
-    fn write_whole(
-        &mut self,
-        links: &mut impl Links,
-        id: ConnId,
-        lane: usize,
-        label: Label,
-        body: &[u8],
-        alone: bool,
-    ) -> bool {
-        let len = body.len();
-        let written =
-            self.may_write_eager(lane, len) && links.write_whole(id, &Header::eager(label, len).encode(), body, alone);
-        if written {
-            self.count_eager(lane, len, HEADER_BYTES + len);
-        }
-        written
     }
 }

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::ConnId;
-use super::wire::{HEADER_BYTES, Remote, ZeroCopy};
+use super::wire::{Remote, ZeroCopy};
 use crate::memory::{Payload, Storage};
 
 /// The links of all connections, as the engine sees them.
@@ -18,17 +18,11 @@ pub trait Links {
     /// Copies a prefix of `head` followed by `body`, and returns its length: 0 if there is no room.
     fn write(&mut self, conn: ConnId, head: &[u8], body: &[u8]) -> usize;
 
-    /// Copies all of a short frame to where the next flush is sure to pass it on, or else nothing. `alone` says that no
-    /// other is likely to follow before that flush, so the link may as well do its part now.
-    fn write_whole(&mut self, _conn: ConnId, _head: &[u8; HEADER_BYTES], _body: &[u8], _alone: bool) -> bool {
-        false
-    }
-
     /// How many written bytes are not yet with the kernel, the ring or the adapter.
     fn backlog(&self, conn: ConnId) -> usize;
 
-    /// Whether all that was written would reach the other end even if this process ended now.
-    fn is_delivered(&mut self, conn: ConnId) -> bool;
+    /// About how many written bytes might be lost if this process ended now; 0 only if none would be.
+    fn undelivered(&mut self, conn: ConnId) -> usize;
 
     /// How the other end could come by `payload` without a copy.
     fn zero_copy(&self, _conn: ConnId, _payload: &Payload) -> ZeroCopy {
@@ -40,7 +34,7 @@ pub trait Links {
         Err(payload)
     }
 
-    /// Ends an zero_copy. `taken` says whether the other end used it.
+    /// Ends a registration. `taken` says whether the other end used it.
     fn deregister(&mut self, _conn: ConnId, _id: u64, _taken: bool) -> Option<Payload> {
         None
     }

@@ -48,6 +48,12 @@ pub enum Owner {
     Nobody,
 }
 
+impl Owner {
+    pub fn is_parked_with(&self, waker: &Waker) -> bool {
+        matches!(self, Owner::Parked(known) if known.will_wake(waker))
+    }
+}
+
 /// The engine's output.
 #[derive(Debug, Default)]
 pub struct Outbox {
@@ -66,11 +72,9 @@ pub struct Outbox {
 
 impl Outbox {
     /// Has `waker` woken when the operation ends.
-    pub fn park(&mut self, owner: &mut Owner, waker: &Waker) {
-        if !matches!(owner, Owner::Parked(known) if known.will_wake(waker)) {
-            self.dismiss(std::mem::replace(owner, Owner::Parked(waker.clone())));
-            self.parked += 1;
-        }
+    pub fn park(&mut self, owner: &mut Owner, waker: Waker) {
+        self.dismiss(std::mem::replace(owner, Owner::Parked(waker)));
+        self.parked += 1;
     }
 
     #[inline]

@@ -363,8 +363,12 @@ impl Engine {
         error
     }
 
+    pub fn is_recv_parked_with(&self, id: RecvId, waker: &Waker) -> bool {
+        self.receives[id.0 as usize].owner.is_parked_with(waker)
+    }
+
     /// Has `waker` woken when the receive ends.
-    pub fn park_recv(&mut self, id: RecvId, waker: &Waker) {
+    pub fn park_recv(&mut self, id: RecvId, waker: Waker) {
         self.outbox.park(&mut self.receives[id.0 as usize].owner, waker);
     }
 

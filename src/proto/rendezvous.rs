@@ -328,8 +328,8 @@ mod tests {
             0
         }
 
-        fn is_delivered(&mut self, _: ConnId) -> bool {
-            true
+        fn undelivered(&mut self, _: ConnId) -> usize {
+            0
         }
 
         fn register(&mut self, _: ConnId, _: u64, _: Payload) -> Result<Remote, Payload> {

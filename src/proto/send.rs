@@ -237,8 +237,12 @@ impl Engine {
         }
     }
 
+    pub fn is_send_parked_with(&self, ticket: &Ticket, waker: &Waker) -> bool {
+        matches!(*ticket, Ticket::Pending(key) if self.sends[key as usize].owner.is_parked_with(waker))
+    }
+
     /// Has `waker` woken when the pending send ends.
-    pub fn park_send(&mut self, ticket: &Ticket, waker: &Waker) {
+    pub fn park_send(&mut self, ticket: &Ticket, waker: Waker) {
         if let Ticket::Pending(key) = *ticket {
             self.outbox.park(&mut self.sends[key as usize].owner, waker);
         }

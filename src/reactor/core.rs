@@ -1,16 +1,19 @@
 //! What is under the lock, and one pass over it.
 
 use std::fmt;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use super::Terms;
-use super::attention::Attention;
-use super::links::{Link, LinkSet};
-use super::pace::Pace;
-use crate::collectives::{Call, CallId, Layout, Member, Runner};
+use super::drive::Driven;
+use super::housekeeping::{Housekeeper, Round};
+use super::links::{Alarm, Link, LinkSet, Terms};
+use crate::collectives::{Call, CallId, Chore, Computed, Layout, Member, Runner};
 use crate::config::Config;
+use crate::memory::Storage;
 use crate::memory::pool::Pool;
-use crate::proto::{ConnId, Endpoint, Engine, Limits, Outbound, Request, Route, ScopeId, Ticket};
+use crate::proto::{
+    ConnId, Deferred, DirectTarget, Endpoint, Engine, Limits, Links, Outbound, Request, Route, ScopeId, Ticket,
+};
+use crate::transport::{Job, Meter, Receiver, Turn};
 use crate::{Error, Result};
 
 /// Larger messages wait for the receiver's word; beyond here that round trip is a small part of their time.
@@ -33,25 +36,19 @@ pub struct Core {
     pub links: LinkSet,
     pub runner: Runner,
     pub pool: Pool,
-    /// How often the links were armed after being polled.
-    pub sleeps: u64,
-    pub(super) pace: Pace,
-    pub(super) attention: Attention,
+    housekeeper: Housekeeper,
+    jobs: Vec<Job>,
     dialer: Option<Dialer>,
     /// This rank's connection to itself.
     local: ConnId,
     /// Swapped with the engine's list of dirty connections.
     transmitting: Vec<ConnId>,
-    born: Instant,
-    /// When the alarm goes off.
-    alarm: Option<Instant>,
-    housekeeping: Option<Instant>,
 }
 
 impl Core {
     pub(super) fn new(config: &Config) -> Result<Core> {
         let eager_bytes = config.eager_limit.unwrap_or(DEFAULT_EAGER_BYTES);
-        let born = Instant::now();
+        let pool = Pool::default();
         Ok(Core {
             engine: Engine::new(Limits {
                 eager_bytes,
@@ -60,22 +57,17 @@ impl Core {
             }),
             links: LinkSet::new(config.io)?,
             runner: Runner::default(),
-            pool: Pool::default(),
-            sleeps: 0,
-            pace: Pace::new(born),
-            attention: Attention::default(),
+            housekeeper: Housekeeper::new(pool.clone()),
+            pool,
+            jobs: Vec::new(),
             dialer: None,
             local: ConnId::ANY,
             transmitting: Vec::new(),
-            born,
-            alarm: None,
-            housekeeping: None,
         })
     }
 
     pub(super) fn add_peer(&mut self, link: Link, terms: Terms, label: String) -> Result<ConnId> {
         self.serve_requests();
-        tracing::debug!(peer = label, transport = link.transport().map(display), terms.views, "connected");
         let conn = self.engine.add_peer(label, terms.max_message_size);
         self.links.add(conn, link.on_terms(terms)).map(|()| conn).map_err(|cause| {
             self.engine.link_ended(conn, "its socket cannot be watched");
@@ -95,13 +87,12 @@ impl Core {
         let (scope, local) = self.engine.start_job(rank, size, max_message_size)?;
         (self.dialer, self.local) = (Some(Dialer(dial)), local);
         self.runner.open(scope, Member::new(rank, Layout::new(vec![0; size], false)));
-        self.links.add(local, Link::Local(Vec::new()))?;
+        self.links.add(local, Link::loopback())?;
         Ok(scope)
     }
 
     pub(super) fn attach_rank(&mut self, rank: usize, link: Link, terms: Terms) {
         self.serve_requests();
-        tracing::debug!(rank, transport = link.transport().map(display), "connected");
         if let Some(conn) = self.engine.attach_rank(rank, terms.max_message_size)
             && let Err(cause) = self.links.add(conn, link.on_terms(terms))
         {
@@ -118,7 +109,7 @@ impl Core {
             && rank == self.engine.place_in(scope).0
         {
             self.engine.transmit(&mut self.links, self.local);
-            self.links.read(&mut self.engine, self.local, true);
+            self.links.read(&mut self.engine, self.local, Turn::Full);
         }
         ticket
     }
@@ -137,41 +128,6 @@ impl Core {
         started
     }
 
-    /// Whether there is work that must wait until the lock is free.
-    #[inline]
-    pub(super) fn has_deferred(&self) -> bool {
-        !(self.engine.outbox.deferred.is_empty() && self.runner.chores.is_empty())
-    }
-
-    /// Counts a call, and says whether a poll after it would have nothing to do: no output, and no clock to read.
-    #[inline(always)]
-    pub fn needs_no_poll(&mut self) -> bool {
-        !self.has_output() && !self.step(4)
-    }
-
-    /// Whether [`Core::push`] has anything to do.
-    #[inline]
-    pub(super) fn has_output(&self) -> bool {
-        let outbox = &self.engine.outbox;
-        !(outbox.dirty.is_empty()
-            && outbox.requests.is_empty()
-            && outbox.parts.is_empty()
-            && self.links.unflushed.is_empty())
-    }
-
-    /// Gives each connection that has something to say one turn, and flushes.
-    #[inline]
-    pub fn push(&mut self) {
-        self.runner.drain(&mut self.engine, &mut self.links);
-        if !self.engine.outbox.dirty.is_empty() {
-            self.transmit();
-        }
-        self.links.flush(&mut self.engine);
-        if !self.engine.outbox.requests.is_empty() {
-            self.serve_requests();
-        }
-    }
-
     fn transmit(&mut self) {
         std::mem::swap(&mut self.transmitting, &mut self.engine.outbox.dirty);
         for conn in self.transmitting.drain(..) {
@@ -183,72 +139,213 @@ impl Core {
         while let Some(request) = self.engine.outbox.requests.pop_front() {
             match (request, &self.dialer) {
                 (Request::HangUp(conn), _) => {
-                    self.links.take_registered(&mut self.engine, conn);
-                    self.links.remove(conn);
+                    self.engine.outbox.deferred.extend(self.links.remove(conn).into_iter().map(Deferred::DropPayload));
                 }
                 (Request::Dial(rank), Some(Dialer(dial))) => dial(rank),
                 (Request::Dial(_), None) => {}
             }
         }
     }
+}
 
-    /// Polls the links once, and sends what that calls for. Says whether any bytes moved.
-    #[inline(always)]
-    pub(super) fn pass(&mut self, greedy: bool) -> bool {
-        let before = self.links.moved;
-        if self.links.relies_on_poller() {
-            self.poll_cold();
-        }
-        self.links.poll_hot(&mut self.engine, greedy);
-        if self.has_output() {
-            self.push();
-        }
-        self.links.moved != before
+/// Work that must wait until the lock is free.
+pub enum Work {
+    Engine(Deferred),
+    Collective(Chore),
+    Links(Job),
+}
+
+impl Driven for Core {
+    type Source = ConnId;
+    type Deferred = Work;
+    type Outcome = Computed;
+
+    #[inline]
+    fn meter(&self) -> Meter {
+        self.links.meter()
     }
 
-    pub(super) fn poll_cold(&mut self) {
-        if self.links.poll_cold(&mut self.engine) {
-            self.alarm = None;
-            self.links.poller.alarm.set(Duration::ZERO);
+    #[inline]
+    fn flushes(&self) -> u64 {
+        self.links.flushes()
+    }
+
+    #[inline]
+    fn hot_count(&self) -> usize {
+        self.links.hot_count()
+    }
+
+    #[inline]
+    fn relies_on_poller(&self) -> bool {
+        self.links.relies_on_poller()
+    }
+
+    #[inline]
+    fn warm(&mut self, conn: ConnId) {
+        self.links.warm(conn);
+    }
+
+    #[inline]
+    fn poll_hot(&mut self, turn: Turn) {
+        self.links.poll_hot(&mut self.engine, turn);
+    }
+
+    #[inline]
+    fn age(&mut self) {
+        self.links.age(&mut self.engine);
+    }
+
+    #[inline]
+    fn arm(&mut self) -> bool {
+        self.links.arm(&mut self.engine)
+    }
+
+    #[inline]
+    fn wants_settling(&self) -> bool {
+        self.engine.wants_settling()
+    }
+
+    #[inline]
+    fn has_deadlines(&self) -> bool {
+        self.engine.has_deadlines()
+    }
+
+    #[inline]
+    fn parked(&self) -> usize {
+        self.engine.outbox.parked
+    }
+
+    #[inline]
+    fn woken(&self) -> usize {
+        self.engine.outbox.woken
+    }
+
+    #[inline]
+    fn forget_woken(&mut self) {
+        self.engine.outbox.woken = 0;
+    }
+
+    #[inline]
+    fn take_came_back(&mut self) -> bool {
+        std::mem::take(&mut self.engine.outbox.one_came_back)
+    }
+
+    #[inline]
+    fn has_deferred(&self) -> bool {
+        !(self.engine.outbox.deferred.is_empty() && self.runner.chores.is_empty() && self.jobs.is_empty())
+    }
+
+    #[inline]
+    fn has_output(&self) -> bool {
+        let outbox = &self.engine.outbox;
+        !(outbox.dirty.is_empty() && outbox.requests.is_empty() && outbox.parts.is_empty())
+            || self.links.has_unflushed()
+    }
+
+    #[inline]
+    fn push(&mut self) {
+        self.runner.drain(&mut self.engine, &mut self.links);
+        if !self.engine.outbox.dirty.is_empty() {
+            self.transmit();
+        }
+        self.links.flush(&mut self.engine);
+        if !self.engine.outbox.requests.is_empty() {
+            self.serve_requests();
+        }
+    }
+
+    fn poll_cold(&mut self) {
+        if self.links.poll_cold(&mut self.engine) == Alarm::Ringing {
+            self.housekeeper.handle_alarm(&self.links);
             self.settle();
         }
         self.serve_requests();
     }
 
-    /// Looks at every link once, hot or cold.
-    pub fn look_everywhere(&mut self) {
-        self.poll_cold();
-        self.pass(true);
-    }
-
-    /// Does all that was put off, and sets the alarm for what must wait longer.
-    pub fn settle(&mut self) {
-        let now = Instant::now();
+    fn settle(&mut self) {
+        let now = self.housekeeper.now();
         self.push();
-        self.engine.settle(&mut self.links, now - self.born);
-        if self.housekeeping.take_if(|due| *due <= now).is_some() {
-            self.keep_house();
-        }
-        self.push();
-        if self.links.needs_housekeeping() || self.links.moved != self.pace.moved_at_housekeeping {
-            self.housekeeping.get_or_insert(now + LinkSet::HOUSEKEEPING);
-        }
-        let due = if self.engine.has_deadlines() { Some(now + DEADLINE_CHECK) } else { self.housekeeping };
-        if let Some(due) = due.filter(|&due| self.alarm.is_none_or(|alarm| due < alarm)) {
-            self.alarm = Some(due);
-            self.links.poller.alarm.set(due.saturating_duration_since(now).max(Duration::from_micros(1)));
-        }
-    }
-
-    fn keep_house(&mut self) {
-        self.links.keep_house(&mut self.engine);
-        if std::mem::replace(&mut self.pace.moved_at_housekeeping, self.links.moved) == self.links.moved {
+        self.engine.settle(&mut self.links, now);
+        if self.housekeeper.keep_house(now, &mut self.links, &mut self.engine) == Round::Idle {
             self.engine.trim();
-            self.pool.trim();
-            self.links.fabric().iter().for_each(|fabric| fabric.trim());
-            crate::memory::cache::trim();
-        } else {
-            self.housekeeping = Some(Instant::now() + LinkSet::HOUSEKEEPING);
         }
+        self.push();
+        self.housekeeper.set_alarm(now, &self.links, self.engine.has_deadlines().then(|| now + DEADLINE_CHECK));
+        self.jobs.extend(self.links.take_jobs());
+    }
+
+    fn drop_links(&mut self) {
+        self.engine.outbox.deferred.extend(self.links.remove_all().into_iter().map(Deferred::DropPayload));
+    }
+
+    fn wake_all(&mut self) {
+        self.engine.wake_all();
+        self.runner.wake_all(&mut self.engine);
+    }
+
+    fn take_deferred(&mut self, into: &mut Vec<Work>) {
+        into.extend(self.engine.outbox.deferred.drain(..).map(Work::Engine));
+        into.extend(self.runner.chores.drain(..).map(Work::Collective));
+        into.extend(self.jobs.drain(..).map(Work::Links));
+    }
+
+    fn run_deferred(work: Work) -> Option<Computed> {
+        match work {
+            Work::Engine(deferred) => deferred.run(),
+            Work::Collective(chore) => return chore.run(),
+            Work::Links(job) => job.run(),
+        }
+        None
+    }
+
+    fn resume(&mut self, computed: Computed) {
+        self.runner.resume(&mut self.engine, &mut self.links, computed);
+    }
+}
+
+impl Receiver for Engine {
+    #[inline]
+    fn handle_bytes(&mut self, conn: ConnId, bytes: &[u8]) {
+        self.receive(conn, bytes);
+    }
+
+    #[inline]
+    fn direct_target(&mut self, conn: ConnId, worthwhile: usize) -> Option<DirectTarget<'_>> {
+        Engine::direct_target(self, conn, worthwhile)
+    }
+
+    #[inline]
+    fn handle_direct(&mut self, conn: ConnId, count: usize) {
+        Engine::handle_direct(self, conn, count);
+    }
+
+    #[inline]
+    fn handle_fetched(&mut self, conn: ConnId, id: u64, storage: Storage) {
+        self.fetched(conn, id, storage);
+    }
+
+    #[inline]
+    fn handle_link_end(&mut self, conn: ConnId, cause: &str) {
+        self.link_ended(conn, cause);
+    }
+
+    #[inline]
+    fn is_blocked(&self, conn: ConnId) -> bool {
+        Engine::is_blocked(self, conn)
+    }
+
+    #[inline]
+    fn handle_room(&mut self, links: &mut impl Links, conn: ConnId) {
+        self.transmit(links, conn);
+    }
+
+    #[inline]
+    fn handle_flushed(&mut self, links: &impl Links, conn: ConnId) {
+        self.flushed(links, conn);
+    }
+
+    #[inline]
+    fn woken(&self) -> usize {
+        self.outbox.woken
     }
 }

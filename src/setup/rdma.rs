@@ -43,11 +43,12 @@ pub(super) async fn try_it(
 
 /// The worker's port. Only the set-up thread opens it, and does so without holding up the reactor.
 fn fabric(reactor: &Reactor) -> Result<Arc<dyn Fabric>, String> {
-    if let Some(fabric) = reactor.lock().links.fabric() {
+    if let Some(fabric) = reactor.lock_even_if_poisoned().links.fabric() {
         return Ok(fabric);
     }
     let fabric = verbs::open(&reactor.config().devices)?;
     let added = reactor.enter_and_settle(|core| core.links.add_fabric(fabric.clone()));
+    let added = added.map_err(|poisoned| crate::Error::from(poisoned).to_string())?;
     added.map(|()| fabric).map_err(|error| format!("the device cannot be watched: {error}"))
 }
 

@@ -4,9 +4,10 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 
-use super::Link;
 use super::ring::SEGMENT_BYTES;
+use super::{HotLinks, Link};
 use crate::fuzzing::Input;
+use crate::transport::Transport;
 
 /// Where the controls and the two rings start.
 const PARTS: [usize; 3] = [0, 64 << 10, 1088 << 10];
@@ -26,14 +27,14 @@ pub fn ring(data: &[u8]) {
             }
             3 | 4 => {
                 let within = |at: *const u8| incoming.contains(&at.addr());
-                let _ = link.read(|bytes| assert!(within(bytes.as_ptr()) && within(bytes.as_ptr_range().end)));
+                let _ = link.read_record(|bytes| assert!(within(bytes.as_ptr()) && within(bytes.as_ptr_range().end)));
             }
             5 => {
                 let (head, body) = (&BODY[..input.len(32)], &BODY[..input.len(BODY.len())]);
-                assert!(link.write(head, body, input.len(7)) <= head.len() + body.len());
+                assert!(link.write_prefix(head, body, &HotLinks(input.len(7))) <= head.len() + body.len());
             }
-            6 => link.flush(),
-            _ => _ = (link.arm(input.byte() & 1 == 1), link.shrink()),
+            6 => link.publish(),
+            _ => _ = (link.ask_for_doorbell(input.byte() & 1 == 1), link.shrink()),
         }
     }
 }

@@ -3,22 +3,39 @@
 //! A Unix socket carries the doorbell, and its hang-up reports the other end's death. There is no file to go stale,
 //! and nothing depends on `/dev/shm`. Whatever is read from the rings is checked like network input.
 
+mod access;
 mod copy;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod ring;
+mod sizes;
 mod views;
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
+use bytes::Bytes;
+use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags};
 
-use crate::memory::Segment;
+use crate::memory::{Payload, Segment};
+use crate::proto::wire::{Remote, ZeroCopy};
+use crate::transport::{Context, Flush, Followup, Polling, Receiver, Transport, Turn, Upkeep};
 use ring::{Reader, Writer};
 use views::Views;
+
+/// A full turn ends after about this much.
+const TURN_BYTES: usize = 128 << 10;
+/// What reading a record costs besides its bytes, in the same terms.
+const RECORD_COST_BYTES: usize = 2 << 10;
+/// With more hot links than this, their rings compete for the cache.
+const RINGS_IN_CACHE: usize = 3;
+
+/// How many links the worker polls in every pass.
+#[derive(Debug)]
+pub struct HotLinks(pub usize);
 
 /// Whether this process may use shared memory at all.
 pub fn probe() -> io::Result<()> {
@@ -55,39 +72,23 @@ impl Link {
         Link { writer, reader, socket, hung_up: false, views: None, segment }
     }
 
-    /// Readable when the doorbell has rung, or the other end has gone.
-    pub fn doorbell(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
-    }
-
-    /// `busy_links` is how many the worker has, this one included.
+    /// Copies a prefix of `head` and `body`, and returns its length.
     #[inline]
-    pub fn write(&mut self, head: &[u8], body: &[u8], busy_links: usize) -> usize {
-        self.writer.share_cache(busy_links > 3);
+    pub fn write_prefix(&mut self, head: &[u8], body: &[u8], hot_links: &HotLinks) -> usize {
+        self.writer.share_cache(hot_links.0 > RINGS_IN_CACHE);
         self.writer.write(head, body)
     }
 
-    /// Writes a frame with a short body whole, or says that [`Link::write`] is needed.
+    /// Writes a frame with a short body whole, or says that [`Link::write_prefix`] is needed.
+    // Inlined so that the header goes from registers straight into the ring.
     #[inline(always)]
     pub fn write_small(&mut self, head: &[u8; 32], body: &[u8]) -> bool {
         self.writer.write_small(head, body)
     }
 
-    /// Whether [`Link::read`] would find nothing.
-    #[inline(always)]
-    pub fn is_silent(&self) -> bool {
-        self.reader.is_empty() && !self.hung_up
-    }
-
-    /// Written bytes that the other end cannot see yet.
-    #[inline]
-    pub fn backlog(&self) -> usize {
-        self.writer.unpublished()
-    }
-
     /// Publishes what was written, and wakes the other end if it sleeps.
     #[inline]
-    pub fn flush(&mut self) {
+    pub fn publish(&mut self) {
         // An answer may be there already, and can travel while the fence waits.
         self.reader.fetch_ahead();
         if self.writer.flush() {
@@ -97,7 +98,7 @@ impl Link {
 
     /// Shows the next record to `take`, and returns its length: 0 if there is none. The error is why none will come.
     #[inline]
-    pub fn read(&mut self, take: impl FnOnce(&[u8])) -> Result<usize, &'static str> {
+    pub fn read_record(&mut self, take: impl FnOnce(&[u8])) -> Result<usize, &'static str> {
         let Some(len) = self.reader.read(take) else { return Err("it corrupted the shared ring") };
         if len == 0 {
             return if self.hung_up { Err("its process ended, or dropped the connection") } else { Ok(0) };
@@ -116,20 +117,8 @@ impl Link {
         });
     }
 
-    /// Answers the doorbell.
-    pub fn answer(&mut self) {
-        let read = match &mut self.views {
-            Some(views) => views.read(&self.socket),
-            None => rustix::net::recv(&self.socket, &mut [0; 64], RecvFlags::DONTWAIT).map(|(count, _)| count),
-        };
-        match read {
-            Ok(1..) | Err(Errno::AGAIN | Errno::INTR) => {}
-            _ => self.hung_up = true,
-        }
-    }
-
     /// Asks for the doorbell on new records and, if `blocked`, on new room. `false` means that either is here already.
-    pub fn arm(&mut self, blocked: bool) -> bool {
+    pub fn ask_for_doorbell(&mut self, blocked: bool) -> bool {
         let (idle, wake_writer) = self.reader.arm();
         if wake_writer {
             self.ring();
@@ -138,13 +127,113 @@ impl Link {
     }
 
     /// Spares the other end the doorbell while this one polls.
-    pub fn disarm(&mut self) {
+    fn disarm(&mut self) {
         self.reader.disarm();
         self.writer.disarm();
     }
+}
 
-    /// Gives the pages of the outgoing ring back to the system; `false` while it holds unread records.
-    pub fn shrink(&mut self) -> bool {
-        self.writer.shrink(|offset, len| self.segment.release(offset, len))
+impl Transport for Link {
+    type Shared = HotLinks;
+
+    /// Readable when the doorbell has rung, or the other end has gone.
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.socket.as_fd())
+    }
+
+    fn trust(&mut self) {
+        self.views = Some(Box::default());
+    }
+
+    fn stop(&mut self, _: Context<'_, HotLinks>) -> Vec<Payload> {
+        self.views.as_mut().map(|views| views.take_registered()).unwrap_or_default()
+    }
+
+    #[inline]
+    fn write(&mut self, cx: Context<'_, HotLinks>, head: &[u8], body: &[u8]) -> usize {
+        self.write_prefix(head, body, cx.shared)
+    }
+
+    #[inline]
+    fn flush(&mut self, _: Context<'_, HotLinks>) -> Flush {
+        self.publish();
+        Flush::Done
+    }
+
+    #[inline]
+    fn backlog(&self) -> usize {
+        self.writer.unpublished()
+    }
+
+    /// The ring outlives this process, so whatever is published is as good as delivered.
+    fn undelivered(&mut self, _: Context<'_, HotLinks>) -> usize {
+        self.publish();
+        0
+    }
+
+    fn warm(&mut self, _: Context<'_, HotLinks>) -> Polling {
+        self.disarm();
+        Polling::Direct
+    }
+
+    #[inline]
+    fn is_silent(&self) -> bool {
+        self.reader.is_empty() && !self.hung_up
+    }
+
+    #[inline]
+    fn read(&mut self, cx: Context<'_, HotLinks>, receiver: &mut impl Receiver, turn: Turn) -> Followup {
+        let mut cost = 0;
+        loop {
+            let len = self.read_record(|bytes| receiver.handle_bytes(cx.conn, bytes)).unwrap_or_else(|cause| {
+                receiver.handle_link_end(cx.conn, cause);
+                0
+            });
+            cx.common.meter.count_bytes(len);
+            cost += len + RECORD_COST_BYTES;
+            if turn == Turn::Short || len == 0 || cost >= TURN_BYTES {
+                return Followup::None;
+            }
+        }
+    }
+
+    fn arm(&mut self, cx: Context<'_, HotLinks>, receiver: &mut impl Receiver) -> bool {
+        let armed = self.ask_for_doorbell(receiver.is_blocked(cx.conn));
+        if !armed {
+            self.disarm();
+        }
+        armed
+    }
+
+    fn handle_event(&mut self, cx: Context<'_, HotLinks>, _: EventFlags) -> Followup {
+        let read = match &mut self.views {
+            Some(views) => views.read(&self.socket, &mut cx.common.jobs),
+            None => rustix::net::recv(&self.socket, &mut [0; 64], RecvFlags::DONTWAIT).map(|(count, _)| count),
+        };
+        self.hung_up |= !matches!(read, Ok(1..) | Err(Errno::AGAIN | Errno::INTR));
+        Followup::Warm
+    }
+
+    /// Gives the pages of the outgoing ring back to the system, unless it holds unread records.
+    fn shrink(&mut self) -> Upkeep {
+        let shrunk = self.writer.shrink(|offset, len| self.segment.release(offset, len));
+        if shrunk { Upkeep::Finished } else { Upkeep::Needed }
+    }
+
+    fn zero_copy(&self, payload: &Payload) -> ZeroCopy {
+        if self.views.is_some() && payload.lease().is_some() { ZeroCopy::View } else { ZeroCopy::None }
+    }
+
+    fn register(&mut self, cx: Context<'_, HotLinks>, id: u64, payload: Payload) -> Result<Remote, Payload> {
+        let Some(views) = &mut self.views else { return Err(payload) };
+        views.register(&self.socket, &mut cx.common.jobs, id, payload)
+    }
+
+    fn deregister(&mut self, id: u64, taken: bool) -> Option<Payload> {
+        self.views.as_mut()?.deregister(id, taken)
+    }
+
+    fn view(&mut self, cx: Context<'_, HotLinks>, at: Remote, len: usize) -> Option<Bytes> {
+        self.views.as_mut()?.view(&self.socket, &mut cx.common.jobs, at, len)
     }
 }

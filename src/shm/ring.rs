@@ -6,14 +6,12 @@
 
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU64, fence};
 
-use super::copy::{Copier, LONG_RUN_BYTES};
+use super::access::{self, AtomicU64, Copier, LONG_RUN_BYTES, fence};
+use super::sizes::{
+    CONTROL_BYTES, GATHER_BYTES, HAND_BACK_BYTES, PIECE_BYTES, RING_BYTES, SHARED_LAP_BYTES, SHORT_LAP_BYTES,
+};
 
-/// The bytes of one ring: more than a core's own cache, since a line that has left the reader's is quicker to write.
-const RING_BYTES: usize = 1 << 20;
-/// A whole number of pages, whatever their size; only the first is touched.
-const CONTROL_BYTES: usize = 64 << 10;
 /// Both directions' controls, then both rings.
 pub const SEGMENT_BYTES: usize = CONTROL_BYTES + 2 * RING_BYTES;
 
@@ -21,18 +19,13 @@ const LINE: usize = 64;
 const WORD: usize = 8;
 /// Set in a record's word if the next record is at the start of the ring.
 const WRAPS: u64 = 1 << 32;
-/// Long writes go in pieces, so that the reader's copy overlaps the writer's.
-const PIECE_BYTES: usize = 16 << 10;
 /// Each piece costs a fence, so while at least eight are left they grow, up to this many times.
 const PIECE_GROWTH: usize = 4;
-/// In a burst, small writes share a record of up to this size, which the reader then does not fight over.
-const GATHER_BYTES: usize = 512;
-/// The reader hands space back in steps of at least this size.
-const HAND_BACK_BYTES: u64 = 2 << 10;
-/// While the reader keeps up, small records stay within this much of the ring: fewer pages, and a warmer cache.
-const SHORT_LAP_BYTES: usize = 8 << 10;
-/// Where many rings compete for the cache, large records start over once this much of the front is free.
-const SHARED_LAP_BYTES: usize = 60 << 10;
+/// Small records start over at the front only if the reader is no further behind than this.
+const SHORT_LAP_LAG_BYTES: usize = HAND_BACK_BYTES as usize + 4 * LINE;
+
+// Such a reader has then left the first line, whose word the writer zeroes next.
+const _: () = assert!(SHORT_LAP_LAG_BYTES + 2 * LINE <= SHORT_LAP_BYTES);
 
 /// On cache lines of its own, also where they are fetched in pairs.
 #[repr(C, align(128))]
@@ -178,7 +171,7 @@ impl Writer {
     fn fetch_ahead(&self) {
         let ahead = self.open + 6 * LINE;
         if ahead < self.free() {
-            super::copy::prefetch_for_writing(
+            access::prefetch_for_writing(
                 self.ring.bytes.as_ptr().wrapping_add((offset(self.start) + ahead) % RING_BYTES),
             );
         }
@@ -197,8 +190,8 @@ impl Writer {
         // SAFETY: as in `write`.
         unsafe {
             let to = self.ring.bytes.add(offset(self.start) + WORD + self.open).as_ptr();
-            to.cast::<[u8; 32]>().write(*head);
-            crate::memory::copy(std::slice::from_raw_parts_mut(to.add(head.len()).cast(), body.len()), body);
+            access::copy(head, to);
+            access::copy_short(body, to.add(head.len()));
         }
         self.open = open;
         self.fetch_ahead();
@@ -236,9 +229,9 @@ impl Writer {
         // SAFETY: `room` keeps the record within the ring, and in a part that the reader has handed back.
         unsafe {
             let to = self.ring.bytes.add(offset(self.start) + WORD + self.open).as_ptr();
-            to.copy_from_nonoverlapping(head.as_ptr(), head.len());
+            access::copy(head, to);
             match body.len() {
-                ..LONG_RUN_BYTES => to.add(head.len()).copy_from_nonoverlapping(body.as_ptr(), body.len()),
+                ..LONG_RUN_BYTES => access::copy(body, to.add(head.len())),
                 _ => self.copier.copy(body, to.add(head.len())),
             }
         }
@@ -275,7 +268,7 @@ impl Writer {
         // The reader must be in this lap and beyond the first line, whose word is zeroed next.
         let most_unread = match len {
             _ if !crosses => return false,
-            _ if len <= 2 * LINE => HAND_BACK_BYTES as usize + 4 * LINE,
+            _ if len <= 2 * LINE => SHORT_LAP_LAG_BYTES,
             _ if self.shares_cache && offset(self.start) >= SHARED_LAP_BYTES => offset(self.start) - SHARED_LAP_BYTES,
             _ => return false,
         };
@@ -337,7 +330,7 @@ impl Reader {
     /// Asks for the next record's line.
     #[inline(always)]
     pub fn fetch_ahead(&self) {
-        super::copy::prefetch(self.ring.bytes.as_ptr().wrapping_add(offset(self.position)));
+        access::prefetch(self.ring.bytes.as_ptr().wrapping_add(offset(self.position)));
     }
 
     /// Shows the next record to `take`, and returns its length: 0 if there is none, `None` if it cannot be one.
@@ -384,7 +377,7 @@ impl Reader {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, not(loom)))]
 mod tests {
     use proptest::prelude::*;
 

@@ -15,10 +15,10 @@ use rustix::io::retry_on_intr;
 use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 
-use super::Link;
 use crate::memory::Payload;
 use crate::memory::pool::{Borrowed, Borrower, Place, Region};
 use crate::proto::wire::Remote;
+use crate::transport::Jobs;
 
 /// The most regions that one connection keeps mapped for later views.
 const MAX_REGIONS: usize = 1024;
@@ -56,7 +56,7 @@ impl Views {
     }
 
     /// Reads the doorbell, and maps the region that may come with it.
-    pub(super) fn read(&mut self, socket: &UnixStream) -> rustix::io::Result<usize> {
+    pub fn read(&mut self, socket: &UnixStream, jobs: &mut Jobs) -> rustix::io::Result<usize> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
@@ -70,56 +70,55 @@ impl Views {
                 }
                 match Borrowed::open(memfd.as_fd()) {
                     Ok(region) => drop(self.borrowed.insert(region.id(), Arc::new(region))),
-                    Err(cause) => tracing::debug!(%cause, "cannot map the other end's pool, so its buffers are copied"),
+                    Err(cause) => jobs.defer(
+                        move || tracing::debug!(%cause, "cannot map the other end's pool, so its buffers are copied"),
+                    ),
                 }
             }
         }
         Ok(read.bytes)
     }
-}
 
-impl Link {
-    /// Both ends trust each other with their pools.
-    pub fn allow_views(&mut self) {
-        self.views = Some(Box::default());
-    }
-
-    /// Whether the other end could be given a view of `payload`.
-    pub fn can_register(&self, payload: &Payload) -> bool {
-        self.views.is_some() && payload.lease().is_some()
-    }
-
-    pub fn register(&mut self, id: u64, mut payload: Payload) -> Result<Remote, Payload> {
-        let (Some(views), Some(lease)) = (&mut self.views, payload.lease_mut()) else { return Err(payload) };
-        if let Err(cause) = views.share(&self.socket, lease.region()) {
-            tracing::debug!(%cause, "cannot pass on the pool's descriptor, so a buffer is copied");
+    pub fn register(
+        &mut self,
+        socket: &UnixStream,
+        jobs: &mut Jobs,
+        id: u64,
+        mut payload: Payload,
+    ) -> Result<Remote, Payload> {
+        let Some(lease) = payload.lease_mut() else { return Err(payload) };
+        if let Err(cause) = self.share(socket, lease.region()) {
+            jobs.defer(move || tracing::debug!(%cause, "cannot pass on the pool's descriptor, so a buffer is copied"));
             return Err(payload);
         }
-        let Place { block, offset } = lease.lend(&views.borrower);
+        let Place { block, offset } = lease.lend(&self.borrower);
         let remote = Remote { address: offset as u64, key: lease.region().id() << BLOCK_BITS | block as u64 };
-        views.registered.insert(id, payload);
+        self.registered.insert(id, payload);
         Ok(remote)
     }
 
     pub fn deregister(&mut self, id: u64, taken: bool) -> Option<Payload> {
-        let views = self.views.as_mut()?;
-        let mut payload = views.registered.remove(&id)?;
+        let mut payload = self.registered.remove(&id)?;
         if let Some(lease) = payload.lease_mut().filter(|_| !taken) {
             lease.recall();
-            views.shared.remove(&lease.region().id());
+            self.shared.remove(&lease.region().id());
         }
         Some(payload)
     }
 
+    /// Their blocks stay lent, since the other end may have made its views.
+    pub fn take_registered(&mut self) -> Vec<Payload> {
+        self.registered.drain().map(|(_, payload)| payload).collect()
+    }
+
     /// The caller must keep the link hot afterwards, since this may swallow a ring of the doorbell.
-    pub fn view(&mut self, at: Remote, len: usize) -> Option<Bytes> {
-        let views = self.views.as_mut()?;
+    pub fn view(&mut self, socket: &UnixStream, jobs: &mut Jobs, at: Remote, len: usize) -> Option<Bytes> {
         let place = Place { block: (at.key % (1 << BLOCK_BITS)) as usize, offset: at.address.try_into().ok()? };
         for _ in 0..MAX_READS {
-            if let Some(region) = views.borrowed.get(&(at.key >> BLOCK_BITS)) {
+            if let Some(region) = self.borrowed.get(&(at.key >> BLOCK_BITS)) {
                 return region.view(place, len);
             }
-            views.read(&self.socket).ok().filter(|&count| count > 0)?;
+            self.read(socket, jobs).ok().filter(|&count| count > 0)?;
         }
         None
     }

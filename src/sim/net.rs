@@ -194,12 +194,6 @@ impl Links for NodeLinks<'_> {
         count
     }
 
-    fn write_whole(&mut self, conn: ConnId, head: &[u8; 32], body: &[u8], _: bool) -> bool {
-        let pipe = &self.net.pipes[self.port(conn).tx];
-        let fits = head.len() + body.len() <= pipe.style.capacity - pipe.bytes.len();
-        fits && !pipe.style.gathers && !pipe.style.choppy && self.write(conn, head, body) > 0
-    }
-
     fn backlog(&self, conn: ConnId) -> usize {
         match self.net.slots[self.node].get(conn.index()) {
             Some(Slot::Live(port)) => self.net.pipes[port.tx].backlog,
@@ -208,9 +202,9 @@ impl Links for NodeLinks<'_> {
         }
     }
 
-    fn is_delivered(&mut self, conn: ConnId) -> bool {
+    fn undelivered(&mut self, conn: ConnId) -> usize {
         let pipe = &self.net.pipes[self.port(conn).tx];
-        if pipe.style.resets { pipe.bytes.is_empty() } else { pipe.backlog == 0 }
+        if pipe.style.resets { pipe.bytes.len() } else { pipe.backlog }
     }
 
     fn zero_copy(&self, conn: ConnId, _: &Payload) -> ZeroCopy {

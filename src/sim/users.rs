@@ -79,12 +79,8 @@ impl Run {
             _ => bytes.into(),
         };
         let (engine, links) = (&mut self.cluster.nodes[node].engine, &mut self.cluster.net.of(node));
-        let express = payload
-            .plain()
-            .filter(|_| !sync)
-            .and_then(|body| engine.express_send(links, route, [tag, id as u64], body, false));
         let mut message = Outbound { tag, aux: id as u64, sync, body: Body::Owned(payload) };
-        let ticket = express.unwrap_or_else(|| engine.send(links, route, &mut message));
+        let ticket = engine.send(links, route, &mut message);
         if to == end {
             let local = self.cluster.nodes[node].local;
             self.cluster.nodes[node].engine.transmit(&mut self.cluster.net.of(node), local);
@@ -143,10 +139,10 @@ impl Run {
         let own = &self.ledger.ends[end];
         let node = &mut self.cluster.nodes[own.node];
         match operation {
-            Operation::Send(ticket, _) => node.engine.park_send(ticket, waker),
-            Operation::Receive(receive, _) => node.engine.park_recv(*receive, waker),
-            Operation::Collective(call, _) => node.runner.park(&mut node.engine, *call, waker),
-            Operation::Close => node.engine.park_close(own.endpoint.expect("a future holds its handle"), waker),
+            Operation::Send(ticket, _) => node.engine.park_send(ticket, waker.clone()),
+            Operation::Receive(receive, _) => node.engine.park_recv(*receive, waker.clone()),
+            Operation::Collective(call, _) => node.runner.park(&mut node.engine, *call, waker.clone()),
+            Operation::Close => node.engine.park_close(own.endpoint.expect("a future holds its handle"), waker.clone()),
         }
     }
 

@@ -6,6 +6,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 
 use super::uring::Uring;
+use crate::transport::{Job, Jobs};
 use crate::{Error, ErrorKind, IoDriver, Result};
 
 /// Never wait, and never raise `SIGPIPE`.
@@ -99,6 +100,7 @@ pub struct Driver {
     /// The ring is set up on first use, so that a worker without TCP has none.
     untried: bool,
     uring: Option<Uring>,
+    jobs: Jobs,
 }
 
 impl Driver {
@@ -108,13 +110,21 @@ impl Driver {
             let text = format!("{refusal}; unset TAGWIRE_IO, or set it to epoll");
             Error::new(ErrorKind::Unavailable, text)
         })?;
-        Ok(Driver { untried: choice.is_none(), uring })
+        Ok(Driver { untried: choice.is_none(), uring, jobs: Jobs::default() })
+    }
+
+    /// The log events that are due.
+    pub fn take_jobs(&mut self) -> impl Iterator<Item = Job> {
+        self.jobs.drain()
     }
 
     #[inline]
     pub fn kind(&mut self) -> IoDriver {
         if std::mem::take(&mut self.untried) {
-            self.uring = Uring::new().inspect_err(|cause| tracing::info!(%cause, "no io_uring; using epoll")).ok();
+            match Uring::new() {
+                Ok(uring) => self.uring = Some(uring),
+                Err(cause) => self.jobs.defer(move || tracing::info!(%cause, "no io_uring; using epoll")),
+            }
         }
         if self.uring.is_some() { IoDriver::Uring } else { IoDriver::Epoll }
     }
@@ -124,7 +134,7 @@ impl Driver {
         self.kind();
         if let Some(uring) = &mut self.uring {
             let Err(cause) = uring.run(ops) else { return };
-            tracing::warn!(%cause, "io_uring failed; going on with epoll");
+            self.jobs.defer(move || tracing::warn!(%cause, "io_uring failed; going on with epoll"));
             self.uring = None;
         }
         ops.iter_mut().filter(|op| op.result.is_none()).for_each(Op::call);

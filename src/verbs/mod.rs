@@ -11,18 +11,16 @@
 mod adapter;
 #[cfg(any(feature = "verbs", feature = "verbs-bundled"))]
 mod link;
+mod port;
 mod report;
+mod transport;
 
-use std::{
-    fmt::Debug,
-    io,
-    net::IpAddr,
-    os::fd::{AsFd, BorrowedFd},
-    sync::Arc,
-};
+use std::{fmt::Debug, io, net::IpAddr, os::fd::BorrowedFd, sync::Arc};
 
+pub use port::Port;
 pub use report::PortReport;
 use tokio::sync::oneshot;
+pub use transport::Link;
 
 #[cfg(not(any(feature = "verbs", feature = "verbs-bundled")))]
 pub use self::absent::{open, survey};
@@ -98,7 +96,7 @@ pub trait Channel: Debug + Send + Sync {
 
     fn backlog(&self) -> usize;
 
-    fn is_delivered(&self) -> bool;
+    fn undelivered(&self) -> usize;
 
     /// A trusted peer gets the lasting key of a pool block; any other key ends with its transfer.
     fn register(&self, id: u64, payload: Payload, is_trusted: bool) -> Result<Remote, Payload>;
@@ -111,46 +109,6 @@ pub trait Channel: Debug + Send + Sync {
 
     /// Ends all traffic. What had arrived is reported, and then the loss.
     fn stop(&self, why: &str);
-}
-
-/// A way to one other process.
-#[derive(Debug)]
-pub struct Link {
-    // The queue pair stops before the peer sees the hang-up.
-    pub channel: Box<dyn Channel>,
-    socket: socket2::Socket,
-    /// The peer may keep the keys of pool buffers.
-    pub is_trusted: bool,
-}
-
-impl Link {
-    /// A read costs a registration at each end and a further round trip, so shorter messages are copied.
-    const LEAST_READ_BYTES: usize = 32 << 10;
-
-    /// `socket` must have keepalive on.
-    pub fn new(channel: Box<dyn Channel>, socket: socket2::Socket) -> Link {
-        Link { channel, socket, is_trusted: false }
-    }
-
-    /// Readable only when the connection has ended.
-    pub fn socket(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
-    }
-
-    /// The socket has become readable.
-    pub fn stop(&self) {
-        self.channel.stop(match self.socket.take_error() {
-            Ok(Some(error)) if error.kind() != io::ErrorKind::ConnectionReset => {
-                "its host has been silent for too long (TAGWIRE_PEER_TIMEOUT)"
-            }
-            _ => "its end of the connection has gone",
-        });
-    }
-
-    /// Whether the peer should fetch `payload`, which takes one run of bytes.
-    pub fn is_worth_reading(payload: &Payload) -> bool {
-        payload.len() >= Link::LEAST_READ_BYTES && payload.run_at(0).len() == payload.len()
-    }
 }
 
 #[cfg(not(any(feature = "verbs", feature = "verbs-bundled")))]

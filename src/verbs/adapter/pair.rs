@@ -141,6 +141,11 @@ impl QueuePair {
         (self.depth - (self.posted - self.finished)) as usize
     }
 
+    /// How many requests the peer's adapter is not known to have acknowledged.
+    pub fn unfinished(&self) -> usize {
+        (self.posted - self.finished) as usize
+    }
+
     /// Whether the peer's adapter has acknowledged all that was posted.
     pub fn is_idle(&self) -> bool {
         self.finished == self.posted

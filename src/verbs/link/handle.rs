@@ -113,8 +113,8 @@ impl Channel for Handle {
         self.shared.hub().backlog(self.key)
     }
 
-    fn is_delivered(&self) -> bool {
-        self.shared.hub().is_delivered(self.key)
+    fn undelivered(&self) -> usize {
+        self.shared.hub().undelivered(self.key)
     }
 
     fn register(&self, id: u64, payload: Payload, is_trusted: bool) -> Result<Remote, Payload> {

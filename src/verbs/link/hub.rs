@@ -23,7 +23,7 @@ use crate::{
     proto::{ConnId, wire::Remote},
     verbs::{
         Wishes,
-        adapter::{Completion, Port, QueuePair, Read, Region},
+        adapter::{Completion, Port, QueuePair, Read, Region, SLOT_BYTES},
     },
 };
 
@@ -196,15 +196,17 @@ impl Hub {
         self.connections.get(&key).map_or(0, Connection::backlog)
     }
 
-    /// Whether the peer's adapter has acknowledged all that was written. If not, it asks.
-    pub fn is_delivered(&mut self, key: Key) -> bool {
-        let Some(connection) = self.connections.get_mut(&key) else { return false };
-        if connection.pair.is_idle() && connection.backlog() == 0 {
-            return true;
+    /// About how many written bytes the peer's adapter has not acknowledged: each request counts as a full slot. If
+    /// there are any, it asks for a receipt.
+    pub fn undelivered(&mut self, key: Key) -> usize {
+        // Nothing is known to have arrived over a pair that is gone.
+        let Some(connection) = self.connections.get_mut(&key) else { return 1 };
+        let bytes = connection.pair.unfinished() * SLOT_BYTES + connection.backlog();
+        if bytes > 0 {
+            connection.wants_receipt = true;
+            self.advance(key);
         }
-        connection.wants_receipt = true;
-        self.advance(key);
-        false
+        bytes
     }
 
     pub fn register(&mut self, key: Key, id: u64, payload: Payload, is_trusted: bool) -> Result<Remote, Payload> {

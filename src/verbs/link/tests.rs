@@ -91,7 +91,7 @@ fn verbs_streams_stay_whole_while_the_shared_queues_grow() {
         streams.iter().zip(&bench.far.bytes).all(|((_, sent, _), received)| received.len() >= sent.len())
     });
     assert!(streams.iter().map(|(_, bytes, _)| bytes).eq(&bench.far.bytes));
-    bench.until(|bench| streams.iter().all(|(key, ..)| bench.near.hub.is_delivered(*key)));
+    bench.until(|bench| streams.iter().all(|(key, ..)| bench.near.hub.undelivered(*key) == 0));
 }
 
 #[test]

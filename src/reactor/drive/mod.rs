@@ -1,0 +1,32 @@
+//! The worker's lock, and the three parties that drive what is under it.
+//!
+//! - The future that waits (`wait`) spins briefly, so a hot exchange meets no waker, scheduler or system call.
+//! - The driver task (`task`) takes over on the caller's tokio runtime, and ends by arming the links.
+//! - The driver thread (`thread`) sleeps on the armed links, and steps in when neither of the others runs.
+//!
+//! Their decisions are made by state machines without I/O or clock: `owner`, `watchdog`, `spin`, `slice` and
+//! `yielding`. All else is reached through the traits in `contract`, so the loom models run these very files.
+//!
+//! Invariants:
+//! - Whenever the lock is free, either all links are armed or one of the three is bound to come.
+//! - No code of a user's runs under the lock, not even a waker's `clone`, and no thread yields while it holds it.
+
+mod call;
+mod clock;
+mod contract;
+mod lock;
+mod owner;
+mod slice;
+mod spin;
+mod state;
+mod sync;
+mod task;
+mod thread;
+mod wait;
+mod watchdog;
+mod yielding;
+
+pub use contract::{Driven, Executor, Kernel, Wait};
+pub use lock::{Poisoned, Shared};
+pub use owner::Woken;
+pub use watchdog::Drivers;

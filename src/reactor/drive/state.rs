@@ -1,0 +1,117 @@
+//! All that is under the lock, and the changes of owner that every party may make.
+
+use std::time::Duration;
+
+use super::contract::{Driven, Platform};
+use super::owner::{Gate, Owner, Progress, WatchdogTimer};
+use super::slice::TimeSlice;
+use super::spin::{Advice, SpinPolicy, Stretch, Stride};
+use super::watchdog::Drivers;
+use super::yielding::YieldPolicy;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Health {
+    Sound,
+    /// A panic under the lock may have left the core in any state.
+    Poisoned,
+}
+
+/// The core, and the state machines that decide how it is driven. Each of them guards its own invariants.
+pub struct State<C, P: Platform> {
+    pub core: C,
+    pub progress: Progress<P::RuntimeId>,
+    pub spin: SpinPolicy,
+    pub slice: TimeSlice,
+    pub yielding: YieldPolicy,
+    pub health: Health,
+    /// The holder of the lock was unwinding before it took it, so that panic is not ours.
+    pub holder_was_unwinding: bool,
+    watchdog_period: Duration,
+    sleeps: u64,
+}
+
+impl<C: Driven, P: Platform> State<C, P> {
+    pub fn new(core: C, platform: &P, drivers: Drivers) -> State<C, P> {
+        let (now, stretch) = (platform.now(), Stretch::for_system_call(platform.system_call_time()));
+        State {
+            core,
+            progress: Progress::new(),
+            spin: SpinPolicy::new(now, stretch),
+            slice: TimeSlice::new(stretch),
+            yielding: YieldPolicy::new(now, stretch),
+            health: Health::Sound,
+            holder_was_unwinding: false,
+            watchdog_period: drivers.first_period(),
+            sleeps: 0,
+        }
+    }
+
+    pub fn sleeps(&self) -> u64 {
+        self.sleeps
+    }
+
+    /// Counts a pass or a poll, and says whether it is time to read the clock.
+    #[inline]
+    pub fn step(&mut self, stride: Stride) -> bool {
+        self.spin.step(self.core.meter(), stride)
+    }
+
+    /// Whether the task or the thread has spun for long enough.
+    pub fn should_sleep(&self) -> bool {
+        self.spin.advise_driver(self.core.meter(), self.yielding.is_crowded()) == Advice::Stop
+    }
+
+    /// Makes the task or the caller the owner, under the watchdog's eye.
+    pub fn claim(&mut self, platform: &P, owner: Owner) {
+        self.wake(platform);
+        if self.progress.claim(owner) == WatchdogTimer::Stopped {
+            platform.set_watchdog(self.watchdog_period);
+        }
+    }
+
+    /// Somebody is about to poll the links.
+    pub fn wake(&mut self, platform: &P) {
+        if self.spin.is_asleep() {
+            self.spin.handle_wake(platform.now());
+        }
+    }
+
+    /// Arms the links, and leaves them without an owner; `false` if there is work after all.
+    pub fn try_sleep(&mut self, platform: &P) -> bool {
+        let is_busy = |core: &C| core.has_output() || core.wants_settling();
+        self.core.settle();
+        if is_busy(&self.core) || !self.core.arm() || is_busy(&self.core) {
+            return false;
+        }
+        self.sleeps += u64::from(self.progress.owner() != Owner::Nobody);
+        if self.progress.handle_armed() == Gate::Shut {
+            platform.open_gate();
+        }
+        self.slice.end();
+        self.spin.handle_sleep(platform.now());
+        if self.is_finished() {
+            platform.kick();
+        }
+        true
+    }
+
+    /// For a party that cannot stay.
+    pub fn sleep_or_kick(&mut self, platform: &P) {
+        if self.progress.owner() != Owner::Thread && !self.try_sleep(platform) {
+            self.progress.handle_kick();
+            platform.kick();
+        }
+    }
+
+    /// After work on the core by a party that will not hand over: sees that armed links are armed still.
+    pub fn restore_sleep(&mut self, platform: &P) {
+        if !self.progress.is_watched() {
+            self.sleep_or_kick(platform);
+        }
+    }
+
+    /// Whether the driver thread may end.
+    pub fn is_finished(&self) -> bool {
+        self.progress.is_retiring() && !self.core.has_deadlines()
+    }
+}

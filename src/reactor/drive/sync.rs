@@ -1,0 +1,44 @@
+//! The primitives that differ under loom.
+
+#[cfg(loom)]
+pub use model::{Mutex, MutexGuard, contain_panic};
+// Not the standard mutex, whose guard does not fit a register.
+#[cfg(not(loom))]
+pub use parking_lot::{Mutex, MutexGuard};
+
+/// Runs `work`, and returns `None` if it panics. The panic hook has then told the user.
+#[cfg(not(loom))]
+pub fn contain_panic<T>(work: impl FnOnce() -> T) -> Option<T> {
+    use std::panic::{AssertUnwindSafe, catch_unwind};
+
+    // What a panic carries may itself panic when it is dropped. What that second panic carries is leaked.
+    let discard = |carried| catch_unwind(AssertUnwindSafe(|| drop(carried))).unwrap_or_else(std::mem::forget);
+    catch_unwind(AssertUnwindSafe(work)).map_err(discard).ok()
+}
+
+#[cfg(loom)]
+mod model {
+    pub use loom::sync::MutexGuard;
+
+    pub struct Mutex<T>(loom::sync::Mutex<T>);
+
+    impl<T> Mutex<T> {
+        pub fn new(value: T) -> Mutex<T> {
+            Mutex(loom::sync::Mutex::new(value))
+        }
+
+        pub fn lock(&self) -> MutexGuard<'_, T> {
+            self.0.lock().unwrap()
+        }
+
+        /// A failed try is always followed by `lock`, so telling the two apart would only multiply the interleavings.
+        pub fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
+            Some(self.lock())
+        }
+    }
+
+    /// loom reports its findings by panicking.
+    pub fn contain_panic<T>(work: impl FnOnce() -> T) -> Option<T> {
+        Some(work())
+    }
+}

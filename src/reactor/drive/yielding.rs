@@ -1,0 +1,208 @@
+//! The yield policy: whether a spinner should give its core to other threads.
+//!
+//! ```text
+//!                  another thread takes the core                 one keeps it for a time slice,
+//!  alone ─────────────────────────────────────────► crowded ──── and so did one just before ────► paused
+//!  yield every 15 µs ◄── four yields find no taker ── yield after every empty pass               sleep instead
+//!    ▲                                                                                              │
+//!    └───────────────────────────────────── the pause is over ──────────────────────────────────────┘
+//! ```
+//!
+//! Where ranks outnumber cores, the one that is waited for may need this very core, and yielding is the quickest way
+//! to an answer. Beside a program that only computes, each yield loses a whole time slice. Neither the number of cores
+//! nor the affinity tells the two apart, so the spinner tries, and sees how long it was away.
+
+use std::time::Duration;
+
+use super::spin::Stretch;
+
+/// A spinner yields after this long without traffic, and again as often.
+const YIELD_EVERY: Duration = Duration::from_micros(15);
+/// A yield that took this long may have let another thread run.
+const TAKEN: Duration = Duration::from_micros(2);
+/// Whoever keeps the core this long is not waiting for us.
+const HOGGED: Duration = Duration::from_millis(1);
+/// The machine counts as crowded until this many yields in a row found no taker.
+const CROWDED_YIELDS: u8 = 4;
+/// In a crowd, one yield in this many is checked against the kernel's count.
+const CHECK_EVERY: u8 = 16;
+const MOST_STRIKES: u32 = 7;
+const LONGEST_PAUSE: Duration = Duration::from_millis(200);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Phase {
+    Alone,
+    Crowded { yields_left: u8 },
+    Paused,
+}
+
+/// What to do after an empty pass.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Offer {
+    NotYet,
+    /// Yield, and report it to [`YieldPolicy::handle_yield`].
+    Yield,
+    /// Others want the core and cannot be yielded to. Count this much as spent spinning, which leads to sleep. A
+    /// spinner that went on would pass for a hog with the other ranks, and their pauses would keep each other going.
+    GiveUp(Duration),
+}
+
+/// How a yield went.
+#[derive(Clone, Copy, Debug)]
+pub struct Yield {
+    pub start: Duration,
+    pub away: Duration,
+    /// The kernel's count for this thread, if [`YieldPolicy::needs_preemptions`].
+    pub preemptions: Option<u64>,
+}
+
+#[derive(Debug)]
+pub struct YieldPolicy {
+    phase: Phase,
+    stretch: Stretch,
+    /// The length of silence at which to yield next.
+    next_yield: Duration,
+    yields: u8,
+    preemptions: u64,
+    /// When the last pause ended, or the current one will.
+    pause_end: Duration,
+    /// Pauses in a row that were soon followed by another hog.
+    strikes: u32,
+}
+
+impl YieldPolicy {
+    pub fn new(now: Duration, stretch: Stretch) -> YieldPolicy {
+        let next_yield = stretch.of(YIELD_EVERY);
+        YieldPolicy { phase: Phase::Alone, stretch, next_yield, yields: 0, preemptions: 0, pause_end: now, strikes: 0 }
+    }
+
+    /// Whether to yield after every empty pass.
+    #[inline]
+    pub fn is_crowded(&self) -> bool {
+        matches!(self.phase, Phase::Crowded { .. })
+    }
+
+    pub fn handle_traffic(&mut self) {
+        self.next_yield = self.stretch.of(YIELD_EVERY);
+    }
+
+    /// A pass found nothing, after spinning for `silence` without traffic.
+    pub fn handle_empty_pass(&mut self, now: Duration, silence: Duration) -> Offer {
+        if !self.is_crowded() && silence < self.next_yield {
+            return Offer::NotYet;
+        }
+        self.next_yield = silence + self.stretch.of(YIELD_EVERY);
+        match self.phase {
+            Phase::Paused if now < self.pause_end => return Offer::GiveUp(self.stretch.of(HOGGED)),
+            Phase::Paused => self.phase = Phase::Alone,
+            Phase::Alone | Phase::Crowded { .. } => {}
+        }
+        self.yields = self.yields.wrapping_add(1);
+        Offer::Yield
+    }
+
+    /// Under a tracer or an emulator every system call is slow, so a crowd is believed only on the kernel's word.
+    pub fn needs_preemptions(&self, away: Duration) -> bool {
+        away >= TAKEN && (!self.is_crowded() || self.yields.is_multiple_of(CHECK_EVERY))
+    }
+
+    /// Returns how much of the yield counts as spinning.
+    pub fn handle_yield(&mut self, Yield { start, away, preemptions }: Yield) -> Duration {
+        let is_refuted = preemptions.is_some_and(|count| std::mem::replace(&mut self.preemptions, count) == count);
+        self.phase = match self.phase {
+            _ if away >= TAKEN && !is_refuted => Phase::Crowded { yields_left: CROWDED_YIELDS },
+            Phase::Crowded { yields_left: left @ 2.. } if away < TAKEN => Phase::Crowded { yields_left: left - 1 },
+            _ => Phase::Alone,
+        };
+        if self.is_crowded() && away >= HOGGED {
+            let came_soon = start.saturating_sub(self.pause_end) < 4 * away;
+            self.strikes = if came_soon { (self.strikes + 1).min(MOST_STRIKES) } else { 0 };
+            self.pause_end = start + away + (away * self.strikes.pow(2)).min(LONGEST_PAUSE);
+            if self.strikes > 0 {
+                self.phase = Phase::Paused;
+            }
+        }
+        away.min(TAKEN)
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    const US: Duration = Duration::from_micros(1);
+    const MS: Duration = Duration::from_millis(1);
+
+    /// A policy on a virtual clock, a second after its start.
+    struct Bench {
+        policy: YieldPolicy,
+        now: Duration,
+        preemptions: u64,
+    }
+
+    impl Bench {
+        fn new() -> Bench {
+            Bench { policy: YieldPolicy::new(Duration::ZERO, Stretch::NONE), now: 1000 * MS, preemptions: 0 }
+        }
+
+        fn offer(&mut self) -> Offer {
+            self.policy.handle_traffic();
+            self.policy.handle_empty_pass(self.now, YIELD_EVERY)
+        }
+
+        /// Yields for `away`, and says whether the machine then counts as crowded.
+        fn yield_for(&mut self, away: Duration, is_taken: bool) -> bool {
+            assert_eq!(self.offer(), Offer::Yield);
+            self.preemptions += u64::from(is_taken);
+            let preemptions = self.policy.needs_preemptions(away).then_some(self.preemptions);
+            assert!(self.policy.handle_yield(Yield { start: self.now, away, preemptions }) <= TAKEN);
+            self.now += away;
+            self.policy.is_crowded()
+        }
+
+        /// Waits until yielding is allowed, and returns for how many milliseconds.
+        fn sit_out(&mut self) -> u32 {
+            let start = self.now;
+            while self.offer() != Offer::Yield {
+                self.now += MS;
+            }
+            (self.now - start).as_millis() as u32
+        }
+    }
+
+    #[test]
+    fn a_lone_spinner_yields_at_intervals_of_silence() {
+        let Bench { mut policy, now, .. } = Bench::new();
+        let yields: Vec<_> = (0..50).filter(|&at| policy.handle_empty_pass(now, at * US) == Offer::Yield).collect();
+        assert_eq!(yields, [15, 30, 45]);
+    }
+
+    #[test]
+    fn a_crowd_gets_every_empty_pass_until_four_yields_find_no_taker() {
+        let mut bench = Bench::new();
+        assert!(bench.yield_for(5 * US, true));
+        assert_eq!(bench.policy.handle_empty_pass(bench.now, Duration::ZERO), Offer::Yield);
+        assert_eq!([(); 4].map(|()| bench.yield_for(US, false)), [true, true, true, false]);
+    }
+
+    #[test]
+    fn slow_system_calls_do_not_pass_for_a_crowd() {
+        let mut bench = Bench::new();
+        assert!(!bench.yield_for(5 * US, false));
+        assert!(bench.yield_for(5 * US, true));
+        assert!((0..CHECK_EVERY).any(|_| !bench.yield_for(5 * US, false)));
+    }
+
+    #[test]
+    fn a_hog_that_keeps_coming_back_stops_the_yielding_for_longer_each_time() {
+        let mut bench = Bench::new();
+        let pauses = [(); 9].map(|()| {
+            bench.yield_for(5 * MS, true);
+            bench.sit_out()
+        });
+        assert_eq!(pauses, [0, 5, 20, 45, 80, 125, 180, 200, 200]);
+        bench.now += 1000 * MS;
+        bench.yield_for(5 * MS, true);
+        assert_eq!(bench.sit_out(), 0);
+    }
+}

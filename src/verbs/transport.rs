@@ -1,0 +1,110 @@
+//! A queue pair as a [`Transport`]. What arrives on it is reported by the [`Port`].
+
+use std::{
+    io,
+    os::fd::{AsFd, BorrowedFd},
+};
+
+use rustix::event::epoll::EventFlags;
+
+use super::{Channel, port::Port};
+use crate::{
+    memory::{Payload, Storage},
+    proto::wire::{Remote, ZeroCopy},
+    transport::{Context, Flush, Followup, Polling, Transport},
+};
+
+/// A read costs a registration at each end and a further round trip, so shorter messages are copied.
+const LEAST_READ_BYTES: usize = 32 << 10;
+
+/// A way to one other process.
+#[derive(Debug)]
+pub struct Link {
+    // The queue pair stops before the peer sees the hang-up.
+    channel: Box<dyn Channel>,
+    /// Readable only when the connection has ended.
+    socket: socket2::Socket,
+    /// The peer may keep the keys of pool buffers.
+    is_trusted: bool,
+}
+
+impl Link {
+    /// `socket` must have keepalive on.
+    pub fn new(channel: Box<dyn Channel>, socket: socket2::Socket) -> Link {
+        Link { channel, socket, is_trusted: false }
+    }
+}
+
+impl Transport for Link {
+    type Shared = Port;
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.socket.as_fd())
+    }
+
+    fn trust(&mut self) {
+        self.is_trusted = true;
+    }
+
+    fn start(&mut self, cx: Context<'_, Port>) {
+        self.channel.attach(cx.conn);
+    }
+
+    fn stop(&mut self, cx: Context<'_, Port>) -> Vec<Payload> {
+        cx.shared.warm();
+        self.channel.deregister_all()
+    }
+
+    fn write(&mut self, _: Context<'_, Port>, head: &[u8], body: &[u8]) -> usize {
+        self.channel.write(head, body)
+    }
+
+    fn flush(&mut self, _: Context<'_, Port>) -> Flush {
+        self.channel.flush();
+        Flush::Done
+    }
+
+    fn backlog(&self) -> usize {
+        self.channel.backlog()
+    }
+
+    fn undelivered(&mut self, cx: Context<'_, Port>) -> usize {
+        cx.shared.warm();
+        self.channel.undelivered()
+    }
+
+    #[inline]
+    fn warm(&mut self, cx: Context<'_, Port>) -> Polling {
+        cx.shared.warm();
+        Polling::Shared
+    }
+
+    fn handle_event(&mut self, cx: Context<'_, Port>, _: EventFlags) -> Followup {
+        cx.common.poller.remove(self.socket.as_fd());
+        self.channel.stop(match self.socket.take_error() {
+            Ok(Some(error)) if error.kind() != io::ErrorKind::ConnectionReset => {
+                "its host has been silent for too long (TAGWIRE_PEER_TIMEOUT)"
+            }
+            _ => "its end of the connection has gone",
+        });
+        Followup::Warm
+    }
+
+    fn zero_copy(&self, payload: &Payload) -> ZeroCopy {
+        let is_one_run = || payload.run_at(0).len() == payload.len();
+        if payload.len() >= LEAST_READ_BYTES && is_one_run() { ZeroCopy::Read } else { ZeroCopy::None }
+    }
+
+    fn register(&mut self, _: Context<'_, Port>, id: u64, payload: Payload) -> Result<Remote, Payload> {
+        self.channel.register(id, payload, self.is_trusted)
+    }
+
+    fn deregister(&mut self, id: u64, _: bool) -> Option<Payload> {
+        self.channel.deregister(id)
+    }
+
+    fn fetch(&mut self, cx: Context<'_, Port>, id: u64, at: Remote, len: usize, into: Storage) -> Result<(), Storage> {
+        cx.shared.warm();
+        self.channel.fetch(id, at, len, into)
+    }
+}
