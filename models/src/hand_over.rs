@@ -7,26 +7,12 @@ use std::task::{Context, Wake, Waker};
 
 use loom::sync::{Condvar, Mutex};
 
-use crate::proto::ConnId;
-use crate::reactor::wait::Wait;
-use crate::reactor::{Core, Kernel, Reactor};
-use crate::tokio::runtime::Handle;
+use crate::core::{Core, Receive};
+use crate::drive::{Driven, Drivers, Shared};
+use crate::kernel::Machine;
+use crate::tokio::Runtime;
 
-struct Receive(usize);
-
-impl Wait for Receive {
-    fn is_ready(&mut self, core: &mut Core) -> bool {
-        core.engine.arrived.contains(&self.0)
-    }
-
-    fn park(&mut self, core: &mut Core, waker: &Waker) {
-        core.engine.park(self.0, waker);
-    }
-
-    fn expects(&self, _: &Core) -> Option<ConnId> {
-        Some(ConnId)
-    }
-}
+type Reactor = Shared<Core, Machine>;
 
 #[derive(Default)]
 struct Signal(Mutex<bool>, Condvar);
@@ -53,7 +39,7 @@ fn receive(reactor: &Arc<Reactor>, executor: Executor, message: usize) {
     let signal = Arc::new(Signal::default());
     let waker = Waker::from(signal.clone());
     while reactor.wait(&mut Context::from_waker(&waker), &mut Receive(message), |_, _| ()).is_pending() {
-        while executor == Executor::Tokio && !*signal.0.lock().unwrap() && Handle::try_current().unwrap().run_one() {}
+        while executor == Executor::Tokio && !*signal.0.lock().unwrap() && Runtime::current().unwrap().run_one() {}
         let mut woken = signal.0.lock().unwrap();
         while !std::mem::take(&mut *woken) {
             woken = signal.1.wait(woken).unwrap();
@@ -61,24 +47,24 @@ fn receive(reactor: &Arc<Reactor>, executor: Executor, message: usize) {
     }
 }
 
-type Caller = (Executor, fn(&Arc<Reactor>, Executor, &Kernel));
+type Caller = (Executor, fn(&Arc<Reactor>, Executor, &Machine));
 
 /// Runs each caller on a thread, beside the driver thread and a process that sends message 0.
-fn model(preemptions: usize, driver_thread: bool, callers: &'static [Caller]) {
+fn model(preemptions: usize, drivers: Drivers, callers: &'static [Caller]) {
     crate::check(preemptions, move || {
-        let kernel = Kernel::default();
         let time_passes = callers.iter().any(|caller| caller.0 == Executor::BlockedTokio);
-        let reactor = Arc::new(Reactor::new(&kernel, driver_thread, time_passes));
+        let kernel = Machine::new(time_passes);
+        let reactor = Arc::new(Reactor::new(Core::new(kernel.clone()), kernel.clone(), drivers));
         let driven = reactor.clone();
-        let driver = loom::thread::spawn(move || crate::reactor::thread::run(&driven));
+        let driver = loom::thread::spawn(move || driven.run_thread());
         let start = |&(executor, body): &Caller| {
             let (reactor, kernel) = (reactor.clone(), kernel.clone());
             loom::thread::spawn(move || {
                 if executor != Executor::Other {
-                    Handle::start();
+                    Runtime::start();
                 }
                 body(&reactor, executor, &kernel);
-                Handle::stop();
+                Runtime::stop();
             })
         };
         let threads: Vec<_> = callers.iter().map(start).collect();
@@ -90,44 +76,45 @@ fn model(preemptions: usize, driver_thread: bool, callers: &'static [Caller]) {
 }
 
 /// Answers message 0, and waits for the answer to that.
-fn ping_pong(reactor: &Arc<Reactor>, executor: Executor, kernel: &Kernel) {
+fn ping_pong(reactor: &Arc<Reactor>, executor: Executor, kernel: &Machine) {
     receive(reactor, executor, 0);
-    reactor.enter();
+    // A call that sends warms the link.
+    reactor.enter(|core| core.warm(())).unwrap();
     kernel.deliver(1);
     receive(reactor, executor, 1);
 }
 
 /// Gets message 0 and leaves for good; only then is message 1 sent.
-fn leaves(reactor: &Arc<Reactor>, executor: Executor, kernel: &Kernel) {
+fn leaves(reactor: &Arc<Reactor>, executor: Executor, kernel: &Machine) {
     receive(reactor, executor, 0);
     kernel.deliver(1);
 }
 
-fn stays(reactor: &Arc<Reactor>, executor: Executor, _: &Kernel) {
+fn stays(reactor: &Arc<Reactor>, executor: Executor, _: &Machine) {
     receive(reactor, executor, 1);
 }
 
 #[test]
 fn a_lone_future_is_woken_on_any_executor() {
-    model(3, false, &[(Executor::Other, ping_pong)]);
-    model(3, false, &[(Executor::Tokio, ping_pong)]);
-    model(3, true, &[(Executor::Tokio, ping_pong)]);
+    model(3, Drivers::TaskAndThread, &[(Executor::Other, ping_pong)]);
+    model(3, Drivers::TaskAndThread, &[(Executor::Tokio, ping_pong)]);
+    model(3, Drivers::ThreadOnly, &[(Executor::Tokio, ping_pong)]);
 }
 
 #[test]
 fn a_spinner_that_leaves_does_not_strand_a_parked_future() {
-    model(2, false, &[(Executor::Other, leaves), (Executor::Other, stays)]);
-    model(2, false, &[(Executor::Other, leaves), (Executor::Tokio, stays)]);
+    model(2, Drivers::TaskAndThread, &[(Executor::Other, leaves), (Executor::Other, stays)]);
+    model(2, Drivers::TaskAndThread, &[(Executor::Other, leaves), (Executor::Tokio, stays)]);
 }
 
 #[test]
 fn a_runtime_that_ends_passes_its_duty_on() {
-    model(2, false, &[(Executor::Tokio, leaves), (Executor::Other, stays)]);
-    model(2, false, &[(Executor::Tokio, leaves), (Executor::Tokio, stays)]);
+    model(2, Drivers::TaskAndThread, &[(Executor::Tokio, leaves), (Executor::Other, stays)]);
+    model(2, Drivers::TaskAndThread, &[(Executor::Tokio, leaves), (Executor::Tokio, stays)]);
 }
 
 #[test]
 fn the_watchdog_stands_in_for_a_blocked_runtime() {
-    model(2, false, &[(Executor::BlockedTokio, ping_pong)]);
-    model(1, false, &[(Executor::BlockedTokio, leaves), (Executor::Other, stays)]);
+    model(2, Drivers::TaskAndThread, &[(Executor::BlockedTokio, ping_pong)]);
+    model(1, Drivers::TaskAndThread, &[(Executor::BlockedTokio, leaves), (Executor::Other, stays)]);
 }

@@ -2,13 +2,17 @@
 //! preemptions. A lost wake-up shows as a deadlock, and a missing acquire or release as a data race.
 #![cfg(test)]
 
+#[path = "../../src/reactor/drive/mod.rs"]
+#[expect(dead_code, unused_imports, reason = "the models use only part of it")]
+mod drive;
+#[path = "../../src/transport/turn.rs"]
+#[expect(dead_code, reason = "the models' link does not age")]
+mod transport;
+
+mod core;
 mod hand_over;
+mod kernel;
 mod memory;
-mod proto {
-    /// The models have one connection.
-    pub struct ConnId;
-}
-mod reactor;
 mod ring;
 mod tokio;
 

@@ -1,4 +1,4 @@
-//! A segment whose every use loom sees.
+//! A segment whose every use loom sees. It stands in for the library's `shm::access`.
 //!
 //! The ring casts raw addresses to atomics and copies bytes between them, while loom's atomics are objects. So each
 //! address that may be used as an atomic has one in a table, and each cache line has a cell that detects data races.
@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::{self, Relaxed};
 pub use loom::sync::atomic::fence;
 
 const LINE: usize = 64;
-const SEGMENT_BYTES: usize = 2048;
+const SEGMENT_BYTES: usize = 3072;
 
 #[repr(C, align(128))]
 struct Bytes(std::cell::UnsafeCell<[u8; SEGMENT_BYTES]>);
@@ -56,30 +56,21 @@ pub fn note_read(bytes: &[u8]) {
     for_lines(bytes.as_ptr(), bytes.len(), |line, _| line.contents.with(|_| ()));
 }
 
-pub trait CheckedCopy {
-    /// # Safety
-    /// As for `copy_from_nonoverlapping`.
-    unsafe fn checked_copy(self, from: *const u8, len: usize);
+/// # Safety
+/// `to` is valid for writing `from.len()` bytes of the segment.
+pub unsafe fn copy(from: &[u8], to: *mut u8) {
+    for_lines(to, from.len(), |line, covers_word| {
+        line.contents.with_mut(|_| ());
+        if covers_word {
+            // Message bytes that look like a record, should the reader ever take them for one.
+            line.word.store(1, Relaxed);
+        }
+    });
+    // SAFETY: passed on from the caller.
+    unsafe { to.copy_from_nonoverlapping(from.as_ptr(), from.len()) }
 }
 
-impl CheckedCopy for *mut u8 {
-    unsafe fn checked_copy(self, from: *const u8, len: usize) {
-        for_lines(self, len, |line, covers_word| {
-            line.contents.with_mut(|_| ());
-            if covers_word {
-                // Message bytes that look like a record, should the reader ever take them for one.
-                line.word.store(1, Relaxed);
-            }
-        });
-        // SAFETY: passed on from the caller.
-        unsafe { self.copy_from_nonoverlapping(from, len) }
-    }
-}
-
-pub fn copy(to: &mut [u8], from: &[u8]) {
-    // SAFETY: the ring gives two slices of one length.
-    unsafe { to.as_mut_ptr().checked_copy(from.as_ptr(), from.len()) }
-}
+pub use copy as copy_short;
 
 /// A hint, which changes nothing that a program can see.
 pub fn prefetch<T>(_: T) {}
@@ -93,10 +84,10 @@ pub struct Copier(());
 
 impl Copier {
     /// # Safety
-    /// As for `copy_from_nonoverlapping`.
+    /// As for [`copy`].
     pub unsafe fn copy(&mut self, from: &[u8], to: *mut u8) {
         // SAFETY: passed on from the caller.
-        unsafe { to.checked_copy(from.as_ptr(), from.len()) }
+        unsafe { copy(from, to) }
     }
 }
 

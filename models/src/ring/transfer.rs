@@ -1,35 +1,18 @@
-//! The shared-memory ring, between a writer and a reader that sleep whenever they cannot go on.
+//! One transfer through the ring of the parent module.
 
-use loom::sync::{Arc, Condvar, Mutex};
+use std::collections::BTreeSet;
 
+use loom::sync::Arc;
+
+use super::real;
 use crate::memory::{new_segment, note_read};
+use crate::ring::Doorbell;
 
-#[expect(dead_code, reason = "no model shrinks the ring")]
-mod real {
-    include!(concat!(env!("OUT_DIR"), "/ring.rs"));
-}
-
-#[derive(Default)]
-struct Doorbell(Mutex<bool>, Condvar);
-
-impl Doorbell {
-    fn ring_if(&self, wanted: bool) {
-        if wanted {
-            *self.0.lock().unwrap() = true;
-            self.1.notify_one();
-        }
-    }
-
-    fn wait(&self) {
-        let mut rung = self.0.lock().unwrap();
-        while !std::mem::take(&mut *rung) {
-            rung = self.1.wait(rung).unwrap();
-        }
-    }
-}
-
-/// Writes `bursts` of messages with these lengths, flushing after each burst.
-fn transfer(preemptions: usize, bursts: &'static [&'static [usize]]) {
+/// Writes `bursts` of messages with these lengths, flushing after each burst. Returns how often, in the various runs,
+/// the records started over at the ring's front.
+pub fn transfer(preemptions: usize, bursts: &'static [&'static [usize]]) -> BTreeSet<usize> {
+    let all_restarts = std::sync::Arc::new(std::sync::Mutex::new(BTreeSet::new()));
+    let restarts = all_restarts.clone();
     crate::check(preemptions, move || {
         let segment = new_segment(real::SEGMENT_BYTES);
         // SAFETY: the segment has that size, and lasts until the next run of the model.
@@ -63,9 +46,11 @@ fn transfer(preemptions: usize, bursts: &'static [&'static [usize]]) {
         });
 
         let ([writers, own], mut arrived) = (&*bells, Vec::new());
+        let mut places = Vec::new();
         while arrived.len() < stream.len() {
             let take = |bytes: &[u8]| {
                 note_read(bytes);
+                places.push(bytes.as_ptr());
                 arrived.extend_from_slice(bytes);
             };
             if reader.read(take).expect("the ring is never corrupt") > 0 {
@@ -82,25 +67,7 @@ fn transfer(preemptions: usize, bursts: &'static [&'static [usize]]) {
         writing.join().unwrap();
         assert_eq!(arrived, stream);
         assert_eq!(reader.read(|_| ()), Some(0), "old bytes were taken for a record");
+        restarts.lock().unwrap().insert(places.windows(2).filter(|pair| pair[1] <= pair[0]).count());
     });
-}
-
-#[test]
-fn a_sleeping_reader_is_woken_for_every_record() {
-    transfer(3, &[&[8], &[8]]);
-}
-
-#[test]
-fn gathered_writes_arrive_by_the_flush() {
-    transfer(3, &[&[40, 4, 36]]);
-}
-
-#[test]
-fn a_writer_that_sleeps_on_a_full_ring_is_woken_and_overwrites_nothing_unread() {
-    transfer(2, &[&[260]]);
-}
-
-#[test]
-fn bytes_of_an_earlier_lap_are_never_taken_for_a_record() {
-    transfer(2, &[&[100], &[100], &[8]]);
+    all_restarts.lock().unwrap().clone()
 }
