@@ -17,8 +17,8 @@ use crate::{
 };
 
 pub enum Stage {
-    /// The ends are exchanging cards.
-    Meeting(Box<LocalEnd>),
+    /// The ends are exchanging addresses.
+    Connecting(Box<LocalEnd>),
     /// Says how the probe fared. It waits for a send slot until `is_sent`.
     Proving {
         verdict: oneshot::Sender<Result<(), String>>,
@@ -32,7 +32,7 @@ pub enum Stage {
 pub enum Registered {
     /// Registered for this transfer.
     Once(Region<Payload>),
-    /// In a block with a lasting registration.
+    /// In a block with a cached registration.
     Pooled(Payload),
 }
 
@@ -68,7 +68,7 @@ impl Connection {
     pub fn new(pair: QueuePair, end: LocalEnd) -> Connection {
         Connection {
             pair,
-            stage: Stage::Meeting(Box::new(end)),
+            stage: Stage::Connecting(Box::new(end)),
             credits: Credits::new(),
             failure: None,
             open: None,

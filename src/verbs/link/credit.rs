@@ -107,7 +107,7 @@ mod tests {
         inbox: VecDeque<u32>,
     }
 
-    /// One step of `ends[0]`. `share` is the window that its hub would allow it just now.
+    /// One step of `ends[0]`. `share` is the window that its device context would allow it just now.
     fn step([me, peer]: [&mut End; 2], action: u8, share: u32) {
         match action {
             0 if me.credits.can_send() => peer.inbox.push_back(me.credits.spend()),

@@ -1,4 +1,4 @@
-//! The hub as the reactor and the set-up thread share it.
+//! The device context as the reactor and the set-up thread share it.
 
 use std::{
     fmt, io,
@@ -9,7 +9,7 @@ use std::{
 
 use tokio::sync::oneshot;
 
-use super::hub::{Hub, Key};
+use super::context::{DeviceContext, Key};
 use crate::{
     memory::{Payload, Storage},
     proto::{ConnId, wire::Remote},
@@ -19,7 +19,7 @@ use crate::{
 /// Opens the best port that `wishes` allow, or says why there is none.
 pub fn open(wishes: &Wishes) -> Result<Arc<dyn Fabric>, String> {
     check_spare_descriptors()?;
-    Ok(Arc::new(Shared(Mutex::new(Hub::open(wishes)?))))
+    Ok(Arc::new(Shared(Mutex::new(DeviceContext::open(wishes)?))))
 }
 
 /// Short of descriptors, libibverbs prints warnings and gives up on its providers for the life of the process. So it is
@@ -35,48 +35,48 @@ fn check_spare_descriptors() -> Result<(), String> {
 
 /// The lock is taken under the reactor's, never the other way round. It lets a connection that is given up half-way
 /// be closed from anywhere.
-struct Shared(Mutex<Hub>);
+struct Shared(Mutex<DeviceContext>);
 
 impl Shared {
-    fn hub(&self) -> MutexGuard<'_, Hub> {
+    fn context(&self) -> MutexGuard<'_, DeviceContext> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 impl fmt::Debug for Shared {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Hub")
+        f.write_str("DeviceContext")
     }
 }
 
 impl Fabric for Shared {
     fn begin(self: Arc<Self>, reached_at: Option<IpAddr>) -> Result<(Box<dyn Channel>, Vec<u8>), String> {
-        let (key, card) = self.hub().begin(reached_at)?;
-        Ok((Box::new(Handle { shared: self, key }), bytemuck::bytes_of(&card).to_vec()))
+        let (key, address) = self.context().begin(reached_at)?;
+        Ok((Box::new(Handle { shared: self, key }), bytemuck::bytes_of(&address).to_vec()))
     }
 
     fn poll(&self, report: &mut dyn FnMut(ConnId, Event<'_>)) -> bool {
-        self.hub().poll(report)
+        self.context().poll(report)
     }
 
     fn descriptors(&self, visit: &mut dyn FnMut(u64, BorrowedFd<'_>) -> io::Result<()>) -> io::Result<()> {
-        (0..).zip(self.hub().buffers.queues.descriptors()).try_for_each(|(number, fd)| visit(number, fd))
+        (0..).zip(self.context().buffers.queues.descriptors()).try_for_each(|(number, fd)| visit(number, fd))
     }
 
     fn arm(&self) {
-        self.hub().arm();
+        self.context().arm();
     }
 
     fn wake(&self, descriptor: u64) {
-        if descriptor == 0 { self.hub().take_notice() } else { self.hub().take_device_events() }
+        if descriptor == 0 { self.context().take_notice() } else { self.context().take_device_events() }
     }
 
     fn trim(&self) {
-        self.hub().lasting.trim();
+        self.context().registrations.trim();
     }
 
     fn is_broken(&self) -> bool {
-        self.hub().is_broken()
+        self.context().is_broken()
     }
 }
 
@@ -87,59 +87,60 @@ struct Handle {
 }
 
 impl Channel for Handle {
-    fn connect(&self, card: &[u8]) -> Result<(), String> {
-        let card = bytemuck::try_from_bytes(card).map_err(|_| "the peer describes its queue pair in an unknown way")?;
-        let connect = self.shared.hub().route(self.key, card)?;
+    fn connect(&self, address: &[u8]) -> Result<(), String> {
+        let address =
+            bytemuck::try_from_bytes(address).map_err(|_| "the peer describes its queue pair in an unknown way")?;
+        let connect = self.shared.context().route(self.key, address)?;
         connect().map_err(|error| format!("the queue pair finds no path to the peer's port: {error}"))
     }
 
     fn prove(&self) -> oneshot::Receiver<Result<(), String>> {
-        self.shared.hub().prove(self.key)
+        self.shared.context().prove(self.key)
     }
 
     fn attach(&self, conn: ConnId) {
-        self.shared.hub().attach(self.key, conn);
+        self.shared.context().attach(self.key, conn);
     }
 
     fn write(&self, head: &[u8], body: &[u8]) -> usize {
-        self.shared.hub().write(self.key, head, body)
+        self.shared.context().write(self.key, head, body)
     }
 
     fn flush(&self) {
-        self.shared.hub().advance(self.key);
+        self.shared.context().advance(self.key);
     }
 
     fn backlog(&self) -> usize {
-        self.shared.hub().backlog(self.key)
+        self.shared.context().backlog(self.key)
     }
 
     fn is_delivered(&self) -> bool {
-        self.shared.hub().is_delivered(self.key)
+        self.shared.context().is_delivered(self.key)
     }
 
     fn register(&self, id: u64, payload: Payload, is_trusted: bool) -> Result<Remote, Payload> {
-        self.shared.hub().register(self.key, id, payload, is_trusted)
+        self.shared.context().register(self.key, id, payload, is_trusted)
     }
 
     fn deregister(&self, id: u64) -> Option<Payload> {
-        self.shared.hub().deregister(self.key, id)
+        self.shared.context().deregister(self.key, id)
     }
 
     fn fetch(&self, id: u64, at: Remote, len: usize, storage: Storage) -> Result<(), Storage> {
-        self.shared.hub().fetch(self.key, id, at, len, storage)
+        self.shared.context().fetch(self.key, id, at, len, storage)
     }
 
     fn deregister_all(&self) -> Vec<Payload> {
-        self.shared.hub().deregister_all(self.key)
+        self.shared.context().deregister_all(self.key)
     }
 
     fn stop(&self, why: &str) {
-        self.shared.hub().stop(self.key, why.to_owned());
+        self.shared.context().stop(self.key, why.to_owned());
     }
 }
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        self.shared.hub().close(self.key);
+        self.shared.context().close(self.key);
     }
 }

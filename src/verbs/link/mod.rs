@@ -6,11 +6,11 @@
 
 mod buffers;
 mod connection;
+mod context;
 mod credit;
 mod handle;
-mod hub;
-mod lasting;
 mod progress;
+mod registration_cache;
 mod route;
 mod survey;
 

@@ -1,11 +1,11 @@
-//! Turns a hub's completions and device events into events for the reactor, and readies it for sleep.
+//! Turns a device context's completions and device events into events for the reactor, and readies it for sleep.
 
 use std::{fmt, mem};
 
 use super::{
     connection::Stage,
+    context::{DeviceContext, Key},
     credit::Arrival,
-    hub::{Hub, Key},
 };
 use crate::{
     proto::ConnId,
@@ -17,7 +17,7 @@ use crate::{
 
 type Report<'a> = &'a mut dyn FnMut(ConnId, Event<'_>);
 
-impl Hub {
+impl DeviceContext {
     /// Handles one batch of completions, and says whether there was anything to do.
     pub fn poll(&mut self, report: Report<'_>) -> bool {
         let emptied = self.failure.is_some()
@@ -128,7 +128,7 @@ impl Hub {
         match mem::replace(&mut connection.stage, Stage::Waiting) {
             Stage::Attached(conn) => report(conn, Event::Lost(failure)),
             Stage::Proving { verdict, .. } => drop(verdict.send(Err(failure.to_owned()))),
-            Stage::Meeting(_) | Stage::Waiting => {}
+            Stage::Connecting(_) | Stage::Waiting => {}
         }
     }
 

@@ -33,7 +33,7 @@ pub fn best_gids(port: &Port, reached_at: Option<IpAddr>) -> [Option<Gid>; CLASS
 /// One end's queue pair and port, as it goes over the handshake's socket. Numbers are little-endian.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Card {
+pub struct PairAddress {
     pair: [u8; 4],
     first_packet: [u8; 4],
     lid: [u8; 2],
@@ -48,7 +48,7 @@ pub struct Card {
 
 /// Our end of a connection that is being made.
 pub struct LocalEnd {
-    pub card: Card,
+    pub address: PairAddress,
     port: u8,
     gids: [Option<Gid>; CLASSES],
 }
@@ -57,7 +57,7 @@ impl LocalEnd {
     /// `first_packet` should be random, so that packets of an earlier pair with the same number are refused.
     pub fn new(port: &Port, limits: &Limits, reached_at: Option<IpAddr>, pair: u32, first_packet: u32) -> LocalEnd {
         let gids = best_gids(port, reached_at);
-        let card = Card {
+        let address = PairAddress {
             pair: pair.to_le_bytes(),
             first_packet: first_packet.to_le_bytes(),
             lid: port.lid.to_le_bytes(),
@@ -68,11 +68,11 @@ impl LocalEnd {
             reads_answered: limits.reads_answered,
             gids: gids.map(|gid| gid.map_or([0; 16], |gid| gid.address.octets())),
         };
-        LocalEnd { card, port: port.number, gids }
+        LocalEnd { address, port: port.number, gids }
     }
 
-    pub fn path_to(&self, theirs: &Card) -> Result<Path, &'static str> {
-        let ours = &self.card;
+    pub fn path_to(&self, theirs: &PairAddress) -> Result<Path, &'static str> {
+        let ours = &self.address;
         if ours.is_ethernet != theirs.is_ethernet {
             return Err("one end is on InfiniBand and the other on Ethernet; choose ports with TAGWIRE_DEVICES");
         }
@@ -131,7 +131,7 @@ mod tests {
 
     fn path(from: &Port, to: &Port) -> Result<Path, &'static str> {
         let end = |port| LocalEnd::new(port, &Limits::default(), None, 1, 2);
-        end(from).path_to(&end(to).card)
+        end(from).path_to(&end(to).address)
     }
 
     fn global(index: u8, address: &str) -> Option<(u8, Ipv6Addr)> {
@@ -185,7 +185,7 @@ mod tests {
         let end = |reads_started, reads_answered| {
             LocalEnd::new(&port, &Limits { reads_started, reads_answered, ..Limits::default() }, None, 1, 2)
         };
-        let path = end(16, 16).path_to(&end(8, 4).card).unwrap();
+        let path = end(16, 16).path_to(&end(8, 4).address).unwrap();
         assert_eq!((path.reads_out, path.reads_in), (4, 8));
     }
 }

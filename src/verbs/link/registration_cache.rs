@@ -11,15 +11,15 @@ use crate::{
 };
 
 /// Each registration owns a share of its pool region, so its address cannot come to mean other memory.
-pub struct Lasting {
+pub struct RegistrationCache {
     by_address: HashMap<usize, Region<Arc<pool::Region>>>,
     /// How much more may be registered.
     room_bytes: usize,
 }
 
-impl Lasting {
-    pub fn new() -> Lasting {
-        Lasting { by_address: HashMap::default(), room_bytes: lockable_bytes() / 4 }
+impl RegistrationCache {
+    pub fn new() -> RegistrationCache {
+        RegistrationCache { by_address: HashMap::default(), room_bytes: lockable_bytes() / 4 }
     }
 
     /// Where a peer can read `lease`, for as long as the pool keeps its block; `None` if that would lock too much.

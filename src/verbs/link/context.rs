@@ -14,8 +14,8 @@ use super::{
     buffers::Buffers,
     connection::{Connection, Registered, Stage},
     credit::LEAST_WINDOW,
-    lasting::Lasting,
-    route::{Card, LocalEnd},
+    registration_cache::RegistrationCache,
+    route::{LocalEnd, PairAddress},
     survey,
 };
 use crate::{
@@ -32,7 +32,7 @@ const MOST_READ_BYTES: u32 = 1 << 30;
 /// Some providers never say that a stopped pair has let go of the receive queue. This long is taken to be enough.
 const DRAIN_TIME: Duration = Duration::from_secs(1);
 
-/// Names a connection of a hub. It is the queue pair's number, as completions carry it.
+/// Names a connection of a device context. It is the queue pair's number, as completions carry it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Key(pub(super) u32);
 
@@ -41,16 +41,16 @@ pub(super) struct Retired {
     pub pair: QueuePair,
     window: u32,
     since: Instant,
-    /// Once it is known to be drained: the [`Hub::polled`] by which its last completion has been seen.
+    /// Once it is known to be drained: the [`DeviceContext::polled`] by which its last completion has been seen.
     pub horizon: Option<u64>,
 }
 
-pub struct Hub {
+pub struct DeviceContext {
     // Queue pairs go before the buffers that they use.
     pub(super) connections: HashMap<Key, Connection>,
     pub(super) retired: Vec<Retired>,
     pub(super) buffers: Buffers,
-    pub(super) lasting: Lasting,
+    pub(super) registrations: RegistrationCache,
     pub(super) port: Port,
     pub(super) is_port_stale: bool,
     pub(super) read_bytes: u32,
@@ -59,30 +59,30 @@ pub struct Hub {
 
     /// Polled, and not yet handled.
     pub(super) completions: VecDeque<Completion>,
-    /// Counts completions, and leaps whenever the queue is found empty. See [`Hub::horizon`].
+    /// Counts completions, and leaps whenever the queue is found empty. See [`DeviceContext::horizon`].
     pub(super) polled: u64,
     /// Connections that may have something to post or to report.
     pub(super) stirred: VecDeque<Key>,
     /// Connections that wait for a send slot, in turn.
     pub(super) short_of_slots: VecDeque<Key>,
-    /// Stopped connections, with the [`Hub::polled`] by which all that they received has been seen.
+    /// Stopped connections, with the [`DeviceContext::polled`] by which all that they received has been seen.
     pub(super) failed: VecDeque<(Key, u64)>,
     pub(super) is_armed: bool,
     /// A connection has ended by a failure, which may have been the device's.
     has_lost_one: bool,
 }
 
-impl Hub {
-    pub fn open(wishes: &Wishes) -> Result<Hub, String> {
+impl DeviceContext {
+    pub fn open(wishes: &Wishes) -> Result<DeviceContext, String> {
         let (device, port) = survey::choose(wishes)?;
         let name = device.name.clone();
         let buffers =
             Buffers::new(device).map_err(|error| explain(format_args!("cannot make queues on {name}"), error))?;
-        Ok(Hub {
+        Ok(DeviceContext {
             connections: HashMap::default(),
             retired: Vec::new(),
             buffers,
-            lasting: Lasting::new(),
+            registrations: RegistrationCache::new(),
             read_bytes: port.max_message_bytes.clamp(1, MOST_READ_BYTES),
             port,
             is_port_stale: false,
@@ -102,7 +102,7 @@ impl Hub {
         format!("{}:{}", self.buffers.queues.domain().device.name, self.port.number)
     }
 
-    pub fn begin(&mut self, reached_at: Option<IpAddr>) -> Result<(Key, Card), String> {
+    pub fn begin(&mut self, reached_at: Option<IpAddr>) -> Result<(Key, PairAddress), String> {
         if let Some(failure) = &self.failure {
             return Err(failure.clone());
         }
@@ -121,14 +121,15 @@ impl Hub {
         let pair = QueuePair::new(&self.buffers.queues, self.port.number).map_err(cannot)?;
         self.buffers.admit().map_err(cannot)?;
         let end = LocalEnd::new(&self.port, &limits, reached_at, pair.number(), getrandom::u32().unwrap_or(0));
-        let (key, card) = (Key(pair.number()), end.card);
+        let (key, address) = (Key(pair.number()), end.address);
         self.connections.insert(key, Connection::new(pair, end));
-        Ok((key, card))
+        Ok((key, address))
     }
 
-    /// Returns the step that points our queue pair at the peer's. It may block, so it runs without the hub.
-    pub fn route(&mut self, key: Key, theirs: &Card) -> Result<impl FnOnce() -> io::Result<()> + use<>, String> {
-        let Some(Connection { stage: Stage::Meeting(end), pair, can_read, .. }) = self.connections.get_mut(&key) else {
+    /// Returns the step that points our queue pair at the peer's. It may block, so it runs without the device context.
+    pub fn route(&mut self, key: Key, theirs: &PairAddress) -> Result<impl FnOnce() -> io::Result<()> + use<>, String> {
+        let Some(Connection { stage: Stage::Connecting(end), pair, can_read, .. }) = self.connections.get_mut(&key)
+        else {
             return Err("the queue pair is gone".into());
         };
         let path = end.path_to(theirs)?;
@@ -176,7 +177,7 @@ impl Hub {
         }
     }
 
-    /// Posts what [`Hub::write`] has gathered, which always has room, and whatever else is due.
+    /// Posts what [`DeviceContext::write`] has gathered, which always has room, and whatever else is due.
     pub fn advance(&mut self, key: Key) {
         let Some(connection) = self.connections.get_mut(&key) else { return };
         match connection.advance(&mut self.buffers.send, self.read_bytes) {
@@ -213,8 +214,8 @@ impl Hub {
             return Err(payload);
         }
         let domain = self.buffers.queues.domain();
-        let lasting = payload.lease().filter(|_| is_trusted).and_then(|lease| self.lasting.remote(domain, lease));
-        let (remote, registered) = match lasting {
+        let cached = payload.lease().filter(|_| is_trusted).and_then(|lease| self.registrations.remote(domain, lease));
+        let (remote, registered) = match cached {
             Some(remote) => (remote, Registered::Pooled(payload)),
             None => {
                 Region::readable(domain, payload).map(|it| (it.remote(), Registered::Once(it))).map_err(declined)?
