@@ -5,8 +5,8 @@ use std::net::Shutdown;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 
-use super::introduce::Store;
 use super::pmi::Pmi;
+use super::store::Store;
 use crate::ErrorKind;
 
 /// Plays `data` as the launcher's replies. A value comes only from a whole line, and errors are about the launcher.

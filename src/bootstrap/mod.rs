@@ -1,7 +1,7 @@
 //! From a launcher's environment to a running job.
 //!
-//! A launcher supplies a rank, a size and a way to find rank 0 (`launcher`; for PMI and PMIx, `introduce`). Then one
-//! meeting at rank 0 serves them all (`meeting`), in three rounds:
+//! A launcher supplies a rank, a size and a way to find rank 0 (`launcher`; for PMI and PMIx, `store`). Then one
+//! bootstrap at rank 0 serves them all (`rounds`), in three rounds:
 //!
 //! 1. Each rank says where it is, and learns whether the job spans machines. Only then does it listen.
 //! 2. Each rank says where it listens, and gets the directory.
@@ -10,15 +10,15 @@
 //! A failure in any round reaches every rank, with its cause. A process that was started as one of several joins or
 //! fails; it never goes on alone.
 
+mod address;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
-mod introduce;
 mod launcher;
-mod meeting;
 mod orphan;
 mod pmi;
 mod pmix;
-mod root;
+mod rounds;
+mod store;
 
 use std::{collections::BTreeSet, sync::Arc};
 
@@ -27,7 +27,7 @@ use tokio::time::Instant;
 
 use self::{
     launcher::Launch,
-    meeting::{Meeting, Round},
+    rounds::{Bootstrap, Round},
 };
 use crate::{
     Error, Result,
@@ -37,8 +37,8 @@ use crate::{
     reactor::Reactor,
     setup::{
         codec::{Wire, malformed, wire},
-        directory::{Card, Directory},
-        mesh::{JobId, Membership, Mesh},
+        directory::{Directory, RankAddress},
+        mesh::{JobId, Mesh, MeshSpec},
         network::{self, Network, Place},
         socket::Socket,
     },
@@ -61,58 +61,58 @@ pub(crate) async fn join<G>(reactor: Arc<Reactor>, own: impl FnOnce(ScopeId) -> 
     let deadline = Instant::now() + config.join_timeout;
     let launch = launcher::detect(config, &|name| std::env::var(name).ok())?;
     let network = || Network::survey(&config.interfaces);
-    let summons = match launch {
+    let spec = match launch {
         Launch::Alone => None,
-        Launch::Direct(summons) => Some(summons),
-        Launch::Through(service) => introduce::through(service, config, network()?, deadline).await?,
+        Launch::Direct(spec) => Some(spec),
+        Launch::Through(service) => store::through(service, config, network()?, deadline).await?,
     };
-    let Some(summons) = summons else { return reactor.start_job(0, 1, Box::new(drop)).map(own) };
-    tracing::debug!(summons.rank, summons.size, root = %summons.root, "joining a job");
+    let Some(spec) = spec else { return reactor.start_job(0, 1, Box::new(drop)).map(own) };
+    tracing::debug!(spec.rank, spec.size, root = %spec.root, "joining a job");
 
     let (network, launcher) = (network()?, orphan::Launcher::find());
-    let mut meeting = Meeting::open(summons, config, &network, deadline)?;
-    match attend(&mut meeting, &reactor, network, own).await {
+    let mut bootstrap = Bootstrap::open(spec, config, &network, deadline)?;
+    match run_rounds(&mut bootstrap, &reactor, network, own).await {
         Ok(group) => {
-            meeting.adjourn().await;
+            bootstrap.finish().await;
             if let Some(launcher) = launcher {
                 tokio::spawn(launcher.watch(reactor.clone()));
             }
             Ok(group)
         }
-        Err(error) => Err(meeting.fail(error).await),
+        Err(error) => Err(bootstrap.fail(error).await),
     }
 }
 
-async fn attend<G>(
-    meeting: &mut Meeting,
+async fn run_rounds<G>(
+    bootstrap: &mut Bootstrap,
     reactor: &Arc<Reactor>,
     network: Network,
     own: impl FnOnce(ScopeId) -> G,
 ) -> Result<G> {
-    let (rank, size, place) = (meeting.rank, meeting.size, network.place());
-    let Plan { job, one_machine } = meeting.exchange(Round::Places, &place).await?;
+    let (rank, size, place) = (bootstrap.rank, bootstrap.size, network.place());
+    let Plan { job, one_machine } = bootstrap.exchange(Round::Places, &place).await?;
 
     let cannot_listen = |error| Error::io(format_args!("rank {rank} cannot listen for the other ranks"), error);
-    let entrance = if one_machine {
+    let bound = if one_machine {
         network::listen_on_first(&network::LOOPBACK, 0).map_err(cannot_listen)?
     } else {
         network.open_to_others(0)?
     };
-    let listeners = entrance.listeners.into_iter().map(Socket::new).collect::<Result<_, _>>().map_err(cannot_listen)?;
-    let card = Card { place, addresses: entrance.addresses, port: entrance.port };
-    let directory: Directory = meeting.exchange(Round::Cards, &card).await?;
+    let listeners = bound.listeners.into_iter().map(Socket::new).collect::<Result<_, _>>().map_err(cannot_listen)?;
+    let address = RankAddress { place, addresses: bound.addresses, port: bound.port };
+    let directory: Directory = bootstrap.exchange(Round::Addresses, &address).await?;
     if directory.size() != size {
         return Err(malformed());
     }
 
     // Without a secret, the job's id has crossed only Unix sockets between one user's processes, and can serve as one.
-    let secret = meeting.secret.clone().unwrap_or(Secret::from_key(job));
+    let secret = bootstrap.secret.clone().unwrap_or(Secret::from_key(job));
     let member = Member::new(rank, directory.layout());
-    let (mesh, scope) = Mesh::start(reactor.clone(), Membership { rank, job, secret, directory, network }, listeners)?;
+    let (mesh, scope) = Mesh::start(reactor.clone(), MeshSpec { rank, job, secret, directory, network }, listeners)?;
     reactor.lock().runner.open(scope, member);
     let group = own(scope);
-    meeting.during(try_join_all(standing_dials(rank, size).map(|other| mesh.clone().connect(other)))).await?;
-    meeting.exchange::<()>(Round::Ready, &()).await?;
+    bootstrap.during(try_join_all(standing_dials(rank, size).map(|other| mesh.clone().connect(other)))).await?;
+    bootstrap.exchange::<()>(Round::Ready, &()).await?;
     Ok(group)
 }
 
@@ -124,7 +124,7 @@ fn conclude(round: Round, parts: Vec<Vec<u8>>, over_loopback: bool) -> Result<Ve
             let places = parts.map(Place::decode).collect::<Result<BTreeSet<_>>>()?;
             Plan { job: crate::setup::random()?, one_machine: over_loopback || places.len() == 1 }.encode()
         }
-        Round::Cards => parts.map(Card::decode).collect::<Result<Directory>>()?.encode(),
+        Round::Addresses => parts.map(RankAddress::decode).collect::<Result<Directory>>()?.encode(),
         Round::Ready => Vec::new(),
     })
 }

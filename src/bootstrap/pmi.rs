@@ -11,7 +11,7 @@ use std::{
 
 use rustix::net::SendFlags;
 
-use super::introduce::Store;
+use super::store::Store;
 use crate::{Error, ErrorKind, Result};
 
 const LONGEST_REPLY_BYTES: u64 = 4096;

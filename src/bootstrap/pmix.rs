@@ -9,7 +9,7 @@ use std::{
 
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 
-use super::introduce::Store;
+use super::store::Store;
 use crate::{Error, ErrorKind, Result, config::MAX_JOB_SIZE};
 
 const LIBRARY: &str = "libpmix.so.2";

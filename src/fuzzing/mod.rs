@@ -12,7 +12,7 @@ pub use crate::bootstrap::fuzz::pmi;
 use crate::config::{Builder, Config, Secret};
 use crate::proto::handshake::{Handshake, Role, Service};
 use crate::setup::codec::Wire;
-use crate::setup::directory::{Card, Directory};
+use crate::setup::directory::{Directory, RankAddress};
 pub use crate::shm::fuzz::ring;
 use crate::{ErrorKind, Result};
 
@@ -57,7 +57,7 @@ pub fn handshake(data: &[u8]) {
         assert!(directory.size() <= data.len() && directory.look_up(directory.size()).is_none());
         assert!(data.len() >= directory.encode().len());
     }
-    if let Ok(Err(error)) = Result::<Card>::decode(data) {
+    if let Ok(Err(error)) = Result::<RankAddress>::decode(data) {
         assert!(!error.to_string().contains(char::is_control));
     }
 }

@@ -11,7 +11,7 @@ use tokio::time::{sleep, timeout};
 
 use super::{
     Fault,
-    greet::Greeting,
+    auth::Authenticator,
     socket::{Address, Socket},
     thread::off_thread,
 };
@@ -19,7 +19,7 @@ use crate::{Error, ErrorKind, Result};
 
 /// The head start of each address over the next, so that the better one wins if it works.
 const HEAD_START: Duration = Duration::from_millis(50);
-/// How often a hang-up during the handshake is put down to a crowded door.
+/// How often a hang-up during the handshake is put down to a full accept loop.
 const RETRIES: u32 = 4;
 
 /// What went wrong at each address that was tried.
@@ -50,11 +50,11 @@ impl fmt::Display for Faults {
 /// Without `patience`, a host that has answered may take for ever over the handshake, since its process may be stopped.
 pub(crate) async fn race(
     addresses: Vec<Address>,
-    greeting: &Greeting,
+    authenticator: &Authenticator,
     patience: Option<Duration>,
 ) -> Result<(Socket, Address), Faults> {
     let attempt = async |address: Address| {
-        let result = timeout(patience.unwrap_or(Duration::MAX), reach(&address, greeting)).await;
+        let result = timeout(patience.unwrap_or(Duration::MAX), reach(&address, authenticator)).await;
         (address, result.unwrap_or_else(|_| Err(no_answer().into())))
     };
     let (mut waiting, mut running, mut faults) = (addresses.into_iter(), FuturesUnordered::new(), Faults::default());
@@ -71,10 +71,10 @@ pub(crate) async fn race(
     }
 }
 
-async fn reach(address: &Address, greeting: &Greeting) -> Result<Socket, Fault> {
+async fn reach(address: &Address, authenticator: &Authenticator) -> Result<Socket, Fault> {
     let once = async || {
-        let socket = timeout(greeting.peer_timeout, Socket::connect(address)).await.map_err(|_| no_answer())??;
-        greeting.as_dialer(&socket).await.map(|()| socket)
+        let socket = timeout(authenticator.peer_timeout, Socket::connect(address)).await.map_err(|_| no_answer())??;
+        authenticator.as_dialer(&socket).await.map(|()| socket)
     };
     let mut backoff = Backoff::default();
     for _ in 0..RETRIES {

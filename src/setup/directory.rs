@@ -6,12 +6,12 @@ use super::{codec::wire, network::Place};
 use crate::collectives::Layout;
 
 /// What a rank says of itself.
-pub(crate) struct Card {
+pub(crate) struct RankAddress {
     pub place: Place,
     pub addresses: Vec<IpAddr>,
     pub port: u16,
 }
-wire!(struct Card { place, addresses, port });
+wire!(struct RankAddress { place, addresses, port });
 
 #[derive(Debug, Default)]
 pub(crate) struct Directory {
@@ -39,10 +39,10 @@ impl Directory {
     }
 }
 
-impl FromIterator<Card> for Directory {
-    fn from_iter<I: IntoIterator<Item = Card>>(cards: I) -> Directory {
+impl FromIterator<RankAddress> for Directory {
+    fn from_iter<I: IntoIterator<Item = RankAddress>>(ranks: I) -> Directory {
         let (mut directory, mut known) = (Directory::default(), HashMap::new());
-        for Card { place, addresses, port } in cards {
+        for RankAddress { place, addresses, port } in ranks {
             let host = known.entry((place, addresses)).or_insert_with_key(|(_, addresses)| {
                 directory.hosts.push(addresses.clone());
                 directory.hosts.len() as u32 - 1

@@ -16,12 +16,12 @@ use tokio::{
 
 use super::{
     Fault,
+    accept::{self, PendingConnection, SHORTAGE_PATIENCE},
+    auth::Authenticator,
     codec::malformed,
     dial::{self, Backoff, Faults},
     directory::Directory,
-    door::{self, SHORTAGE_PATIENCE, Visitor},
-    greet::Greeting,
-    negotiate::{self, Connection, Request},
+    negotiate::{self, ConnectRequest, Negotiated},
     network::Network,
     socket::{Address, Socket},
 };
@@ -36,7 +36,7 @@ use crate::{
 pub(crate) type JobId = [u8; 32];
 
 /// What a rank knows once the job's ranks have met.
-pub(crate) struct Membership {
+pub(crate) struct MeshSpec {
     pub rank: usize,
     pub job: JobId,
     pub secret: Secret,
@@ -46,7 +46,7 @@ pub(crate) struct Membership {
 
 pub(crate) struct Mesh {
     reactor: Arc<Reactor>,
-    me: Membership,
+    me: MeshSpec,
     /// Only for ranks that have been dialled or have dialled.
     pairs: Mutex<HashMap<usize, watch::Sender<Pair>>>,
     /// For each host that has been reached, the address that worked.
@@ -70,13 +70,13 @@ enum Failure {
 
 impl Mesh {
     /// Starts the job in the reactor. From now on this rank answers on `listeners`, and dials when the reactor asks.
-    pub fn start(reactor: Arc<Reactor>, me: Membership, listeners: Vec<Socket>) -> Result<(Arc<Mesh>, ScopeId)> {
+    pub fn start(reactor: Arc<Reactor>, me: MeshSpec, listeners: Vec<Socket>) -> Result<(Arc<Mesh>, ScopeId)> {
         let (want, mut wanted) = mpsc::unbounded_channel();
         let scope = reactor.start_job(me.rank, me.directory.size(), Box::new(move |rank| _ = want.send(rank)))?;
         let mesh = Arc::new(Mesh { reactor, me, pairs: Mutex::default(), routes: Mutex::default() });
 
         let acceptor = mesh.clone();
-        tokio::spawn(async move { door::serve(&listeners, |visitor| acceptor.clone().admit(visitor)).await });
+        tokio::spawn(async move { accept::serve(&listeners, |pending| acceptor.clone().admit(pending)).await });
         let dialer = mesh.clone();
         tokio::spawn(async move {
             while let Some(rank) = wanted.recv().await {
@@ -105,14 +105,14 @@ impl Mesh {
         settled.await
     }
 
-    async fn dial(&self, rank: usize) -> Result<Connection, Failure> {
+    async fn dial(&self, rank: usize) -> Result<Negotiated, Failure> {
         let failed =
             |fault: Fault| fault.into_error(format_args!("rank {} cannot connect to rank {rank}", self.me.rank));
-        let greeting = self.greeting(rank);
+        let authenticator = self.authenticator(rank);
         let mut backoff = Backoff::default();
         let mut troubled_since = None;
         loop {
-            let faults = match self.reach(rank, &greeting).await {
+            let faults = match self.reach(rank, &authenticator).await {
                 Ok((socket, address)) => {
                     match negotiate::request(socket, &self.reactor, Some(self.me.rank as u32)).await {
                         Ok(Some(connection)) => return Ok(connection),
@@ -127,7 +127,7 @@ impl Mesh {
                 Err(faults) => faults,
             };
             let trouble = troubled_since.get_or_insert_with(Instant::now).elapsed();
-            let may_pass = (faults.any(Fault::is_hang_up) && trouble < greeting.peer_timeout)
+            let may_pass = (faults.any(Fault::is_hang_up) && trouble < authenticator.peer_timeout)
                 || (faults.any(Fault::is_out_of_descriptors) && trouble < SHORTAGE_PATIENCE);
             if !may_pass {
                 return Err(judge(faults, failed));
@@ -137,7 +137,7 @@ impl Mesh {
     }
 
     /// Connects to `rank` and shakes hands.
-    async fn reach(&self, rank: usize, greeting: &Greeting) -> Result<(Socket, Address), Faults> {
+    async fn reach(&self, rank: usize, authenticator: &Authenticator) -> Result<(Socket, Address), Faults> {
         let (host, advertised, port) = self.me.directory.look_up(rank).unwrap_or_default();
         let at = |ip| Address::Tcp(SocketAddr::new(ip, port));
         let known = lock(&self.routes).get(&host).copied();
@@ -148,17 +148,17 @@ impl Mesh {
             None if foreign.is_empty() => advertised.to_vec(),
             None => foreign,
         };
-        let (socket, address) = dial::race(candidates.into_iter().map(at).collect(), greeting, None).await?;
+        let (socket, address) = dial::race(candidates.into_iter().map(at).collect(), authenticator, None).await?;
         if let Address::Tcp(address) = address {
             lock(&self.routes).insert(host, address.ip());
         }
         Ok((socket, address))
     }
 
-    async fn admit(self: Arc<Mesh>, visitor: Visitor) -> Result<(), Fault> {
-        let Visitor { socket, shortage } = visitor;
-        self.greeting(self.me.rank).as_acceptor(&socket).await?;
-        let request: Request = socket.recv().await?;
+    async fn admit(self: Arc<Mesh>, pending: PendingConnection) -> Result<(), Fault> {
+        let PendingConnection { socket, shortage } = pending;
+        self.authenticator(self.me.rank).as_acceptor(&socket).await?;
+        let request: ConnectRequest = socket.recv().await?;
         let rank = request.rank.map(|rank| rank as usize);
         let rank =
             rank.filter(|&rank| rank < self.me.directory.size() && rank != self.me.rank).ok_or_else(malformed)?;
@@ -181,7 +181,7 @@ impl Mesh {
             return request.decline(socket, error).await;
         }
         pair.send_modify(|pair| pair.accepting = true);
-        // A member has no deadline, since it may be stopped, so it leaves the door's care here.
+        // A member has no deadline, since it may be stopped, so it leaves the accept loop's care here.
         tokio::spawn(async move {
             match request.grant(socket, &self.reactor, true).await {
                 Ok(connection) => self.settle(rank, Ok(connection)),
@@ -196,13 +196,13 @@ impl Mesh {
         Ok(())
     }
 
-    fn settle(&self, rank: usize, outcome: Result<Connection, Failure>) {
+    fn settle(&self, rank: usize, outcome: Result<Negotiated, Failure>) {
         let pair = self.pair(rank);
         if pair.borrow().settled.is_some() {
             return;
         }
         let settled = match outcome {
-            Ok(Connection { link, terms }) => {
+            Ok(Negotiated { link, terms }) => {
                 self.reactor.attach_rank(rank, link, terms);
                 Ok(())
             }
@@ -223,8 +223,8 @@ impl Mesh {
     }
 
     /// For connections that `acceptor` accepts.
-    fn greeting(&self, acceptor: usize) -> Greeting {
-        Greeting {
+    fn authenticator(&self, acceptor: usize) -> Authenticator {
+        Authenticator {
             service: Service::named(&[&self.me.job[..], &(acceptor as u64).to_le_bytes()].concat()),
             secret: Some(self.me.secret.clone()),
             peer_timeout: self.reactor.config().peer_timeout,

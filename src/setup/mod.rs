@@ -1,19 +1,19 @@
 //! Makes connections, and hands them to the reactor as finished links.
 //!
-//! Every connection starts as TCP. The ends prove the secret (`greet`), exchange offers and move to the best transport
+//! Every connection starts as TCP. The ends prove the secret (`auth`), exchange offers and move to the best transport
 //! that works between them (`negotiate`). All of it is plain tokio code on a thread of the worker's own (`thread`), so
 //! a process that is busy computing still answers.
 //!
 //! - Nothing here reads past the last set-up message: what follows belongs to the link.
 //! - The acceptor writes last and attaches its link in the same poll, so a dialer that has finished is not left alone.
-//! - What a stranger can make us hold is bounded in number, bytes and time (`door`).
-//! - No lasting task holds the worker, whose end is what ends the thread.
+//! - What an unauthenticated peer can make us hold is bounded in number, bytes and time (`accept`).
+//! - No long-lived task holds the worker, whose end is what ends the thread.
 
+pub(crate) mod accept;
+pub(crate) mod auth;
 pub(crate) mod codec;
 pub(crate) mod dial;
 pub(crate) mod directory;
-pub(crate) mod door;
-pub(crate) mod greet;
 pub(crate) mod mesh;
 mod negotiate;
 pub(crate) mod network;
@@ -38,7 +38,7 @@ pub(crate) enum Fault {
 }
 
 impl Fault {
-    /// Whether the other end took the connection and then dropped it, as a crowded door does.
+    /// Whether the other end took the connection and then dropped it, as a full accept loop does.
     pub fn is_hang_up(&self) -> bool {
         use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
         matches!(self, Fault::Io(error) if matches!(error.kind(), UnexpectedEof | ConnectionReset | BrokenPipe))

@@ -1,6 +1,6 @@
 //! From an authenticated TCP connection to a link on the best transport that works.
 //!
-//! The dialer sends a `Request` and the acceptor an `Answer`, each with its `Offer`. Then both go through the
+//! The dialer sends a `ConnectRequest` and the acceptor an `Answer`, each with its `Offer`. Then both go through the
 //! transports in the same order and try those that both offered; each try ends with both knowing how it went.
 
 use std::time::Duration;
@@ -17,7 +17,7 @@ use crate::{
 /// How a try at one transport ended: with a link, or with the reason why not.
 pub(super) type Tried = Result<Link, String>;
 
-pub(super) struct Connection {
+pub(super) struct Negotiated {
     pub link: Link,
     pub terms: Terms,
 }
@@ -31,12 +31,12 @@ struct Offer {
 }
 wire!(struct Offer { max_message_size, views, transports });
 
-pub(super) struct Request {
+pub(super) struct ConnectRequest {
     /// The dialer's, in a job.
     pub rank: Option<u32>,
     offer: Offer,
 }
-wire!(struct Request { rank, offer });
+wire!(struct ConnectRequest { rank, offer });
 
 enum Answer {
     Granted(Offer),
@@ -47,8 +47,8 @@ enum Answer {
 wire!(enum Answer { 0 => Granted(offer), 1 => Crossed, 2 => Declined(error) });
 
 /// The dialer's side. `None` means that the two dials crossed, and the other is to win.
-pub(super) async fn request(socket: Socket, reactor: &Reactor, rank: Option<u32>) -> Result<Option<Connection>, Fault> {
-    let request = Request { rank, offer: Offer::new(reactor, rank.is_some()) };
+pub(super) async fn request(socket: Socket, reactor: &Reactor, rank: Option<u32>) -> Result<Option<Negotiated>, Fault> {
+    let request = ConnectRequest { rank, offer: Offer::new(reactor, rank.is_some()) };
     socket.send(&request).await?;
     match socket.recv().await? {
         Answer::Granted(theirs) => choose(socket, reactor, Role::Dialer, &request.offer, &theirs).await.map(Some),
@@ -58,8 +58,8 @@ pub(super) async fn request(socket: Socket, reactor: &Reactor, rank: Option<u32>
 }
 
 /// The acceptor's side.
-impl Request {
-    pub async fn grant(self, socket: Socket, reactor: &Reactor, in_job: bool) -> Result<Connection, Fault> {
+impl ConnectRequest {
+    pub async fn grant(self, socket: Socket, reactor: &Reactor, in_job: bool) -> Result<Negotiated, Fault> {
         let ours = Offer::new(reactor, in_job);
         socket.send(&Answer::Granted(ours.clone())).await?;
         choose(socket, reactor, Role::Acceptor, &ours, &self.offer).await
@@ -108,7 +108,7 @@ async fn choose(
     role: Role,
     ours: &Offer,
     theirs: &Offer,
-) -> Result<Connection, Fault> {
+) -> Result<Negotiated, Fault> {
     let max_message_size = ours.max_message_size.min(theirs.max_message_size);
     let terms = Terms { max_message_size, views: ours.views && theirs.views };
     let mut reasons = Vec::new();
@@ -121,11 +121,11 @@ async fn choose(
             (None, None, Transport::Shm) => shared_memory::try_it(&socket, role).await?,
             (None, None, Transport::Verbs) => match rdma::try_it(&socket, reactor, role).await? {
                 Ok(channel) => {
-                    return Ok(Connection { link: Link::Verbs(verbs::Link::new(channel, socket.into_raw())), terms });
+                    return Ok(Negotiated { link: Link::Verbs(verbs::Link::new(channel, socket.into_raw())), terms });
                 }
                 Err(reason) => Err(reason),
             },
-            (None, None, Transport::Tcp) => return Ok(Connection { link: stay_on_tcp(socket, reactor)?, terms }),
+            (None, None, Transport::Tcp) => return Ok(Negotiated { link: stay_on_tcp(socket, reactor)?, terms }),
         };
         match tried {
             Ok(link) => {
@@ -134,7 +134,7 @@ async fn choose(
                     // would hold a port for a minute in TIME_WAIT.
                     let _ = socket.raw().set_linger(Some(Duration::ZERO));
                 }
-                return Ok(Connection { link, terms });
+                return Ok(Negotiated { link, terms });
             }
             Err(reason) => {
                 tracing::debug!(%transport, reason, peer = socket.peer_name(), "passing over a transport");
@@ -158,5 +158,8 @@ fn a_request_is_as_recorded_for_wire_version_1() {
     let offer = Offer { max_message_size: 9, views: true, transports: vec![("tcp".into(), None)] };
     let recorded = "w9 01 01000000 03000000 746370 00";
     assert_eq!(Answer::Granted(offer.clone()).encode(), crate::wire_v1::bytes(&format!("00 {recorded}")));
-    assert_eq!(Request { rank: Some(3), offer }.encode(), crate::wire_v1::bytes(&format!("01 03000000 {recorded}")));
+    assert_eq!(
+        ConnectRequest { rank: Some(3), offer }.encode(),
+        crate::wire_v1::bytes(&format!("01 03000000 {recorded}"))
+    );
 }

@@ -27,7 +27,7 @@ pub(crate) struct Network {
 }
 
 /// Sockets that listen on one port, and the addresses to advertise for them.
-pub(crate) struct Entrance {
+pub(crate) struct BoundSockets {
     pub listeners: Vec<socket2::Socket>,
     pub addresses: Vec<IpAddr>,
     pub port: u16,
@@ -73,7 +73,7 @@ impl Network {
     }
 
     /// Listens for other machines on `port`, or on a free one if that is 0.
-    pub fn open_to_others(&self, port: u16) -> Result<Entrance> {
+    pub fn open_to_others(&self, port: u16) -> Result<BoundSockets> {
         let addresses: Vec<_> = self.chosen().filter(|address| !address.is_loopback()).take(MOST_ADVERTISED).collect();
         if addresses.is_empty() {
             return Err(self.unusable("leaves no interface by which the job's other machines could reach this one"));
@@ -81,7 +81,7 @@ impl Network {
         let opened = if self.choice.is_set() {
             listen_on_all(&addresses, port)
         } else {
-            listen_on_first(&EVERYWHERE, port).map(|entrance| Entrance { addresses, ..entrance })
+            listen_on_first(&EVERYWHERE, port).map(|bound| BoundSockets { addresses, ..bound })
         };
         opened.map_err(|error| Error::io("cannot listen for the job's other ranks", error))
     }
@@ -98,7 +98,7 @@ impl Network {
 }
 
 /// Listens on the first of `addresses` that this machine has.
-pub(crate) fn listen_on_first(addresses: &[IpAddr], port: u16) -> io::Result<Entrance> {
+pub(crate) fn listen_on_first(addresses: &[IpAddr], port: u16) -> io::Result<BoundSockets> {
     let mut first_error = None;
     for &address in addresses {
         match listen_on_all(&[address], port) {
@@ -109,15 +109,15 @@ pub(crate) fn listen_on_first(addresses: &[IpAddr], port: u16) -> io::Result<Ent
     Err(first_error.unwrap_or(io::ErrorKind::AddrNotAvailable.into()))
 }
 
-fn listen_on_all(addresses: &[IpAddr], port: u16) -> io::Result<Entrance> {
+fn listen_on_all(addresses: &[IpAddr], port: u16) -> io::Result<BoundSockets> {
     let attempt = || {
-        let mut entrance = Entrance { listeners: Vec::new(), addresses: addresses.to_vec(), port };
+        let mut bound = BoundSockets { listeners: Vec::new(), addresses: addresses.to_vec(), port };
         for &address in addresses {
-            let listener = Address::Tcp(SocketAddr::new(address, entrance.port)).listen()?;
-            entrance.port = local_address(&listener)?.port();
-            entrance.listeners.push(listener);
+            let listener = Address::Tcp(SocketAddr::new(address, bound.port)).listen()?;
+            bound.port = local_address(&listener)?.port();
+            bound.listeners.push(listener);
         }
-        Ok(entrance)
+        Ok(bound)
     };
     // A port that is free on the first address may be taken on another.
     let taken = |result: &io::Result<_>| result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse);

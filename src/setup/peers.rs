@@ -6,10 +6,10 @@ use tokio::{sync::mpsc, time::timeout};
 
 use super::{
     Fault,
+    accept::{self, PendingConnection},
+    auth::Authenticator,
     dial::{self, Backoff},
-    door::{self, Visitor},
-    greet::Greeting,
-    negotiate::{self, Connection, Request},
+    negotiate::{self, ConnectRequest, Negotiated},
     socket::{Address, Socket},
     thread::Task,
 };
@@ -26,7 +26,7 @@ const MOST_UNACCEPTED: usize = 128;
 pub(crate) struct Unclaimed(Option<(Arc<Reactor>, ConnId)>);
 
 impl Unclaimed {
-    fn new(reactor: &Arc<Reactor>, connection: Connection, label: String) -> Result<Unclaimed> {
+    fn new(reactor: &Arc<Reactor>, connection: Negotiated, label: String) -> Result<Unclaimed> {
         Ok(Unclaimed(Some((reactor.clone(), reactor.add_peer(connection.link, connection.terms, label)?))))
     }
 
@@ -48,7 +48,7 @@ pub(crate) struct Listening {
     pub address: SocketAddr,
     pub arrivals: tokio::sync::Mutex<mpsc::Receiver<Unclaimed>>,
     socket: Arc<[Socket; 1]>,
-    _door: Task<()>,
+    _accept_loop: Task<()>,
 }
 
 impl Drop for Listening {
@@ -58,9 +58,9 @@ impl Drop for Listening {
     }
 }
 
-fn greeting(reactor: &Reactor) -> Greeting {
+fn authenticator(reactor: &Reactor) -> Authenticator {
     let config = reactor.config();
-    Greeting { service: Service::LISTENER, secret: config.secret.clone(), peer_timeout: config.peer_timeout }
+    Authenticator { service: Service::LISTENER, secret: config.secret.clone(), peer_timeout: config.peer_timeout }
 }
 
 pub(crate) async fn listen(reactor: Arc<Reactor>, text: String) -> Result<Listening> {
@@ -78,17 +78,17 @@ pub(crate) async fn listen(reactor: Arc<Reactor>, text: String) -> Result<Listen
     let address = super::network::local_address(socket[0].raw()).map_err(failed)?;
     let (queue, arrivals) = mpsc::channel(MOST_UNACCEPTED);
     let listeners = socket.clone();
-    let door = Task::spawn(async move {
-        door::serve(&*listeners, |visitor| admit(reactor.clone(), queue.clone(), visitor)).await;
+    let accept_loop = Task::spawn(async move {
+        accept::serve(&*listeners, |pending| admit(reactor.clone(), queue.clone(), pending)).await;
         Ok(())
     });
-    Ok(Listening { address, arrivals: arrivals.into(), socket, _door: door })
+    Ok(Listening { address, arrivals: arrivals.into(), socket, _accept_loop: accept_loop })
 }
 
-async fn admit(reactor: Arc<Reactor>, queue: mpsc::Sender<Unclaimed>, visitor: Visitor) -> Result<(), Fault> {
-    let Visitor { socket, shortage } = visitor;
-    greeting(&reactor).as_acceptor(&socket).await?;
-    let request: Request = socket.recv().await?;
+async fn admit(reactor: Arc<Reactor>, queue: mpsc::Sender<Unclaimed>, pending: PendingConnection) -> Result<(), Fault> {
+    let PendingConnection { socket, shortage } = pending;
+    authenticator(&reactor).as_acceptor(&socket).await?;
+    let request: ConnectRequest = socket.recv().await?;
     if let Some(error) = shortage {
         return request.decline(socket, error).await;
     }
@@ -107,13 +107,13 @@ pub(crate) async fn connect(reactor: Arc<Reactor>, text: String) -> Result<Uncla
     Unclaimed::new(&reactor, connection?, text)
 }
 
-async fn establish(reactor: &Reactor, text: &str) -> Result<Connection> {
+async fn establish(reactor: &Reactor, text: &str) -> Result<Negotiated> {
     let failed = |fault: Fault| fault.into_error(format_args!("cannot connect to {text}"));
     let (host, port) = dial::split(text)?;
     let addresses: Vec<_> = dial::resolve(host, port).await?.into_iter().map(Address::Tcp).collect();
-    let (greeting, mut backoff) = (greeting(reactor), Backoff::default());
+    let (authenticator, mut backoff) = (authenticator(reactor), Backoff::default());
     loop {
-        let (socket, _) = dial::race(addresses.clone(), &greeting, None).await.map_err(|mut faults| {
+        let (socket, _) = dial::race(addresses.clone(), &authenticator, None).await.map_err(|mut faults| {
             // Whoever answered says more than an address at which nobody did.
             faults.0.sort_by_key(|(_, fault)| (matches!(fault, Fault::Io(_)), fault.is_absence()));
             failed(faults.0.swap_remove(0).1)

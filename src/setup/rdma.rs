@@ -27,12 +27,12 @@ pub(super) async fn try_it(
     let begin = || fabric(reactor).map(|fabric| fabric.begin(reached_at));
     // The reactor may let a port go between the two steps; the second try then opens it afresh.
     let begun = begin().and_then(|begun| begun.or_else(|_| begin()?));
-    let card = begun.as_ref().map(|(_, card)| card.clone()).map_err(String::clone);
-    let (card, channel) = match (compare(tcp, role, card).await?, begun) {
-        (Ok(card), Ok((channel, _))) => (card, channel),
+    let address = begun.as_ref().map(|(_, address)| address.clone()).map_err(String::clone);
+    let (address, channel) = match (compare(tcp, role, address).await?, begun) {
+        (Ok(address), Ok((channel, _))) => (address, channel),
         (Err(why), _) | (_, Err(why)) => return Ok(Err(why)),
     };
-    if let Err(why) = compare(tcp, role, channel.connect(&card).map(|()| Vec::new())).await? {
+    if let Err(why) = compare(tcp, role, channel.connect(&address).map(|()| Vec::new())).await? {
         return Ok(Err(why));
     }
     let verdict = timeout(PROBE_PATIENCE.min(reactor.config().peer_timeout / 2), channel.prove()).await;

@@ -28,17 +28,17 @@ use super::{
 use crate::{Error, ErrorKind, Result, proto::handshake::Role, reactor::Link, shm};
 
 /// How many connections to the Unix socket are searched for the dialer's.
-const MOST_CALLERS: usize = 64;
+const MOST_CONNECTIONS: usize = 64;
 /// How long to wait for others to take the descriptors that this user has in transit, which `ulimit -n` caps.
 const TRANSIT_PATIENCE: Duration = Duration::from_secs(10);
 
 type Token = [u8; 16];
 
-struct Invitation {
+struct Handover {
     name: String,
     token: Token,
 }
-wire!(struct Invitation { name, token });
+wire!(struct Handover { name, token });
 
 pub(super) async fn try_it(tcp: &Socket, role: Role) -> Result<Tried, Fault> {
     let link = match role {
@@ -49,8 +49,8 @@ pub(super) async fn try_it(tcp: &Socket, role: Role) -> Result<Tried, Fault> {
 }
 
 async fn as_dialer(tcp: &Socket) -> Result<Result<shm::Link>, Fault> {
-    let link = match tcp.recv::<Result<Invitation>>().await? {
-        Ok(invitation) => deliver(invitation).await,
+    let link = match tcp.recv::<Result<Handover>>().await? {
+        Ok(handover) => deliver(handover).await,
         Err(error) => return Ok(Err(error)),
     };
     tcp.send(&outcome(&link)).await?;
@@ -60,7 +60,7 @@ async fn as_dialer(tcp: &Socket) -> Result<Result<shm::Link>, Fault> {
 async fn as_acceptor(tcp: &Socket) -> Result<Result<shm::Link>, Fault> {
     let (name, token) = (random_name()?, random()?);
     let listener = Address::Local(name.clone()).listen().map_err(|error| Error::io("cannot make a Unix socket", error));
-    tcp.send(&outcome(&listener).map(|()| Invitation { name, token })).await?;
+    tcp.send(&outcome(&listener).map(|()| Handover { name, token })).await?;
     let link = match listener {
         Ok(listener) => tcp.recv::<Result<()>>().await?.and_then(|()| collect(listener, &token)),
         Err(error) => return Ok(Err(error)),
@@ -73,8 +73,8 @@ fn outcome<T>(result: &Result<T>) -> Result<()> {
     result.as_ref().map(drop).map_err(Error::clone)
 }
 
-async fn deliver(invitation: Invitation) -> Result<shm::Link> {
-    let socket = match Socket::connect(&Address::Local(invitation.name)).await {
+async fn deliver(handover: Handover) -> Result<shm::Link> {
+    let socket = match Socket::connect(&Address::Local(handover.name)).await {
         Ok(socket) => socket.into_raw(),
         Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
             let text = "the ends are on different machines or in different network namespaces; allow tcp as well";
@@ -87,7 +87,7 @@ async fn deliver(invitation: Invitation) -> Result<shm::Link> {
     let (link, memfd) = created.map_err(|error| Error::io("cannot make the rings", error))?;
     let (mut backoff, start) = (Backoff::default(), Instant::now());
     loop {
-        match send_memfd(&socket, &invitation.token, &memfd) {
+        match send_memfd(&socket, &handover.token, &memfd) {
             Err(Errno::TOOMANYREFS) if start.elapsed() < TRANSIT_PATIENCE => backoff.wait().await,
             sent => return sent.map(|_| link).map_err(|error| Error::io("cannot pass the rings on", error)),
         }
@@ -96,7 +96,7 @@ async fn deliver(invitation: Invitation) -> Result<shm::Link> {
 
 fn collect(listener: socket2::Socket, token: &Token) -> Result<shm::Link> {
     let failed = |error| Error::io("cannot take the rings", error);
-    for _ in 0..MOST_CALLERS {
+    for _ in 0..MOST_CONNECTIONS {
         let (socket, _) = listener.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK).map_err(failed)?;
         if require_same_user(&socket).is_ok()
             && let Some(memfd) = receive_memfd(&socket, token)

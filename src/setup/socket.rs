@@ -144,7 +144,7 @@ impl Socket {
     }
 
     /// Waits until there is something to read, or the connection has ended. Cancel-safe.
-    pub async fn stirs(&self) {
+    pub async fn readable(&self) {
         let _ = self.receive(&mut [0], RecvFlags::PEEK).await;
     }
 

@@ -7,7 +7,7 @@ mod tests;
 
 use std::os::fd::RawFd;
 
-use super::root::{MAKE_A_SECRET, Root, Summons};
+use super::address::{JobSpec, MAKE_A_SECRET, RootAddress};
 use crate::{
     Error, ErrorKind, Result,
     config::{Config, MAX_JOB_SIZE},
@@ -16,7 +16,7 @@ use crate::{
 #[derive(Debug)]
 pub(super) enum Launch {
     Alone,
-    Direct(Summons),
+    Direct(JobSpec),
     Through(Service),
 }
 
@@ -91,14 +91,16 @@ pub(super) fn detect(config: &Config, variables: &dyn Fn(&str) -> Option<String>
     }
     let (root, label) = match (&config.root, way) {
         _ if size == 1 => return Ok(Launch::Alone),
-        (Some(root), _) => (Root::parse(root)?, String::new()),
+        (Some(root), _) => (RootAddress::parse(root)?, String::new()),
         (None, Way::Pmi(fd)) => return Ok(Launch::Through(Service::Pmi { fd, rank, size })),
         (None, Way::Pmix) => return Ok(Launch::Through(Service::Pmix)),
-        (None, Way::OneMachine { label }) => (Root::Local(blake3::hash(label.as_bytes()).to_hex()[..32].into()), label),
+        (None, Way::OneMachine { label }) => {
+            (RootAddress::Local(blake3::hash(label.as_bytes()).to_hex()[..32].into()), label)
+        }
         (None, Way::Host { spread: true, .. }) if config.secret.is_none() => {
             return Err(wrong(format!("{evidence} spreads this job over machines, and {MAKE_A_SECRET}")));
         }
-        (None, Way::Host { label, host, .. }) => (Root::Host((host, ports_for(&label))), label),
+        (None, Way::Host { label, host, .. }) => (RootAddress::Host((host, ports_for(&label))), label),
         (None, Way::Unknown) => {
             let advice = "set TAGWIRE_ROOT to host:port on rank 0's machine";
             return Err(wrong(format!(
@@ -106,7 +108,7 @@ pub(super) fn detect(config: &Config, variables: &dyn Fn(&str) -> Option<String>
             )));
         }
     };
-    Ok(Launch::Direct(Summons { rank, size, root, label, secret: config.secret.clone(), listeners: Vec::new() }))
+    Ok(Launch::Direct(JobSpec { rank, size, root, label, secret: config.secret.clone(), listeners: Vec::new() }))
 }
 
 /// Ports that all ranks can work out alike. They lie below the ephemeral range and torchrun's own 29400 and 29500.

@@ -9,9 +9,9 @@ fn launch(variables: &str) -> Result<Launch> {
     detect(&config, &|wanted| pairs.iter().find(|(name, _)| name == wanted).map(|(_, value)| value.clone()))
 }
 
-fn summons(variables: &str) -> Summons {
+fn spec(variables: &str) -> JobSpec {
     match launch(variables) {
-        Ok(Launch::Direct(summons)) => summons,
+        Ok(Launch::Direct(spec)) => spec,
         other => panic!("{variables} gave {other:?}"),
     }
 }
@@ -38,28 +38,28 @@ fn innermost_launcher_wins() {
     let in_a_shell = "PMI_FD=5 PMI_RANK=0 PMI_SIZE=1 PMIX_RANK=2 OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=4";
     assert!(matches!(launch(in_a_shell), Ok(Launch::Through(Service::Pmix))));
     let torchrun = format!("{pmi} {TORCHRUN}");
-    assert_eq!(summons(&torchrun).rank, 5);
-    let ours = summons(&format!("{torchrun} TAGWIRE_RANK=6 TAGWIRE_SIZE=7 TAGWIRE_ROOT=@Here"));
-    assert_eq!((ours.rank, ours.size, ours.root), (6, 7, Root::Local("here".into())));
+    assert_eq!(spec(&torchrun).rank, 5);
+    let ours = spec(&format!("{torchrun} TAGWIRE_RANK=6 TAGWIRE_SIZE=7 TAGWIRE_ROOT=@Here"));
+    assert_eq!((ours.rank, ours.size, ours.root), (6, 7, RootAddress::Local("here".into())));
 }
 
 #[test]
 fn root_setting_replaces_any_launchers_way_to_meet() {
     let kubernetes = "JOB_COMPLETION_INDEX=1 TAGWIRE_SIZE=2";
     for variables in [SLURM, kubernetes, "PMIX_RANK=1 OMPI_COMM_WORLD_SIZE=2", "PMI_RANK=1 PMI_SIZE=2"] {
-        let summons = summons(&format!("{variables} TAGWIRE_ROOT=[fd00::1]:7"));
-        assert_eq!((summons.rank, summons.size, &*summons.root.to_string()), (1, 2, "[fd00::1]:7"));
+        let spec = spec(&format!("{variables} TAGWIRE_ROOT=[fd00::1]:7"));
+        assert_eq!((spec.rank, spec.size, &*spec.root.to_string()), (1, 2, "[fd00::1]:7"));
     }
 }
 
 #[test]
-fn each_job_gets_its_own_meeting_place_and_never_torchruns_port() {
-    let root = |more| summons(&format!("{more} {TORCHRUN}")).root;
-    assert!(matches!(root(""), Root::Host((host, ports)) if host == "head" && !ports.contains(&29500)));
-    assert!(matches!(root("LOCAL_WORLD_SIZE=8"), Root::Local(_)));
+fn each_job_gets_its_own_root_and_never_torchruns_port() {
+    let root = |more| spec(&format!("{more} {TORCHRUN}")).root;
+    assert!(matches!(root(""), RootAddress::Host((host, ports)) if host == "head" && !ports.contains(&29500)));
+    assert!(matches!(root("LOCAL_WORLD_SIZE=8"), RootAddress::Local(_)));
     assert_ne!(root("LOCAL_WORLD_SIZE=8"), root("LOCAL_WORLD_SIZE=8 MASTER_PORT=29501"));
-    let step = |id| summons(&format!("{SLURM} TAGWIRE_SECRET=s SLURM_STEP_ID={id}")).root;
-    assert!(matches!(step(0), Root::Host((host, _)) if host == "n07"));
+    let step = |id| spec(&format!("{SLURM} TAGWIRE_SECRET=s SLURM_STEP_ID={id}")).root;
+    assert!(matches!(step(0), RootAddress::Host((host, _)) if host == "n07"));
     assert_ne!(step(0), step(1));
 }
 

@@ -49,7 +49,7 @@ pub struct Args {
 pub fn main(args: Args) -> Outcome {
     let signals = Signals::take()?;
     let group = ProcessGroup::new().map_err(|error| format!("cannot start the ranks' process group: {error}"))?;
-    // With a Unix socket as their meeting place, the ranks need no secret from us: rank 0 makes one.
+    // With a Unix socket as their root, the ranks need no secret from us: rank 0 makes one.
     let root = format!("@run-{:016x}", getrandom::u64().map_err(|error| format!("no random numbers: {error}"))?);
     let mut output = Output::new(args.label);
     let mut running = Vec::new();

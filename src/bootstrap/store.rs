@@ -5,10 +5,10 @@ use std::sync::{Mutex, PoisonError};
 use tokio::time::{Instant, timeout_at};
 
 use super::{
+    address::{JobSpec, RootAddress},
     launcher::Service,
     pmi::Pmi,
     pmix::Pmix,
-    root::{Root, Summons},
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -36,15 +36,15 @@ pub(super) trait Store {
 
 /// What rank 0 publishes.
 #[derive(Clone)]
-struct Note {
-    root: Root,
+struct RootInfo {
+    root: RootAddress,
     /// A fresh secret, unless the user has given one.
     key: Option<[u8; 32]>,
 }
-wire!(struct Note { root, key });
+wire!(struct RootInfo { root, key });
 
-/// The rank, size and note, kept for further workers: a launcher talks to each process only once.
-static INTRODUCED: Mutex<Option<(usize, usize, Note)>> = Mutex::new(None);
+/// The rank, size and info, kept for further workers: a launcher talks to each process only once.
+static EXCHANGED: Mutex<Option<(usize, usize, RootInfo)>> = Mutex::new(None);
 
 /// `None` means a job of one.
 pub(super) async fn through(
@@ -52,9 +52,9 @@ pub(super) async fn through(
     config: &Config,
     network: Network,
     deadline: Instant,
-) -> Result<Option<Summons>> {
+) -> Result<Option<JobSpec>> {
     let secret = config.secret.clone();
-    timeout_at(deadline, off_thread(move || introduce(service, secret, &network))).await.map_err(|_| {
+    timeout_at(deadline, off_thread(move || exchange(service, secret, &network))).await.map_err(|_| {
         let text = format!(
             "the launcher has not heard from all ranks after {:?}; \
              every process must call tagwire::init, and TAGWIRE_JOIN_TIMEOUT sets how long to wait",
@@ -64,10 +64,10 @@ pub(super) async fn through(
     })??
 }
 
-fn introduce(service: Service, secret: Option<Secret>, network: &Network) -> Result<Option<Summons>> {
-    let mut introduced = INTRODUCED.lock().unwrap_or_else(PoisonError::into_inner);
+fn exchange(service: Service, secret: Option<Secret>, network: &Network) -> Result<Option<JobSpec>> {
+    let mut exchanged = EXCHANGED.lock().unwrap_or_else(PoisonError::into_inner);
     let mut listeners = Vec::new();
-    let (rank, size, note) = match &*introduced {
+    let (rank, size, info) = match &*exchanged {
         Some(known) => known.clone(),
         None => {
             let mut store: Box<dyn Store> = match service {
@@ -75,22 +75,22 @@ fn introduce(service: Service, secret: Option<Secret>, network: &Network) -> Res
                 Service::Pmix => Box::new(Pmix::open()?),
             };
             let (rank, size) = store.rank_and_size();
-            let note = spread_note(&mut *store, network, secret.is_some(), &mut listeners)?;
+            let info = share_root_info(&mut *store, network, secret.is_some(), &mut listeners)?;
             store.finish()?;
-            introduced.insert((rank, size, note?)).clone()
+            exchanged.insert((rank, size, info?)).clone()
         }
     };
-    let secret = note.key.map(Secret::from_key).or(secret);
-    Ok((size > 1).then_some(Summons { rank, size, root: note.root, label: String::new(), secret, listeners }))
+    let secret = info.key.map(Secret::from_key).or(secret);
+    Ok((size > 1).then_some(JobSpec { rank, size, root: info.root, label: String::new(), secret, listeners }))
 }
 
 /// The outer error is the launcher's; the inner one is rank 0's, which all ranks get.
-fn spread_note(
+fn share_root_info(
     store: &mut dyn Store,
     network: &Network,
     has_secret: bool,
     listeners: &mut Vec<socket2::Socket>,
-) -> Result<Result<Note>> {
+) -> Result<Result<RootInfo>> {
     // The launcher's own count of nodes will not do: its ranks may be in containers with networks of their own.
     let ((rank, size), place) = (store.rank_and_size(), network.place());
     store.put("place", &to_hex(&place))?;
@@ -105,19 +105,19 @@ fn spread_note(
     }
     let mut open = || {
         let root = if one_machine {
-            Root::Local(random_name()?)
+            RootAddress::Local(random_name()?)
         } else {
-            let entrance = network.open_to_others(0)?;
-            *listeners = entrance.listeners;
-            Root::Advertised((entrance.addresses, entrance.port))
+            let bound = network.open_to_others(0)?;
+            *listeners = bound.listeners;
+            RootAddress::Advertised((bound.addresses, bound.port))
         };
-        Ok(Note { root, key: (!has_secret).then(random).transpose()? })
+        Ok(RootInfo { root, key: (!has_secret).then(random).transpose()? })
     };
     // An error's text is cut to what the launcher can carry.
-    let note = open().map_err(|error: Error| Error::new(error.kind(), format!("rank 0: {:.300}", error.to_string())));
-    store.put("note", &to_hex(&note))?;
+    let info = open().map_err(|error: Error| Error::new(error.kind(), format!("rank 0: {:.300}", error.to_string())));
+    store.put("note", &to_hex(&info))?;
     store.fence()?;
-    Ok(note)
+    Ok(info)
 }
 
 fn to_hex(value: &impl Wire) -> String {

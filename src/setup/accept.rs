@@ -1,4 +1,4 @@
-//! The accept loop: lets a bounded number of visitors show who they are, each for a bounded time.
+//! The accept loop: lets a bounded number of pending connections authenticate, each for a bounded time.
 
 use std::{collections::VecDeque, future::poll_fn, io, task::Poll, time::Duration};
 
@@ -14,18 +14,18 @@ use tokio::{
 use super::{Fault, socket::Socket};
 use crate::Error;
 
-const MOST_VISITORS: usize = 256;
-const LONGEST_VISIT: Duration = Duration::from_secs(10);
-/// When the door is crowded, a visitor who has had this long makes way for the next.
-const SHORTEST_VISIT: Duration = Duration::from_millis(250);
+const MOST_PENDING: usize = 256;
+const LONGEST_SETUP: Duration = Duration::from_secs(10);
+/// When the accept loop is full, a pending connection that has had this long makes way for the next.
+const SHORTEST_SETUP: Duration = Duration::from_millis(250);
 /// The pause after `accept` fails, which would fail again at once.
 const PAUSE: Duration = Duration::from_millis(50);
-/// How long descriptors must stay short before visitors are told so, rather than left waiting.
+/// How long descriptors must stay short before pending connections are told so, rather than left waiting.
 pub(super) const SHORTAGE_PATIENCE: Duration = Duration::from_secs(2);
 
-pub(crate) struct Visitor {
+pub(crate) struct PendingConnection {
     pub socket: Socket,
-    /// Set if this process is out of descriptors: the visitor was let in only to be told, and must not stay.
+    /// Set if this process is out of descriptors: the connection was let in only to be told, and must not stay.
     pub shortage: Option<Error>,
 }
 
@@ -34,39 +34,39 @@ pub(crate) fn descriptor_limit() -> usize {
     rustix::process::getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize)
 }
 
-/// Accepts on `listeners` for ever, and runs `vet` on each visitor. Its future may be dropped at any await, so whatever
-/// is to outlast the visit must be handed on or spawned.
-pub(crate) async fn serve<F>(listeners: &[Socket], vet: impl Fn(Visitor) -> F)
+/// Accepts on `listeners` for ever, and runs `admit` on each pending connection. Its future may be dropped at any await, so whatever
+/// is to outlast the set-up must be handed on or spawned.
+pub(crate) async fn serve<F>(listeners: &[Socket], admit: impl Fn(PendingConnection) -> F)
 where
     F: Future<Output = Result<(), Fault>> + Send + 'static,
 {
-    let capacity = (descriptor_limit() / 8).clamp(2, MOST_VISITORS);
-    let mut visits = Visits::default();
+    let capacity = (descriptor_limit() / 8).clamp(2, MOST_PENDING);
+    let mut pending = PendingTasks::default();
     let new_spare = || eventfd(0, EventfdFlags::CLOEXEC).ok();
     let mut spare = new_spare();
     let mut short_since = None;
     loop {
-        if visits.count() >= capacity {
-            visits.make_room().await;
+        if pending.count() >= capacity {
+            pending.make_room().await;
             continue;
         }
         match poll_fn(|context| poll_accept(listeners, context)).await {
             Ok(socket) => {
                 short_since = None;
-                visits.start(vet(Visitor { socket, shortage: None }));
+                pending.start(admit(PendingConnection { socket, shortage: None }));
             }
             Err(error) if !matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
                 tracing::debug!(%error, "cannot accept a connection");
                 sleep(PAUSE).await;
             }
-            Err(_) if visits.count() > 0 => visits.make_room().await,
+            Err(_) if pending.count() > 0 => pending.make_room().await,
             Err(_) if short_since.get_or_insert_with(Instant::now).elapsed() < SHORTAGE_PATIENCE => sleep(PAUSE).await,
             Err(error) => {
                 drop(spare);
                 if let Poll::Ready(Ok(socket)) = poll_fn(|context| Poll::Ready(poll_accept(listeners, context))).await {
                     let shortage = Some(Error::io("the listening end cannot accept a connection", error));
-                    visits.start(vet(Visitor { socket, shortage }));
-                    visits.make_room().await;
+                    pending.start(admit(PendingConnection { socket, shortage }));
+                    pending.make_room().await;
                 }
                 spare = new_spare();
                 sleep(PAUSE).await;
@@ -80,16 +80,16 @@ fn poll_accept(listeners: &[Socket], context: &mut std::task::Context<'_>) -> Po
 }
 
 #[derive(Default)]
-struct Visits {
+struct PendingTasks {
     tasks: JoinSet<()>,
     /// The oldest first.
     arrivals: VecDeque<(Instant, AbortHandle)>,
 }
 
-impl Visits {
-    fn start(&mut self, visit: impl Future<Output = Result<(), Fault>> + Send + 'static) {
+impl PendingTasks {
+    fn start(&mut self, setup: impl Future<Output = Result<(), Fault>> + Send + 'static) {
         let task = self.tasks.spawn(async {
-            match timeout(LONGEST_VISIT, visit).await {
+            match timeout(LONGEST_SETUP, setup).await {
                 Ok(Ok(())) => {}
                 Ok(Err(fault)) => tracing::info!(%fault, "turned a connection away"),
                 Err(_) => tracing::info!("dropped a connection that did not finish its set-up"),
@@ -104,12 +104,12 @@ impl Visits {
         self.arrivals.len()
     }
 
-    /// Waits until a visit ends, which the oldest is made to do once it has had its time.
+    /// Waits until a set-up ends, which the oldest is made to do once it has had its time.
     async fn make_room(&mut self) {
         let Some((arrival, oldest)) = self.arrivals.front() else { return };
         tokio::select! {
             _ = self.tasks.join_next() => {}
-            () = sleep_until(*arrival + SHORTEST_VISIT) => {
+            () = sleep_until(*arrival + SHORTEST_SETUP) => {
                 oldest.abort();
                 self.tasks.join_next().await;
             }

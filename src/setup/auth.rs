@@ -13,13 +13,13 @@ const HELLO_WITHIN: Duration = Duration::from_secs(2);
 
 /// What the two ends of a connection must agree on, and how long their hosts may be silent meanwhile.
 #[derive(Clone, Debug)]
-pub(crate) struct Greeting {
+pub(crate) struct Authenticator {
     pub service: Service,
     pub secret: Option<Secret>,
     pub peer_timeout: Duration,
 }
 
-impl Greeting {
+impl Authenticator {
     pub async fn as_dialer(&self, socket: &Socket) -> Result<(), Fault> {
         let handshake = self.start(Role::Dialer, socket)?;
         socket.write_all(handshake.hello()).await?;

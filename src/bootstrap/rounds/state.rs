@@ -1,9 +1,9 @@
-//! Rank 0's record of a meeting. It does no I/O.
+//! Rank 0's record of a bootstrap. It does no I/O.
 
-use super::{Badge, Call, Reply, Round};
-use crate::{Error, ErrorKind, bootstrap::root::MAKE_A_SECRET};
+use super::{Identity, Message, Reply, Round};
+use crate::{Error, ErrorKind, bootstrap::address::MAKE_A_SECRET};
 
-pub(super) struct Board {
+pub(super) struct RootState {
     /// The process that holds each rank.
     holders: Vec<Option<u64>>,
     /// Each rank's part in the current round.
@@ -13,25 +13,25 @@ pub(super) struct Board {
     results: Vec<Vec<u8>>,
     pub failure: Option<Error>,
     /// Which ranks need hear no more.
-    dismissed: Vec<bool>,
-    still_to_dismiss: usize,
-    /// Why a visitor was last turned away, which may explain a missing rank.
+    released: Vec<bool>,
+    unreleased: usize,
+    /// Why a connection was last turned away, which may explain a missing rank.
     pub last_refusal: Option<String>,
-    /// Whether only this machine can reach the meeting.
+    /// Whether only this machine can reach the bootstrap.
     over_loopback: bool,
     has_secret: bool,
 }
 
-impl Board {
-    pub fn new(size: usize, over_loopback: bool, has_secret: bool) -> Board {
-        Board {
+impl RootState {
+    pub fn new(size: usize, over_loopback: bool, has_secret: bool) -> RootState {
+        RootState {
             holders: vec![None; size],
             parts: vec![None; size],
             parts_missing: size,
             results: Vec::new(),
             failure: None,
-            dismissed: vec![false; size],
-            still_to_dismiss: size,
+            released: vec![false; size],
+            unreleased: size,
             last_refusal: None,
             over_loopback,
             has_secret,
@@ -40,23 +40,23 @@ impl Board {
 
     /// Changes only when something happens that a waiter may be waiting for.
     pub fn progress(&self) -> impl PartialEq + use<> {
-        (self.results.len(), self.failure.is_some(), self.all_dismissed())
+        (self.results.len(), self.failure.is_some(), self.all_released())
     }
 
     /// Records a call. A caller that has no place here gets its reply at once.
-    pub fn hear(&mut self, badge: Badge, call: Call) -> Result<(), Reply> {
-        let (rank, size) = (badge.rank as usize, self.holders.len());
+    pub fn record(&mut self, identity: Identity, message: Message) -> Result<(), Reply> {
+        let (rank, size) = (identity.rank as usize, self.holders.len());
         let holder = self.holders.get(rank).copied().flatten();
-        if badge.size as usize != size || rank >= size || holder.is_some_and(|holder| holder != badge.process) {
-            return Err(self.turn_away(badge));
+        if identity.size as usize != size || rank >= size || holder.is_some_and(|holder| holder != identity.process) {
+            return Err(self.refuse(identity));
         }
-        self.holders[rank] = Some(badge.process);
-        match call {
-            Call::Part((round, part)) if round as usize == self.results.len() => self.add_part(rank, round, part),
-            Call::Part(_) => {}
-            Call::GiveUp => self.fail(self.timed_out(rank)),
-            Call::Fail(error) if rank == 0 => self.fail(error),
-            Call::Fail(error) => {
+        self.holders[rank] = Some(identity.process);
+        match message {
+            Message::Part((round, part)) if round as usize == self.results.len() => self.add_part(rank, round, part),
+            Message::Part(_) => {}
+            Message::GiveUp => self.fail(self.timed_out(rank)),
+            Message::Fail(error) if rank == 0 => self.fail(error),
+            Message::Fail(error) => {
                 let passed_on = Error::new(error.kind(), format!("rank {rank} cannot join: {error}"));
                 self.fail(passed_on.with_rank(error.rank().unwrap_or(rank)));
             }
@@ -64,8 +64,8 @@ impl Board {
         Ok(())
     }
 
-    fn turn_away(&mut self, badge: Badge) -> Reply {
-        let (Badge { rank, size: theirs, .. }, ours) = (badge, self.holders.len());
+    fn refuse(&mut self, identity: Identity) -> Reply {
+        let (Identity { rank, size: theirs, .. }, ours) = (identity, self.holders.len());
         let text = match theirs as usize == ours {
             _ if self.is_complete() => return Reply::Over,
             true => format!("two processes claim rank {rank}; give each its own rank, and each job its own root"),
@@ -91,7 +91,7 @@ impl Board {
         }
     }
 
-    /// Fails the meeting, unless it has ended already.
+    /// Fails the bootstrap, unless it has ended already.
     pub fn fail(&mut self, error: Error) {
         if !self.is_complete() {
             self.failure.get_or_insert(error);
@@ -107,18 +107,18 @@ impl Board {
         self.failure.as_ref().map(Err).or(self.results.get(round as usize).map(Ok))
     }
 
-    pub fn dismiss(&mut self, rank: usize) {
-        self.still_to_dismiss -= usize::from(!std::mem::replace(&mut self.dismissed[rank], true));
+    pub fn release(&mut self, rank: usize) {
+        self.unreleased -= usize::from(!std::mem::replace(&mut self.released[rank], true));
     }
 
-    pub fn all_dismissed(&self) -> bool {
-        self.still_to_dismiss == 0
+    pub fn all_released(&self) -> bool {
+        self.unreleased == 0
     }
 
-    fn timed_out(&self, impatient: usize) -> Error {
+    fn timed_out(&self, timed_out_rank: usize) -> Error {
         let missing: Vec<_> = (0..self.parts.len()).filter(|&rank| self.parts[rank].is_none()).collect();
         let what = if self.results.is_empty() { "never turned up" } else { "did not finish joining" };
-        let mut text = format!("{} {what} within rank {impatient}'s TAGWIRE_JOIN_TIMEOUT", list(&missing));
+        let mut text = format!("{} {what} within rank {timed_out_rank}'s TAGWIRE_JOIN_TIMEOUT", list(&missing));
         if self.results.is_empty() {
             if let Some(refusal) = &self.last_refusal {
                 text += &format!("; rank 0 turned a connection away from {refusal}");
@@ -126,7 +126,7 @@ impl Board {
                 text += &format!("; note that {MAKE_A_SECRET}");
             }
         }
-        Error::new(ErrorKind::TimedOut, text).with_rank(missing.first().copied().unwrap_or(impatient))
+        Error::new(ErrorKind::TimedOut, text).with_rank(missing.first().copied().unwrap_or(timed_out_rank))
     }
 }
 
@@ -148,26 +148,26 @@ fn list(ranks: &[usize]) -> String {
 mod tests {
     use super::*;
 
-    fn hand_in(board: &mut Board, rank: u32, process: u64) -> Result<(), Reply> {
-        let badge = Badge { rank, size: board.holders.len() as u32, process };
-        board.hear(badge, Call::Part((Round::Places, vec![0; 16])))
+    fn submit(state: &mut RootState, rank: u32, process: u64) -> Result<(), Reply> {
+        let identity = Identity { rank, size: state.holders.len() as u32, process };
+        state.record(identity, Message::Part((Round::Places, vec![0; 16])))
     }
 
     #[test]
     fn rank_that_calls_again_counts_once() {
-        let mut board = Board::new(2, true, true);
-        (0..3).for_each(|_| hand_in(&mut board, 1, 7).unwrap());
-        assert!(board.outcome(Round::Places).is_none());
-        hand_in(&mut board, 0, 8).unwrap();
-        assert!(matches!(board.outcome(Round::Places), Some(Ok(_))));
+        let mut state = RootState::new(2, true, true);
+        (0..3).for_each(|_| submit(&mut state, 1, 7).unwrap());
+        assert!(state.outcome(Round::Places).is_none());
+        submit(&mut state, 0, 8).unwrap();
+        assert!(matches!(state.outcome(Round::Places), Some(Ok(_))));
     }
 
     #[test]
     fn latecomer_with_a_taken_rank_fails_alone() {
-        let mut board = Board::new(2, true, true);
-        (0..2).for_each(|rank| hand_in(&mut board, rank, 7).unwrap());
-        assert!(matches!(hand_in(&mut board, 1, 8), Err(Reply::Failed(_))));
-        assert!(board.failure.is_none());
+        let mut state = RootState::new(2, true, true);
+        (0..2).for_each(|rank| submit(&mut state, rank, 7).unwrap());
+        assert!(matches!(submit(&mut state, 1, 8), Err(Reply::Failed(_))));
+        assert!(state.failure.is_none());
     }
 
     #[test]

@@ -21,10 +21,10 @@ pub(super) const MAKE_A_SECRET: &str = "a job on several machines needs the same
 
 /// All that a process needs in order to find its job.
 #[derive(Debug)]
-pub(super) struct Summons {
+pub(super) struct JobSpec {
     pub rank: usize,
     pub size: usize,
-    pub root: Root,
+    pub root: RootAddress,
     /// Tells this job from others that may meet at the same address.
     pub label: String,
     pub secret: Option<Secret>,
@@ -33,7 +33,7 @@ pub(super) struct Summons {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub(super) enum Root {
+pub(super) enum RootAddress {
     /// An abstract Unix socket.
     Local(String),
     /// A host's name or address. Rank 0 takes the first of the ports that is free.
@@ -41,25 +41,25 @@ pub(super) enum Root {
     /// Rank 0's own word on its addresses and port.
     Advertised((Vec<IpAddr>, u16)),
 }
-wire!(enum Root { 0 => Local(name), 1 => Host(host), 2 => Advertised(addresses) });
+wire!(enum RootAddress { 0 => Local(name), 1 => Host(host), 2 => Advertised(addresses) });
 
-impl Root {
+impl RootAddress {
     /// Reads `TAGWIRE_ROOT`.
-    pub fn parse(text: &str) -> Result<Root> {
+    pub fn parse(text: &str) -> Result<RootAddress> {
         if let Some(name) = text.strip_prefix('@') {
-            return Ok(Root::Local(name.to_ascii_lowercase()));
+            return Ok(RootAddress::Local(name.to_ascii_lowercase()));
         }
         let (host, port) =
             dial::split(text).map_err(|why| Error::new(ErrorKind::Config, format!("TAGWIRE_ROOT: {why}")))?;
-        Ok(Root::Host((host.to_owned(), vec![port])))
+        Ok(RootAddress::Host((host.to_owned(), vec![port])))
     }
 
     /// Rank 0's sockets. Without a secret a job cannot span machines, so they are then on loopback whatever was asked.
     pub fn listen(&self, network: &Network, has_secret: bool) -> Result<Vec<socket2::Socket>> {
         let opened = match self {
-            Root::Local(name) => Address::Local(name.clone()).listen().map(|listener| vec![listener]),
-            Root::Advertised((_, port)) => return Ok(network.open_to_others(*port)?.listeners),
-            Root::Host((host, ports)) => {
+            RootAddress::Local(name) => Address::Local(name.clone()).listen().map(|listener| vec![listener]),
+            RootAddress::Advertised((_, port)) => return Ok(network.open_to_others(*port)?.listeners),
+            RootAddress::Host((host, ports)) => {
                 let addresses = match host.parse::<IpAddr>() {
                     Ok(literal) if literal.is_loopback() || has_secret => &[literal][..],
                     Ok(literal) if !network.is_own(literal) => &[literal][..],
@@ -71,7 +71,7 @@ impl Root {
                 for &port in ports {
                     opened = opened.or_else(|_| network::listen_on_first(addresses, port));
                 }
-                opened.map(|entrance| entrance.listeners)
+                opened.map(|bound| bound.listeners)
             }
         };
         opened.map_err(|error| {
@@ -87,10 +87,10 @@ impl Root {
     /// What another rank should dial. Only a `Config` error is final: a name may begin to resolve later.
     pub async fn addresses(&self, network: &Network, has_secret: bool) -> Result<Vec<Address>> {
         let (ips, ports) = match self {
-            Root::Local(name) => return Ok(vec![Address::Local(name.clone())]),
-            Root::Advertised((ips, port)) => (ips.clone(), &[*port][..]),
-            Root::Host((host, ports)) if is_localhost(host) => (LOOPBACK.to_vec(), &ports[..]),
-            Root::Host((host, ports)) => {
+            RootAddress::Local(name) => return Ok(vec![Address::Local(name.clone())]),
+            RootAddress::Advertised((ips, port)) => (ips.clone(), &[*port][..]),
+            RootAddress::Host((host, ports)) if is_localhost(host) => (LOOPBACK.to_vec(), &ports[..]),
+            RootAddress::Host((host, ports)) => {
                 let ips: Vec<_> = dial::resolve(host, 0).await?.iter().map(SocketAddr::ip).collect();
                 if has_secret || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback()) {
                     (ips, &ports[..])
@@ -110,13 +110,17 @@ fn is_localhost(host: &str) -> bool {
     host.eq_ignore_ascii_case("localhost")
 }
 
-impl fmt::Display for Root {
+impl fmt::Display for RootAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let each: Vec<String> = match self {
-            Root::Local(name) => vec![format!("@{name}")],
-            Root::Host((host, ports)) if host.contains(':') => ports.iter().map(|p| format!("[{host}]:{p}")).collect(),
-            Root::Host((host, ports)) => ports.iter().map(|port| format!("{host}:{port}")).collect(),
-            Root::Advertised((ips, port)) => ips.iter().map(|&ip| SocketAddr::new(ip, *port).to_string()).collect(),
+            RootAddress::Local(name) => vec![format!("@{name}")],
+            RootAddress::Host((host, ports)) if host.contains(':') => {
+                ports.iter().map(|p| format!("[{host}]:{p}")).collect()
+            }
+            RootAddress::Host((host, ports)) => ports.iter().map(|port| format!("{host}:{port}")).collect(),
+            RootAddress::Advertised((ips, port)) => {
+                ips.iter().map(|&ip| SocketAddr::new(ip, *port).to_string()).collect()
+            }
         };
         f.write_str(&each.join(" or "))
     }

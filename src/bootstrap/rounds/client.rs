@@ -1,18 +1,18 @@
-//! The side of the meeting of every rank but 0.
+//! The side of the bootstrap of every rank but 0.
 
 use std::time::Duration;
 
 use tokio::time::timeout;
 
-use super::{Badge, Call, Reply, Response, lost};
+use super::{Identity, Message, Reply, Response, lost};
 use crate::{
     Error, ErrorKind, Result,
-    bootstrap::root::{MAKE_A_SECRET, Root},
+    bootstrap::address::{MAKE_A_SECRET, RootAddress},
     setup::{
         Fault,
+        auth::Authenticator,
         codec::malformed,
         dial::{self, Backoff},
-        greet::Greeting,
         network::Network,
         socket::{Address, Socket, require_same_user},
     },
@@ -22,37 +22,37 @@ use crate::{
 const LONGEST_REPLY_BYTES: usize = 256 << 20;
 /// How long one try at the root may take. After it the name is looked up again, in case it has moved.
 const ATTEMPT: Duration = Duration::from_secs(3);
-/// How long rank 0 gets to say why the meeting failed.
-const LAST_WORD: Duration = Duration::from_secs(2);
+/// How long rank 0 gets to say why the bootstrap failed.
+const EXPLANATION_TIMEOUT: Duration = Duration::from_secs(2);
 
-pub(super) struct Guest {
-    root: Root,
-    badge: Badge,
-    greeting: Greeting,
+pub(super) struct RootClient {
+    root: RootAddress,
+    identity: Identity,
+    authenticator: Authenticator,
     network: Network,
     socket: Option<Socket>,
     /// Where rank 0 has answered. From then on, its absence is its death.
     found_at: Option<Address>,
     /// Why the root could not be reached at the last try.
     obstacle: String,
-    /// Whether the meeting is known to have failed, so that rank 0 need not be told.
+    /// Whether the bootstrap is known to have failed, so that rank 0 need not be told.
     over: bool,
 }
 
-impl Guest {
-    pub fn new(root: Root, badge: Badge, greeting: Greeting, network: Network) -> Guest {
+impl RootClient {
+    pub fn new(root: RootAddress, identity: Identity, authenticator: Authenticator, network: Network) -> RootClient {
         let obstacle = "no answer".into();
-        Guest { root, badge, greeting, network, socket: None, found_at: None, obstacle, over: false }
+        RootClient { root, identity, authenticator, network, socket: None, found_at: None, obstacle, over: false }
     }
 
-    /// Makes `call`, again if need be, until it has a result.
-    pub async fn call(&mut self, call: Call) -> Result<Vec<u8>> {
-        let result = self.keep_calling(call).await;
+    /// Makes `message`, again if need be, until it has a result.
+    pub async fn ask(&mut self, message: Message) -> Result<Vec<u8>> {
+        let result = self.keep_asking(message).await;
         self.over |= result.is_err();
         result
     }
 
-    async fn keep_calling(&mut self, call: Call) -> Result<Vec<u8>> {
+    async fn keep_asking(&mut self, message: Message) -> Result<Vec<u8>> {
         let mut backoff = Backoff::default();
         loop {
             let fresh = self.socket.is_none();
@@ -67,8 +67,8 @@ impl Guest {
                 },
             };
             // If this fails, rank 0's last word may still be there to read.
-            let _ = socket.send(&(self.badge, call.clone())).await;
-            let trusted = self.greeting.secret.is_some() || socket.is_local();
+            let _ = socket.send(&(self.identity, message.clone())).await;
+            let trusted = self.authenticator.secret.is_some() || socket.is_local();
             let response = socket.recv_up_to::<Response>(LONGEST_REPLY_BYTES).await;
             self.socket.take_if(|_| !matches!(response, Ok((_, true))));
             match response.map(|(reply, _)| reply) {
@@ -78,7 +78,7 @@ impl Guest {
                 Ok(Reply::Failed(error)) => return Err(error),
                 Ok(Reply::Over) => self.found_at = None,
                 Ok(Reply::Later | Reply::Redirect(_)) => {}
-                // Rank 0's door was crowded, or else the next try finds it gone.
+                // Rank 0's accept loop was full, or else the next try finds it gone.
                 Err(fault) if fresh && fault.is_hang_up() => {}
                 Err(fault) => return Err(lost(0, fault)),
             }
@@ -90,7 +90,7 @@ impl Guest {
 
     /// One try at reaching rank 0. `None` means that a later one may succeed.
     async fn connect(&mut self) -> Result<Option<Socket>> {
-        let has_secret = self.greeting.secret.is_some();
+        let has_secret = self.authenticator.secret.is_some();
         let addresses = match self.found_at.clone() {
             Some(address) => vec![address],
             None => match self.root.addresses(&self.network, has_secret).await {
@@ -102,8 +102,8 @@ impl Guest {
                 }
             },
         };
-        let cannot_join = format!("rank {} cannot join the job at {}", self.badge.rank, self.root);
-        let mut faults = match dial::race(addresses, &self.greeting, Some(ATTEMPT)).await {
+        let cannot_join = format!("rank {} cannot join the job at {}", self.identity.rank, self.root);
+        let mut faults = match dial::race(addresses, &self.authenticator, Some(ATTEMPT)).await {
             Ok((socket, address)) => {
                 if !has_secret && socket.is_local() {
                     require_same_user(socket.raw()).map_err(|why| {
@@ -132,14 +132,14 @@ impl Guest {
     }
 
     /// Waits until rank 0 speaks unasked or hangs up, which between rounds means failure. Cancel-safe.
-    pub async fn has_news(&self) {
+    pub async fn failure_arrived(&self) {
         match &self.socket {
-            Some(socket) => socket.stirs().await,
+            Some(socket) => socket.readable().await,
             None => std::future::pending().await,
         }
     }
 
-    pub async fn news(&mut self) -> Error {
+    pub async fn read_failure(&mut self) -> Error {
         self.over = true;
         let Some(socket) = self.socket.take() else { return malformed() };
         match socket.recv::<Response>().await {
@@ -150,21 +150,21 @@ impl Guest {
     }
 
     /// Tells rank 0 that this rank is leaving, and returns rank 0's account of why, if there is one to be had.
-    pub async fn fail(mut self, call: Call, error: Error) -> Error {
+    pub async fn fail(mut self, message: Message, error: Error) -> Error {
         if self.over {
             return error;
         }
         if self.found_at.is_none() {
             let advice =
-                if self.greeting.secret.is_none() { format!("; note that {MAKE_A_SECRET}") } else { "".into() };
+                if self.authenticator.secret.is_none() { format!("; note that {MAKE_A_SECRET}") } else { "".into() };
             let text = format!("rank 0 never turned up at {} ({}), and {error}{advice}", self.root, self.obstacle);
             return Error::new(error.kind(), text).with_rank(0);
         }
         // The result of an earlier call may come first.
         let account = async {
-            self.call(call.clone()).await?;
-            self.call(call).await
+            self.ask(message.clone()).await?;
+            self.ask(message).await
         };
-        timeout(LAST_WORD, account).await.ok().and_then(Result::err).unwrap_or(error)
+        timeout(EXPLANATION_TIMEOUT, account).await.ok().and_then(Result::err).unwrap_or(error)
     }
 }

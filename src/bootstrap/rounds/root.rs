@@ -1,0 +1,211 @@
+//! Rank 0's side of the bootstrap.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::{
+    sync::{Semaphore, watch},
+    time::timeout,
+};
+
+use super::{Identity, Message, Reply, Response, Round, lost, state::RootState};
+use crate::{
+    Error, ErrorKind, Result,
+    bootstrap::address::{JobSpec, RootAddress},
+    setup::{
+        Fault,
+        accept::{self, PendingConnection},
+        auth::Authenticator,
+        network::Network,
+        socket::{Address, Socket, random_name, require_same_user},
+        thread::Task,
+    },
+};
+
+/// How long a failed bootstrap stays open, so that ranks that are just starting or calling again learn why.
+const LINGER: Duration = Duration::from_millis(500);
+
+pub(super) struct Root {
+    identity: Identity,
+    shared: Arc<Shared>,
+    accept_loop: Option<Task<()>>,
+}
+
+/// What the tasks that serve clients share.
+struct Shared {
+    state: watch::Sender<RootState>,
+    authenticator: Authenticator,
+    /// The Unix socket to which TCP clients are sent, if there is no secret.
+    redirect: Option<String>,
+    /// One for each connection that may be kept.
+    slots: Semaphore,
+}
+
+impl Root {
+    pub fn open(spec: JobSpec, identity: Identity, authenticator: Authenticator, network: &Network) -> Result<Root> {
+        let JobSpec { size, root, mut listeners, .. } = spec;
+        let has_secret = authenticator.secret.is_some();
+        if listeners.is_empty() {
+            listeners = root.listen(network, has_secret)?;
+        }
+        let redirect = (!has_secret && !matches!(root, RootAddress::Local(_))).then(random_name).transpose()?;
+        let unix = redirect.iter().map(|name| Address::Local(name.clone()).listen());
+        let listeners = listeners.into_iter().map(Ok).chain(unix).map(|listener| Socket::new(listener?));
+        let listeners: Vec<_> = listeners.collect::<Result<_, _>>().map_err(|why| Error::io("cannot listen", why))?;
+
+        let on_loopback = |listener: &Socket| {
+            listener
+                .raw()
+                .local_addr()
+                .is_ok_and(|address| address.as_socket().is_none_or(|tcp| tcp.ip().is_loopback()))
+        };
+        let state = watch::Sender::new(RootState::new(size, listeners.iter().all(on_loopback), has_secret));
+        // The other descriptors are for the accept loop, this rank's own connections and the program.
+        let slots = Semaphore::new((accept::descriptor_limit().saturating_sub(64) / 2).min(size));
+        let shared = Arc::new(Shared { state, authenticator, redirect, slots });
+        let acceptor = shared.clone();
+        let accept_loop = Task::spawn(async move {
+            accept::serve(&listeners, |pending| acceptor.clone().admit(pending)).await;
+            Ok(())
+        });
+        let root = Root { identity, shared, accept_loop: Some(accept_loop) };
+        root.shared.update(|state| state.release(0));
+        Ok(root)
+    }
+
+    pub async fn exchange(&self, round: Round, part: Vec<u8>) -> Result<Vec<u8>> {
+        // No client can hold rank 0's number: a process that has it listens rather than calls.
+        let _ = self.shared.update(|state| state.record(self.identity, Message::Part((round, part))));
+        self.shared.wait(|state| owned_outcome(state, round)).await
+    }
+
+    pub async fn failure(&self) -> Error {
+        self.shared.wait(|state| state.failure.clone()).await
+    }
+
+    pub async fn fail(self, message: Message) -> Option<Error> {
+        let _ = self.shared.update(|state| state.record(self.identity, message));
+        let failure = self.shared.state.borrow().failure.clone();
+        self.finish(LINGER).await;
+        failure
+    }
+
+    /// Waits until every client has had the last word, and stops the accept loop, so that the address is free again.
+    pub async fn finish(mut self, patience: Duration) {
+        let _ = timeout(patience, self.shared.wait(|state| state.all_released().then_some(()))).await;
+        if let Some(accept_loop) = self.accept_loop.take() {
+            accept_loop.cancel().await;
+        }
+    }
+}
+
+impl Drop for Root {
+    fn drop(&mut self) {
+        self.shared.update(|state| state.fail(lost(0, "it stopped joining")));
+    }
+}
+
+impl Shared {
+    fn update<T>(&self, change: impl FnOnce(&mut RootState) -> T) -> T {
+        let mut result = None;
+        // Waking every client's task at every call would take quadratic time.
+        self.state.send_if_modified(|state| {
+            let before = state.progress();
+            result = Some(change(state));
+            state.progress() != before
+        });
+        result.expect("the closure has run")
+    }
+
+    async fn wait<T>(&self, look: impl Fn(&RootState) -> Option<T>) -> T {
+        let mut changes = self.state.subscribe();
+        loop {
+            if let Some(found) = look(&changes.borrow_and_update()) {
+                return found;
+            }
+            let _ = changes.changed().await;
+        }
+    }
+
+    async fn admit(self: Arc<Shared>, pending: PendingConnection) -> Result<(), Fault> {
+        let PendingConnection { socket, shortage } = pending;
+        let note = |why: &dyn std::fmt::Display| {
+            self.update(|state| state.last_refusal = Some(format!("{}: {why}", socket.peer_name())));
+        };
+        self.authenticator.as_acceptor(&socket).await.inspect_err(|fault| match fault {
+            Fault::Refused(refusal) if !refusal.is_somebody_else() => note(refusal),
+            _ => {}
+        })?;
+        let (identity, message) = socket.recv().await?;
+        if self.authenticator.secret.is_none() {
+            if let Some(name) = self.redirect.clone().filter(|_| !socket.is_local()) {
+                return Ok(socket.send(&(Reply::Redirect(name), false)).await?);
+            }
+            // The client makes the same check, and words the error.
+            require_same_user(socket.raw()).inspect_err(|error| note(error))?;
+        }
+        if let Some(error) = shortage {
+            self.update(|state| state.fail(Error::new(ErrorKind::Io, format!("rank 0: {error}")).with_rank(0)));
+        }
+        tokio::spawn(async move { self.serve(socket, identity, message).await });
+        Ok(())
+    }
+
+    /// Answers a client's calls until its connection is given up.
+    async fn serve(&self, socket: Socket, identity: Identity, mut message: Message) {
+        let rank = identity.rank as usize;
+        let slot = self.slots.try_acquire().ok();
+        let fault = loop {
+            let round = if let Message::Part((round, _)) = message { round } else { Round::Ready };
+            if let Err(reply) = self.update(|state| state.record(identity, message)) {
+                let _ = socket.send(&(reply, false)).await;
+                return;
+            }
+            match self.answer(&socket, round, slot.is_some()).await {
+                Ok(Next::Message(next)) => message = next,
+                Ok(Next::Reconnects) => return,
+                Ok(Next::Released) => break None,
+                Err(fault) => break Some(fault),
+            }
+        };
+        self.update(|state| {
+            fault.into_iter().for_each(|fault| state.fail(lost(rank, fault)));
+            state.release(rank);
+        });
+    }
+
+    async fn answer(&self, socket: &Socket, round: Round, kept: bool) -> Result<Next, Fault> {
+        let next_message = async || socket.recv().await.map(|(_, message): (Identity, Message)| Next::Message(message));
+        let outcome = tokio::select! {
+            biased;
+            outcome = self.wait(|state| owned_outcome(state, round)) => outcome,
+            () = socket.readable(), if kept => return next_message().await,
+            () = async {}, if !kept => {
+                socket.send::<Response>(&(Reply::Later, false)).await?;
+                return Ok(Next::Reconnects);
+            }
+        };
+        let last = outcome.is_err() || round == Round::Ready;
+        socket.send::<Response>(&(outcome.map_or_else(Reply::Failed, Reply::Done), kept && !last)).await?;
+        if last || !kept {
+            return Ok(if last { Next::Released } else { Next::Reconnects });
+        }
+        tokio::select! {
+            () = socket.readable() => next_message().await,
+            error = self.wait(|state| state.failure.clone()) => {
+                socket.send::<Response>(&(Reply::Failed(error), false)).await?;
+                Ok(Next::Released)
+            }
+        }
+    }
+}
+
+/// What follows an answer.
+enum Next {
+    Message(Message),
+    Reconnects,
+    Released,
+}
+
+fn owned_outcome(state: &RootState, round: Round) -> Option<Result<Vec<u8>>> {
+    state.outcome(round).map(|outcome| outcome.cloned().map_err(Error::clone))
+}
