@@ -1,4 +1,4 @@
-//! Where a job's ranks meet: what rank 0 listens on, and what the others dial.
+//! The root's address: what rank 0 listens on during the bootstrap, and what the other ranks dial.
 
 use std::{
     fmt, io,
@@ -25,7 +25,7 @@ pub(super) struct JobSpec {
     pub rank: usize,
     pub size: usize,
     pub root: RootAddress,
-    /// Tells this job from others that may meet at the same address.
+    /// Tells this job from others that may use the same root address.
     pub label: String,
     pub secret: Option<Secret>,
     /// In rank 0, the root's sockets if they are open already.
@@ -38,7 +38,7 @@ pub(super) enum RootAddress {
     Local(String),
     /// A host's name or address. Rank 0 takes the first of the ports that is free.
     Host((String, Vec<u16>)),
-    /// Rank 0's own word on its addresses and port.
+    /// The addresses and port that rank 0 has published through the launcher.
     Advertised((Vec<IpAddr>, u16)),
 }
 wire!(enum RootAddress { 0 => Local(name), 1 => Host(host), 2 => Advertised(addresses) });

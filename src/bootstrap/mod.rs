@@ -1,7 +1,7 @@
 //! From a launcher's environment to a running job.
 //!
-//! A launcher supplies a rank, a size and a way to find rank 0 (`launcher`; for PMI and PMIx, `store`). Then one
-//! bootstrap at rank 0 serves them all (`rounds`), in three rounds:
+//! A launcher supplies a rank, a size and a way to find rank 0 (`launcher`; for PMI and PMIx, `store`). Whatever
+//! the launcher, all ranks then connect to rank 0, the root, and go through three rounds (`rounds`):
 //!
 //! 1. Each rank says where it is, and learns whether the job spans machines. Only then does it listen.
 //! 2. Each rank says where it listens, and gets the directory.
@@ -130,7 +130,7 @@ fn conclude(round: Round, parts: Vec<Vec<u8>>, over_loopback: bool) -> Result<Ve
 }
 
 /// The ranks that `rank` connects to while joining: those at distances 1, 2, 4 and so on. These few connections carry
-/// news of a failure to every rank in a logarithmic number of steps. A pair that is that far apart in both directions
+/// a failure notice to every rank in a logarithmic number of steps. A pair that is that far apart in both directions
 /// is left to its lower rank.
 fn standing_dials(rank: usize, size: usize) -> impl Iterator<Item = usize> {
     let distances = (0..usize::BITS).map(|exponent| 1 << exponent).take_while(move |&distance| distance < size);

@@ -30,7 +30,7 @@ pub(super) trait Store {
     /// Waits for all ranks, and makes what they have put visible.
     fn fence(&mut self) -> Result<()>;
     fn get(&mut self, rank: usize, key: &str) -> Result<String>;
-    /// Takes leave of the launcher, which would otherwise treat this process's exit as a crash.
+    /// Finalizes the session with the launcher, which would otherwise treat this process's exit as a crash.
     fn finish(&mut self) -> Result<()>;
 }
 

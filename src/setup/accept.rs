@@ -25,7 +25,8 @@ pub(super) const SHORTAGE_PATIENCE: Duration = Duration::from_secs(2);
 
 pub(crate) struct PendingConnection {
     pub socket: Socket,
-    /// Set if this process is out of descriptors: the connection was let in only to be told, and must not stay.
+    /// Set if this process is out of descriptors. The connection then uses the one spare descriptor: send it this
+    /// error, and close it.
     pub shortage: Option<Error>,
 }
 
@@ -34,8 +35,9 @@ pub(crate) fn descriptor_limit() -> usize {
     rustix::process::getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize)
 }
 
-/// Accepts on `listeners` for ever, and runs `admit` on each pending connection. Its future may be dropped at any await, so whatever
-/// is to outlast the set-up must be handed on or spawned.
+/// Accepts on `listeners` for ever, and runs `admit` on each pending connection.
+///
+/// `admit`'s future is dropped if it takes too long, so it must spawn or hand on whatever is to live longer.
 pub(crate) async fn serve<F>(listeners: &[Socket], admit: impl Fn(PendingConnection) -> F)
 where
     F: Future<Output = Result<(), Fault>> + Send + 'static,
@@ -104,7 +106,7 @@ impl PendingTasks {
         self.arrivals.len()
     }
 
-    /// Waits until a set-up ends, which the oldest is made to do once it has had its time.
+    /// Waits until one task ends. The oldest is aborted once it has run for `SHORTEST_SETUP`.
     async fn make_room(&mut self) {
         let Some((arrival, oldest)) = self.arrivals.front() else { return };
         tokio::select! {

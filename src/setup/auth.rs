@@ -1,4 +1,4 @@
-//! Runs the handshake over a socket.
+//! Authenticates a connection: runs `proto::handshake` over a socket.
 
 use std::{io, time::Duration};
 
@@ -11,7 +11,7 @@ use crate::{
 /// A dialer sends its hello at once, and tries again if it is hung up on, so this can be short.
 const HELLO_WITHIN: Duration = Duration::from_secs(2);
 
-/// What the two ends of a connection must agree on, and how long their hosts may be silent meanwhile.
+/// The service and secret that both ends must share, and how long the other host may be silent during the handshake.
 #[derive(Clone, Debug)]
 pub(crate) struct Authenticator {
     pub service: Service,
@@ -33,7 +33,7 @@ impl Authenticator {
     pub async fn as_acceptor(&self, socket: &Socket) -> Result<(), Fault> {
         let handshake = self.start(Role::Acceptor, socket)?;
         let hello = tokio::time::timeout(HELLO_WITHIN, read_hello(socket)).await.map_err(io::Error::from)??;
-        // Also before a refusal: from our hello the dialer works out the reason for itself.
+        // Our hello goes out even if we then refuse, so that the dialer can work out why.
         socket.write_all(handshake.hello()).await?;
         let proofs = handshake.meet(&hello)?;
         let mut theirs = NO_PROOF;

@@ -19,7 +19,7 @@ use crate::{Error, ErrorKind, Result};
 
 /// The head start of each address over the next, so that the better one wins if it works.
 const HEAD_START: Duration = Duration::from_millis(50);
-/// How often a hang-up during the handshake is put down to a full accept loop.
+/// How often to dial again after a hang-up during the handshake, which a full accept loop causes.
 const RETRIES: u32 = 4;
 
 /// What went wrong at each address that was tried.
@@ -31,7 +31,8 @@ impl Faults {
         self.0.iter().any(|(_, fault)| test(fault))
     }
 
-    /// Takes out a refusal by the very service that was meant, which no other address or later try will change.
+    /// Removes and returns a final refusal, such as for a wrong secret. It came from the right service, so neither
+    /// another address nor a later try would help.
     pub fn take_verdict(&mut self) -> Option<Fault> {
         let is_verdict = |fault: &Fault| !matches!(fault, Fault::Io(_)) && !fault.is_absence();
         self.0.iter().position(|(_, fault)| is_verdict(fault)).map(|index| self.0.remove(index).1)

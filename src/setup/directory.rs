@@ -5,7 +5,7 @@ use std::{collections::HashMap, net::IpAddr};
 use super::{codec::wire, network::Place};
 use crate::collectives::Layout;
 
-/// What a rank says of itself.
+/// Where one rank listens.
 pub(crate) struct RankAddress {
     pub place: Place,
     pub addresses: Vec<IpAddr>,
@@ -18,7 +18,7 @@ pub(crate) struct Directory {
     hosts: Vec<Vec<IpAddr>>,
     /// For each rank, an index into `hosts` and a port.
     ranks: Vec<(u32, u16)>,
-    /// Whether rank 0's host has more ranks than cores. Rank 0 judges for all, who must choose algorithms alike.
+    /// Whether rank 0's host has more ranks than cores. Rank 0 decides, so that all choose the same algorithms.
     crowded: bool,
 }
 wire!(struct Directory { hosts, ranks, crowded });

@@ -35,7 +35,7 @@ use crate::{
 /// Random bytes from rank 0, which set this job apart from others with the same secret.
 pub(crate) type JobId = [u8; 32];
 
-/// What a rank knows once the job's ranks have met.
+/// What the bootstrap gives a rank, so that it can connect to the others.
 pub(crate) struct MeshSpec {
     pub rank: usize,
     pub job: JobId,
@@ -141,7 +141,7 @@ impl Mesh {
         let (host, advertised, port) = self.me.directory.look_up(rank).unwrap_or_default();
         let at = |ip| Address::Tcp(SocketAddr::new(ip, port));
         let known = lock(&self.routes).get(&host).copied();
-        // An address that we have too, as every host has docker0's, leads back here. That is right only if all do.
+        // Skip addresses that this host has too, such as docker0's: they lead back here. If all do, the rank is here.
         let foreign: Vec<_> = advertised.iter().copied().filter(|&ip| !self.me.network.is_own(ip)).collect();
         let candidates = match known {
             Some(known) => vec![known],
@@ -181,7 +181,7 @@ impl Mesh {
             return request.decline(socket, error).await;
         }
         pair.send_modify(|pair| pair.accepting = true);
-        // A member has no deadline, since it may be stopped, so it leaves the accept loop's care here.
+        // An authenticated rank may be stopped for any time, so the rest runs outside the accept loop's time limit.
         tokio::spawn(async move {
             match request.grant(socket, &self.reactor, true).await {
                 Ok(connection) => self.settle(rank, Ok(connection)),

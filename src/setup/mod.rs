@@ -5,9 +5,10 @@
 //! a process that is busy computing still answers.
 //!
 //! - Nothing here reads past the last set-up message: what follows belongs to the link.
-//! - The acceptor writes last and attaches its link in the same poll, so a dialer that has finished is not left alone.
+//! - The acceptor writes the last message and attaches its link in the same poll. So by the time the dialer finishes,
+//!   the other end is ready for traffic.
 //! - What an unauthenticated peer can make us hold is bounded in number, bytes and time (`accept`).
-//! - No long-lived task holds the worker, whose end is what ends the thread.
+//! - Dropping the worker ends the thread, so no long-lived task may hold the worker.
 
 pub(crate) mod accept;
 pub(crate) mod auth;
@@ -33,7 +34,7 @@ pub(crate) enum Fault {
     /// The socket failed, or the other end hung up.
     Io(io::Error),
     Refused(Refusal),
-    /// A failure that is already put into words, and that another try would not mend.
+    /// A complete error for the user. Trying again would not help.
     Failed(Error),
 }
 
@@ -44,7 +45,7 @@ impl Fault {
         matches!(self, Fault::Io(error) if matches!(error.kind(), UnexpectedEof | ConnectionReset | BrokenPipe))
     }
 
-    /// Whether the host answered that whoever was meant is not there.
+    /// Whether the host is up, but nothing listens at the port, or another service does.
     pub fn is_absence(&self) -> bool {
         match self {
             Fault::Io(error) => error.kind() == io::ErrorKind::ConnectionRefused,

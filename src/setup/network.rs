@@ -11,12 +11,12 @@ use crate::{Error, ErrorKind, Result, config::Interfaces};
 pub(crate) const LOOPBACK: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 /// The first takes IPv4 too; the second is for kernels without IPv6.
 pub(crate) const EVERYWHERE: [IpAddr; 2] = [IpAddr::V6(Ipv6Addr::UNSPECIFIED), IpAddr::V4(Ipv4Addr::UNSPECIFIED)];
-/// Keeps a launcher's note within the 1,024 bytes that Slurm reads.
+/// Keeps rank 0's entry in a PMI store within the 1,024 bytes that Slurm reads.
 const MOST_ADVERTISED: usize = 16;
 /// Bridges with these names usually lead only to the machine's own containers, so they are tried last.
 const INWARD_PREFIXES: [&str; 8] = ["docker", "br-", "veth", "virbr", "cni", "podman", "lxcbr", "lxdbr"];
 
-/// Equal for processes that share a loopback interface.
+/// Identifies a network namespace on one machine: it is equal for processes that share a loopback interface.
 pub(crate) type Place = [u8; 16];
 
 #[derive(Clone, Debug)]

@@ -114,7 +114,7 @@ async fn establish(reactor: &Reactor, text: &str) -> Result<Negotiated> {
     let (authenticator, mut backoff) = (authenticator(reactor), Backoff::default());
     loop {
         let (socket, _) = dial::race(addresses.clone(), &authenticator, None).await.map_err(|mut faults| {
-            // Whoever answered says more than an address at which nobody did.
+            // Report the most telling fault: a refusal says more than silence.
             faults.0.sort_by_key(|(_, fault)| (matches!(fault, Fault::Io(_)), fault.is_absence()));
             failed(faults.0.swap_remove(0).1)
         })?;

@@ -34,6 +34,7 @@ const TRANSIT_PATIENCE: Duration = Duration::from_secs(10);
 
 type Token = [u8; 16];
 
+/// The Unix socket to which the dialer is to pass the memfd, and the token by which it will be known there.
 struct Handover {
     name: String,
     token: Token,
@@ -104,7 +105,7 @@ fn collect(listener: socket2::Socket, token: &Token) -> Result<shm::Link> {
             return memfd.and_then(|memfd| shm::Link::open(socket.into(), memfd)).map_err(failed);
         }
     }
-    Err(failed(io::Error::other("strangers crowd the Unix socket")))
+    Err(failed(io::Error::other("other processes keep connecting to the Unix socket")))
 }
 
 fn send_memfd(socket: &socket2::Socket, token: &Token, memfd: &OwnedFd) -> Result<usize, Errno> {

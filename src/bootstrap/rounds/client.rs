@@ -1,4 +1,4 @@
-//! The side of the bootstrap of every rank but 0.
+//! A client of the root: the bootstrap as every rank but 0 runs it.
 
 use std::time::Duration;
 
@@ -31,7 +31,7 @@ pub(super) struct RootClient {
     authenticator: Authenticator,
     network: Network,
     socket: Option<Socket>,
-    /// Where rank 0 has answered. From then on, its absence is its death.
+    /// Where rank 0 has answered. If it later refuses connections there, it has died.
     found_at: Option<Address>,
     /// Why the root could not be reached at the last try.
     obstacle: String,
@@ -45,7 +45,7 @@ impl RootClient {
         RootClient { root, identity, authenticator, network, socket: None, found_at: None, obstacle, over: false }
     }
 
-    /// Makes `message`, again if need be, until it has a result.
+    /// Sends `message`, reconnecting and repeating it as needed, until the root gives a result.
     pub async fn ask(&mut self, message: Message) -> Result<Vec<u8>> {
         let result = self.keep_asking(message).await;
         self.over |= result.is_err();
@@ -66,7 +66,7 @@ impl RootClient {
                     }
                 },
             };
-            // If this fails, rank 0's last word may still be there to read.
+            // If this fails, rank 0's error may still be there to read.
             let _ = socket.send(&(self.identity, message.clone())).await;
             let trusted = self.authenticator.secret.is_some() || socket.is_local();
             let response = socket.recv_up_to::<Response>(LONGEST_REPLY_BYTES).await;
@@ -131,7 +131,7 @@ impl RootClient {
         Ok(None)
     }
 
-    /// Waits until rank 0 speaks unasked or hangs up, which between rounds means failure. Cancel-safe.
+    /// Waits until rank 0 sends something or hangs up. Between rounds, either means failure. Cancel-safe.
     pub async fn failure_arrived(&self) {
         match &self.socket {
             Some(socket) => socket.readable().await,
@@ -160,7 +160,7 @@ impl RootClient {
             let text = format!("rank 0 never turned up at {} ({}), and {error}{advice}", self.root, self.obstacle);
             return Error::new(error.kind(), text).with_rank(0);
         }
-        // The result of an earlier call may come first.
+        // The result of an earlier message may come first.
         let account = async {
             self.ask(message.clone()).await?;
             self.ask(message).await

@@ -1,7 +1,8 @@
-//! The bootstrap at rank 0: in each round every rank hands in a part, and all get the same result or the same error.
+//! The bootstrap's rounds: in each, every rank sends its part to rank 0, and all get the same result or the same error.
 //!
-//! Rank 0 keeps the `state` and is its `root`; each other rank is a `client`. The root keeps a client's connection while
-//! it has descriptors to spare, and so sees that client's death at once. The rest are told to call again.
+//! Rank 0 is the `root`, and keeps the `state`. Every other rank is a `client`. While the root has descriptors to
+//! spare, it keeps a client's connection open, and so sees that client's death at once. The other clients poll: they
+//! connect, get an answer, and are disconnected.
 
 mod client;
 mod root;
@@ -32,12 +33,12 @@ pub(super) enum Round {
 }
 wire!(enum Round { 0 => Places, 1 => Addresses, 2 => Ready });
 
-/// Who is calling.
+/// The sender of a message to the root.
 #[derive(Clone, Copy)]
 struct Identity {
     rank: u32,
     size: u32,
-    /// Random, to tell a rank that calls again from a second process with its number.
+    /// Random, to tell a rank that reconnects from a second process with its number.
     process: u64,
 }
 wire!(struct Identity { rank, size, process });
@@ -45,7 +46,7 @@ wire!(struct Identity { rank, size, process });
 #[derive(Clone)]
 enum Message {
     Part((Round, Vec<u8>)),
-    /// The caller's join timeout has passed.
+    /// The sender's join timeout has passed.
     GiveUp,
     Fail(Error),
 }
@@ -55,11 +56,11 @@ wire!(enum Message { 0 => Part(part), 1 => GiveUp, 2 => Fail(error) });
 enum Reply {
     Done(Vec<u8>),
     Failed(Error),
-    /// The round is not over; call again.
+    /// The round is not over; ask again.
     Later,
-    /// This bootstrap is over, and the caller must mean the next one at this address.
+    /// This bootstrap has finished. The client belongs to a later one at the same address, and should wait for it.
     Over,
-    /// With no secret to prove, call at this Unix socket, where the kernel vouches for the user.
+    /// There is no secret, so reconnect to this Unix socket, where the kernel tells each end the other's user.
     Redirect(String),
 }
 wire!(enum Reply { 0 => Done(result), 1 => Failed(error), 2 => Later, 3 => Over, 4 => Redirect(name) });
@@ -96,7 +97,7 @@ impl Bootstrap {
         Ok(Bootstrap { rank, size, secret, deadline, patience: config.join_timeout, timed_out: false, side })
     }
 
-    /// Hands in this rank's part, and waits for the round's result.
+    /// Sends this rank's part, and waits for the round's result.
     pub async fn exchange<T: Wire>(&mut self, round: Round, part: &(impl Wire + Sync)) -> Result<T> {
         let exchange = async {
             match &mut self.side {

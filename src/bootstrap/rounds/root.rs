@@ -21,7 +21,7 @@ use crate::{
     },
 };
 
-/// How long a failed bootstrap stays open, so that ranks that are just starting or calling again learn why.
+/// How long a failed bootstrap stays open, so that ranks that are just starting or reconnecting learn why.
 const LINGER: Duration = Duration::from_millis(500);
 
 pub(super) struct Root {
@@ -36,7 +36,7 @@ struct Shared {
     authenticator: Authenticator,
     /// The Unix socket to which TCP clients are sent, if there is no secret.
     redirect: Option<String>,
-    /// One for each connection that may be kept.
+    /// One permit for each client connection that may stay open between messages.
     slots: Semaphore,
 }
 
@@ -73,7 +73,7 @@ impl Root {
     }
 
     pub async fn exchange(&self, round: Round, part: Vec<u8>) -> Result<Vec<u8>> {
-        // No client can hold rank 0's number: a process that has it listens rather than calls.
+        // No client can hold rank 0's number: a process that has it listens rather than dials.
         let _ = self.shared.update(|state| state.record(self.identity, Message::Part((round, part))));
         self.shared.wait(|state| owned_outcome(state, round)).await
     }
@@ -89,7 +89,7 @@ impl Root {
         failure
     }
 
-    /// Waits until every client has had the last word, and stops the accept loop, so that the address is free again.
+    /// Waits until every client has had its final reply, and stops the accept loop, so that the address is free again.
     pub async fn finish(mut self, patience: Duration) {
         let _ = timeout(patience, self.shared.wait(|state| state.all_released().then_some(()))).await;
         if let Some(accept_loop) = self.accept_loop.take() {
@@ -107,7 +107,7 @@ impl Drop for Root {
 impl Shared {
     fn update<T>(&self, change: impl FnOnce(&mut RootState) -> T) -> T {
         let mut result = None;
-        // Waking every client's task at every call would take quadratic time.
+        // Waking every client's task at every message would take quadratic time.
         self.state.send_if_modified(|state| {
             let before = state.progress();
             result = Some(change(state));
@@ -150,7 +150,7 @@ impl Shared {
         Ok(())
     }
 
-    /// Answers a client's calls until its connection is given up.
+    /// Answers a client's messages until its connection closes.
     async fn serve(&self, socket: Socket, identity: Identity, mut message: Message) {
         let rank = identity.rank as usize;
         let slot = self.slots.try_acquire().ok();

@@ -12,7 +12,7 @@ pub(super) struct RootState {
     /// One for each finished round.
     results: Vec<Vec<u8>>,
     pub failure: Option<Error>,
-    /// Which ranks need hear no more.
+    /// Which ranks have had their final reply, or have gone.
     released: Vec<bool>,
     unreleased: usize,
     /// Why a connection was last turned away, which may explain a missing rank.
@@ -43,7 +43,7 @@ impl RootState {
         (self.results.len(), self.failure.is_some(), self.all_released())
     }
 
-    /// Records a call. A caller that has no place here gets its reply at once.
+    /// Records a message. `Err` is the reply for a sender that does not belong to this job.
     pub fn record(&mut self, identity: Identity, message: Message) -> Result<(), Reply> {
         let (rank, size) = (identity.rank as usize, self.holders.len());
         let holder = self.holders.get(rank).copied().flatten();
@@ -154,7 +154,7 @@ mod tests {
     }
 
     #[test]
-    fn rank_that_calls_again_counts_once() {
+    fn rank_that_reconnects_counts_once() {
         let mut state = RootState::new(2, true, true);
         (0..3).for_each(|_| submit(&mut state, 1, 7).unwrap());
         assert!(state.outcome(Round::Places).is_none());

@@ -1,4 +1,4 @@
-//! A worker's port with all its connections: their life, and what is written to them.
+//! The device context: a worker's RDMA port with all its connections. It opens and closes them, and posts their sends.
 
 use std::{
     collections::VecDeque,
@@ -59,7 +59,8 @@ pub struct DeviceContext {
 
     /// Polled, and not yet handled.
     pub(super) completions: VecDeque<Completion>,
-    /// Counts completions, and leaps whenever the queue is found empty. See [`DeviceContext::horizon`].
+    /// Counts completions. It jumps ahead whenever the queue is found empty.
+    /// See [`DeviceContext::horizon`].
     pub(super) polled: u64,
     /// Connections that may have something to post or to report.
     pub(super) stirred: VecDeque<Key>,

@@ -2,7 +2,7 @@
 //!
 //! - The credits of all peers together never exceed the receive buffers that are posted.
 //! - The completion queue holds everything that could complete, even if every pair failed at once.
-//! - Whoever is refused for lack of room is told when there is some, brought on by a completion, never by a timer.
+//! - A writer that found no room is told when there is some. A completion triggers that, never a timer.
 
 mod buffers;
 mod connection;

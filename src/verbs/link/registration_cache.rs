@@ -37,7 +37,7 @@ impl RegistrationCache {
         Some(self.by_address.entry(address).or_insert(region).remote())
     }
 
-    /// Lets go of the regions that the pool has let go of.
+    /// Deregisters the regions that the pool has retired.
     pub fn trim(&mut self) {
         let retired = self.by_address.extract_if(|_, region| region.pool_region().is_retired());
         self.room_bytes += retired.map(|(_, region)| region.len()).sum::<usize>();
