@@ -51,7 +51,7 @@ pub fn survey() -> Result<Survey> {
     })
 }
 
-/// The eager limit that the environment sets, if any.
-pub fn eager_limit() -> Result<Option<usize>> {
-    Ok(Builder::default().resolve()?.eager_limit)
+/// The eager limit under the environment's settings.
+pub fn eager_limit() -> Result<usize> {
+    Ok(Builder::default().resolve()?.eager_limit())
 }

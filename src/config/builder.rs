@@ -45,7 +45,7 @@ impl Builder {
     }
 
     /// The largest message that is sent without asking the receiver first (`TAGWIRE_EAGER_LIMIT`); values above
-    /// 256 KiB count as 256 KiB. The two ends of a connection may differ. By default, tuned for each transport.
+    /// 256 KiB count as 256 KiB. The two ends of a connection may differ. By default, 128 KiB.
     pub fn eager_limit(self, bytes: usize) -> Builder {
         self.set(&settings::EAGER_LIMIT, bytes)
     }

@@ -21,8 +21,13 @@ pub(crate) use transport::TransportSet;
 pub use transport::{IoDriver, Transport};
 pub use units::{format_size, parse_size};
 
+use crate::proto::wire::MAX_EAGER_BYTES;
+
 /// The most ranks that a job may have, which bounds what a peer can make us allocate while joining.
 pub(crate) const MAX_JOB_SIZE: usize = 1 << 20;
+
+/// Larger messages wait until the receiver asks for them. From this size on, that round trip is a small part of their time.
+const DEFAULT_EAGER_BYTES: usize = 128 << 10;
 
 /// A worker's settings, all checked. The default is what an empty environment gives.
 #[derive(Clone, Debug)]
@@ -33,8 +38,8 @@ pub(crate) struct Config {
     pub interfaces: Interfaces,
     /// RDMA device names as written (compare them without regard to case), each with a port if one was given.
     pub devices: Vec<(String, Option<u8>)>,
-    /// `None`: tuned for each transport.
-    pub eager_limit: Option<usize>,
+    /// `None`: see [`Config::eager_limit`].
+    eager_limit: Option<usize>,
     pub receive_budget: usize,
     /// `None`: see [`Config::message_size_limit`].
     pub max_message_size: Option<u64>,
@@ -85,6 +90,11 @@ impl Config {
     pub fn exclusion(&self, transport: Transport) -> Option<String> {
         let allowed = self.transports;
         (!allowed.contains(transport)).then(|| format!("TAGWIRE_TRANSPORTS is {allowed}; add {transport} to it"))
+    }
+
+    /// The largest message that is sent without asking the receiver first.
+    pub fn eager_limit(&self) -> usize {
+        self.eager_limit.unwrap_or(DEFAULT_EAGER_BYTES).min(MAX_EAGER_BYTES)
     }
 
     /// How long a close waits while nothing moves. `Duration::MAX` means for ever.

@@ -66,7 +66,7 @@ pub(super) const EAGER_LIMIT: Setting = Setting {
     help: "the largest message that is sent without asking the receiver first",
     takes: A_SIZE,
     read: |config, text| memory_size(text).map(|size| config.eager_limit = Some(size)),
-    show: |config| or(config.eager_limit.map(|size| format_size(size as u64)), "tuned for each transport"),
+    show: |config| format_size(config.eager_limit() as u64),
 };
 
 pub(super) const RECEIVE_BUDGET: Setting = Setting {

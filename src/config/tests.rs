@@ -48,6 +48,14 @@ fn devices_may_name_a_port() {
 }
 
 #[test]
+fn eager_limit_is_shown_as_the_value_in_force() {
+    for (text, shown) in [("", "128 KiB"), ("0", "0 B"), ("1M", "256 KiB")] {
+        let settings = with("TAGWIRE_EAGER_LIMIT", text).describe();
+        assert_eq!(settings.iter().find(|line| line.variable == "TAGWIRE_EAGER_LIMIT").unwrap().value, shown);
+    }
+}
+
+#[test]
 fn bad_value_is_an_error_that_names_the_variable_and_what_it_takes() {
     let cases: [(&str, &[&str]); 9] = [
         ("TAGWIRE_TRANSPORTS", &["udp", "^shm,tcp,verbs", "shm,^tcp", ","]),

@@ -13,8 +13,6 @@ use crate::memory::pool::Pool;
 use crate::proto::{ConnId, Endpoint, Engine, Limits, Outbound, Request, Route, ScopeId, Ticket};
 use crate::{Error, Result};
 
-/// Larger messages wait for the receiver's word; beyond here that round trip is a small part of their time.
-const DEFAULT_EAGER_BYTES: usize = 128 << 10;
 /// How often a close that waits looks whether the link has delivered, or the deadline has passed.
 const DEADLINE_CHECK: Duration = Duration::from_millis(10);
 
@@ -50,7 +48,7 @@ pub struct Core {
 
 impl Core {
     pub(super) fn new(config: &Config) -> Result<Core> {
-        let eager_bytes = config.eager_limit.unwrap_or(DEFAULT_EAGER_BYTES);
+        let eager_bytes = config.eager_limit();
         let born = Instant::now();
         Ok(Core {
             engine: Engine::new(Limits {

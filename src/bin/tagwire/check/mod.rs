@@ -78,7 +78,7 @@ async fn check(world: &Group) -> Outcome<()> {
 
 /// Sizes on either side of each limit, with and without a frame's header, in rising order.
 fn message_sizes() -> Outcome<Vec<usize>> {
-    let limits = LIMITS.into_iter().chain(internals::eager_limit()?.filter(|&limit| limit < LIMITS[LIMITS.len() - 1]));
+    let limits = LIMITS.into_iter().chain([internals::eager_limit()?]);
     let edges = limits.flat_map(|limit| [limit.saturating_sub(HEADER_BYTES), limit]);
     let mut sizes: Vec<_> = edges.flat_map(|edge| edge.saturating_sub(1)..=edge + 1).chain([0, 1, 8, 73_000]).collect();
     sizes.sort_unstable();
