@@ -11,26 +11,34 @@
 //! fails; it never goes on alone.
 
 mod address;
+mod ancestors;
+mod deadline;
+mod forward;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod launcher;
 mod orphan;
 mod pmi;
 mod pmix;
+mod rank_mark;
 mod rounds;
 mod store;
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use futures::future::try_join_all;
-use tokio::time::Instant;
+use rustix::process::Pid;
 
 use self::{
-    launcher::Launch,
+    address::JobSpec,
+    ancestors::Ancestor,
+    deadline::Deadline,
+    launcher::{Environment, Launch, Origin},
+    rank_mark::RankMark,
     rounds::{Bootstrap, Round},
 };
 use crate::{
-    Error, Result,
+    Error, ErrorKind, Result,
     collectives::Member,
     config::Secret,
     proto::ScopeId,
@@ -39,10 +47,13 @@ use crate::{
         codec::{Wire, malformed, wire},
         directory::{Directory, RankAddress},
         mesh::{JobId, Mesh, MeshSpec},
-        network::{self, Network, Place},
+        network::{Network, Place},
         socket::Socket,
     },
 };
+
+/// How long a program that a rank has started waits for the other ranks to start theirs.
+const CHILD_JOIN_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The result of the first round.
 struct Plan {
@@ -58,20 +69,87 @@ wire!(struct Plan { job, one_machine });
 pub(crate) async fn join<G>(reactor: Arc<Reactor>, own: impl FnOnce(ScopeId) -> G) -> Result<G> {
     reactor.lock().engine.check_no_job()?;
     let config = reactor.config();
-    let deadline = Instant::now() + config.join_timeout;
-    let launch = launcher::detect(config, &|name| std::env::var(name).ok())?;
-    let network = || Network::survey(&config.interfaces);
+    let ancestors = ancestors::read();
+    let variables = |name: &str| std::env::var(name).ok();
+    let (mut launch, origin) = launcher::detect(config, Environment { variables: &variables, ancestors: &ancestors })?;
+    let parents = inherited_rank(&launch, &origin, &ancestors);
+    let mut deadline = Deadline::after(config.join_timeout);
+    let parent = parents.first().map(|parent| parent.pid);
+    let explain = |error| explain(error, &origin, parent);
+    match (&mut launch, parent) {
+        (_, None) | (Launch::Alone, _) => {}
+        // If every rank has started such a program, these form a job of their own.
+        (Launch::Direct(spec), Some(_)) => {
+            spec.label += &format!(" generation {}", parents.len());
+            deadline = Deadline::after(config.join_timeout.min(CHILD_JOIN_TIMEOUT));
+        }
+        (Launch::Through(_), Some(_)) => {
+            return Err(explain(Error::new(ErrorKind::Config, "the launcher talks only to the rank itself")));
+        }
+    }
+    let launcher = orphan::Launcher::find(&ancestors);
+    drop(ancestors);
+    join_as(launch, launcher, deadline, &reactor, own).await.map_err(explain)
+}
+
+/// The ancestors that have joined, or are joining, as the very rank that this process's variables give it. This also
+/// marks the process, so that its own descendants find it.
+fn inherited_rank<'a>(launch: &Launch, origin: &Origin, ancestors: &'a [Ancestor]) -> Vec<&'a Ancestor> {
+    let mark = RankMark::new(&match launch {
+        Launch::Alone => return Vec::new(),
+        Launch::Direct(JobSpec { rank, size, root, label, .. }) => format!("{rank} {size} {root} {label}"),
+        Launch::Through(service) => format!("{service:?} {}", origin.evidence),
+    });
+    let holders = ancestors.iter().take(origin.ancestors).filter(|ancestor| mark.is_on(ancestor)).collect();
+    mark.put_on();
+    holders
+}
+
+/// Adds why this process took itself for one of several ranks, where that may be what is wrong.
+fn explain(error: Error, origin: &Origin, parent: Option<Pid>) -> Error {
+    let Origin { evidence, caveat, .. } = origin;
+    let (kind, text) = match (parent, error.kind()) {
+        (Some(parent), ErrorKind::TimedOut | ErrorKind::Config) => {
+            let why = match error.kind() {
+                ErrorKind::TimedOut => "the other ranks have started no such program".to_owned(),
+                _ => error.to_string(),
+            };
+            let text = format!(
+                "this process has only inherited its rank, {evidence}, from process {}, and {why}; \
+                 to run it alone, give it TAGWIRE_RANK=0 TAGWIRE_SIZE=1",
+                parent.as_raw_pid()
+            );
+            (ErrorKind::Config, text)
+        }
+        (None, kind @ (ErrorKind::TimedOut | ErrorKind::Config)) if !error.to_string().contains(evidence) => {
+            let caveat = caveat.map(|caveat| format!("; {caveat}")).unwrap_or_default();
+            (kind, format!("{error}; this process has its rank from {evidence}{caveat}"))
+        }
+        _ => return error,
+    };
+    let explained = Error::new(kind, text);
+    error.rank().map(|rank| explained.with_rank(rank)).unwrap_or(explained)
+}
+
+async fn join_as<G>(
+    launch: Launch,
+    launcher: Option<orphan::Launcher>,
+    mut deadline: Deadline,
+    reactor: &Arc<Reactor>,
+    own: impl FnOnce(ScopeId) -> G,
+) -> Result<G> {
+    let config = reactor.config();
     let spec = match launch {
         Launch::Alone => None,
         Launch::Direct(spec) => Some(spec),
-        Launch::Through(service) => store::through(service, config, network()?, deadline).await?,
+        Launch::Through(service) => store::through(service, config, Network::survey(config)?, &mut deadline).await?,
     };
     let Some(spec) = spec else { return reactor.start_job(0, 1, Box::new(drop)).map(own) };
     tracing::debug!(spec.rank, spec.size, root = %spec.root, "joining a job");
 
-    let (network, launcher) = (network()?, orphan::Launcher::find());
+    let network = Network::survey(config)?;
     let mut bootstrap = Bootstrap::open(spec, config, &network, deadline)?;
-    match run_rounds(&mut bootstrap, &reactor, network, own).await {
+    match run_rounds(&mut bootstrap, reactor, network, own).await {
         Ok(group) => {
             bootstrap.finish().await;
             if let Some(launcher) = launcher {
@@ -93,11 +171,7 @@ async fn run_rounds<G>(
     let Plan { job, one_machine } = bootstrap.exchange(Round::Places, &place).await?;
 
     let cannot_listen = |error| Error::io(format_args!("rank {rank} cannot listen for the other ranks"), error);
-    let bound = if one_machine {
-        network::listen_on_first(&network::LOOPBACK, 0).map_err(cannot_listen)?
-    } else {
-        network.open_to_others(0)?
-    };
+    let bound = if one_machine { network.open_to_this_machine()? } else { network.open_to_others(None)? };
     let listeners = bound.listeners.into_iter().map(Socket::new).collect::<Result<_, _>>().map_err(cannot_listen)?;
     let address = RankAddress { place, addresses: bound.addresses, port: bound.port };
     let directory: Directory = bootstrap.exchange(Round::Addresses, &address).await?;

@@ -2,12 +2,13 @@
 
 use std::{fs, os::fd::OwnedFd, sync::Arc};
 
-use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use tokio::io::Interest;
 
+use super::ancestors::Ancestor;
 use crate::{Error, ErrorKind, reactor::Reactor, setup::socket::register};
 
-/// Variables that such a launcher gives its ranks, the innermost launcher's first.
+/// Variables that such a launcher gives its ranks.
 const MARKS: [&str; 2] = ["TORCHELASTIC_RUN_ID", "OMPI_COMM_WORLD_RANK"];
 
 pub(super) struct Launcher {
@@ -16,16 +17,14 @@ pub(super) struct Launcher {
 }
 
 impl Launcher {
-    /// The nearest ancestor that lacks the launcher's mark: those that have it are wrappers, such as shell scripts.
-    /// `None` under other launchers, and where the launcher is out of sight, as from inside a container.
-    pub fn find() -> Option<Launcher> {
-        let mark = format!("{}=", MARKS.into_iter().find(|name| std::env::var_os(name).is_some())?);
-        let has_mark = |pid: Pid| {
-            let variables = fs::read(format!("/proc/{}/environ", pid.as_raw_pid())).unwrap_or_default();
-            variables.split(|&byte| byte == 0).any(|variable| variable.starts_with(mark.as_bytes()))
-        };
-        let mut lineage = std::iter::successors(Some(getpid()), |&pid| parent_of(pid));
-        let pid = lineage.find(|&pid| !has_mark(pid)).filter(|&pid| pid != getpid())?;
+    /// The nearest ancestor that lacks one of this process's marks. Those that have them all are wrappers, such as
+    /// shell scripts. `None` under other launchers, and where the launcher is out of sight, as from inside a container.
+    pub fn find(ancestors: &[Ancestor]) -> Option<Launcher> {
+        // A variable that the process has set for itself is not in this file.
+        let own = fs::read("/proc/self/environ").unwrap_or_default();
+        let is_own = |mark: &&str| own.split(|&byte| byte == 0).any(|it| it.starts_with(format!("{mark}=").as_bytes()));
+        let marks: Vec<_> = MARKS.into_iter().filter(is_own).collect();
+        let pid = ancestors.iter().find(|it| marks.iter().any(|&mark| !it.variables.contains_key(mark)))?.pid;
         Some(Launcher { pid, pidfd: pidfd_open(pid, PidfdFlags::empty()).ok()? })
     }
 
@@ -36,9 +35,4 @@ impl Launcher {
         reactor.enter_and_settle(|core| core.engine.abandon_job(&Error::new(ErrorKind::PeerLost, text)));
         Ok(())
     }
-}
-
-fn parent_of(pid: Pid) -> Option<Pid> {
-    let status = fs::read_to_string(format!("/proc/{}/status", pid.as_raw_pid())).ok()?;
-    Pid::from_raw(status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().parse().ok()?)
 }

@@ -2,10 +2,9 @@
 
 use std::sync::{Mutex, PoisonError};
 
-use tokio::time::{Instant, timeout_at};
-
 use super::{
     address::{JobSpec, RootAddress},
+    deadline::Deadline,
     launcher::Service,
     pmi::Pmi,
     pmix::Pmix,
@@ -51,14 +50,14 @@ pub(super) async fn through(
     service: Service,
     config: &Config,
     network: Network,
-    deadline: Instant,
+    deadline: &mut Deadline,
 ) -> Result<Option<JobSpec>> {
     let secret = config.secret.clone();
-    timeout_at(deadline, off_thread(move || exchange(service, secret, &network))).await.map_err(|_| {
+    deadline.limit(off_thread(move || exchange(service, secret, &network))).await.ok_or_else(|| {
         let text = format!(
-            "the launcher has not heard from all ranks after {:?}; \
-             every process must call tagwire::init, and TAGWIRE_JOIN_TIMEOUT sets how long to wait",
-            config.join_timeout
+            "the launcher has not heard from all ranks after {:?} (TAGWIRE_JOIN_TIMEOUT); \
+             some have ended or have not called tagwire::init yet",
+            deadline.total
         );
         Error::new(ErrorKind::TimedOut, text)
     })??
@@ -81,7 +80,9 @@ fn exchange(service: Service, secret: Option<Secret>, network: &Network) -> Resu
         }
     };
     let secret = info.key.map(Secret::from_key).or(secret);
-    Ok((size > 1).then_some(JobSpec { rank, size, root: info.root, label: String::new(), secret, listeners }))
+    // Only this job's ranks have learnt the root's address, so it needs neither a label nor the job's name.
+    let (root, label, job) = (info.root, String::new(), None);
+    Ok((size > 1).then_some(JobSpec { rank, size, root, root_is_derived: true, label, job, secret, listeners }))
 }
 
 /// The outer error is the launcher's; the inner one is rank 0's, which all ranks get.
@@ -107,7 +108,7 @@ fn share_root_info(
         let root = if one_machine {
             RootAddress::Local(random_name()?)
         } else {
-            let bound = network.open_to_others(0)?;
+            let bound = network.open_to_others(None)?;
             *listeners = bound.listeners;
             RootAddress::Advertised((bound.addresses, bound.port))
         };

@@ -1,6 +1,6 @@
 //! Settings given in code.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, ops::RangeInclusive, time::Duration};
 
 use super::{
     Config, IoDriver, Secret, Transport, TransportSet,
@@ -37,6 +37,13 @@ impl Builder {
     /// `"eth1,10.1.0.0/16"`, or all but some, as in `"^docker0"`. By default, all are tried.
     pub fn interfaces(self, list: impl ToString) -> Builder {
         self.set(&settings::INTERFACES, list)
+    }
+
+    /// The TCP ports on which a job's ranks listen (`TAGWIRE_PORTS`), as in `7001..=7100`, for a firewall to admit.
+    /// Allow one for each rank of a machine, and two more. A [root](Builder::root) keeps the port that it names, and
+    /// so does [`Worker::listen`](crate::Worker::listen). By default, any.
+    pub fn ports(self, range: RangeInclusive<u16>) -> Builder {
+        self.set(&settings::PORTS, format_args!("{}-{}", range.start(), range.end()))
     }
 
     /// The RDMA ports that may be used (`TAGWIRE_DEVICES`), as in `"mlx4_0:2"`. By default, the fastest active port.
@@ -151,6 +158,7 @@ impl Builder {
             if let Some(text) = self.values.get(setting.variable) {
                 let method = setting.variable.trim_start_matches("TAGWIRE_").to_ascii_lowercase();
                 setting.apply(&mut config, &format!("Builder::{method} ({})", setting.variable), text)?;
+                config.from_code.push(setting.variable);
             } else if let Some(text) = environment.get(setting.variable) {
                 setting.apply(&mut config, setting.variable, text)?;
             }

@@ -12,7 +12,7 @@ mod units;
 #[cfg(test)]
 mod tests;
 
-use std::{fmt, time::Duration};
+use std::{fmt, ops::RangeInclusive, time::Duration};
 
 pub use builder::Builder;
 pub(crate) use interfaces::Interfaces;
@@ -36,6 +36,8 @@ pub(crate) struct Config {
     /// `None`: io_uring where it is allowed.
     pub io: Option<IoDriver>,
     pub interfaces: Interfaces,
+    /// The TCP ports on which a job's ranks may listen. `None`: any.
+    pub ports: Option<RangeInclusive<u16>>,
     /// RDMA device names as written (compare them without regard to case), each with a port if one was given.
     pub devices: Vec<(String, Option<u8>)>,
     /// `None`: see [`Config::eager_limit`].
@@ -58,6 +60,8 @@ pub(crate) struct Config {
     pub warnings: Vec<String>,
     /// The variables whose setting came from code or the environment.
     chosen: Vec<&'static str>,
+    /// Those of them whose setting came from code.
+    from_code: Vec<&'static str>,
 }
 
 impl Default for Config {
@@ -66,6 +70,7 @@ impl Default for Config {
             transports: TransportSet::ALL,
             io: None,
             interfaces: Interfaces::default(),
+            ports: None,
             devices: Vec::new(),
             eager_limit: None,
             receive_budget: 256 << 20,
@@ -81,6 +86,7 @@ impl Default for Config {
             shared_views: false,
             warnings: Vec::new(),
             chosen: Vec::new(),
+            from_code: Vec::new(),
         }
     }
 }
@@ -90,6 +96,11 @@ impl Config {
     pub fn exclusion(&self, transport: Transport) -> Option<String> {
         let allowed = self.transports;
         (!allowed.contains(transport)).then(|| format!("TAGWIRE_TRANSPORTS is {allowed}; add {transport} to it"))
+    }
+
+    /// Whether a `Builder` method gave this setting. Unlike a variable, it cannot have been inherited.
+    pub fn is_set_in_code(&self, variable: &str) -> bool {
+        self.from_code.contains(&variable)
     }
 
     /// The largest message that is sent without asking the receiver first.

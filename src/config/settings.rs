@@ -1,6 +1,6 @@
 //! The table of settings: each one's variable, help, default, parser and printer.
 
-use std::time::Duration;
+use std::{ops::RangeInclusive, time::Duration};
 
 use super::{
     Config, Interfaces, MAX_JOB_SIZE, Secret, TransportSet,
@@ -47,6 +47,14 @@ pub(super) const INTERFACES: Setting = Setting {
     takes: "names or subnets such as eth1 or 10.1.0.0/16, or all but some, such as ^docker0",
     read: |config, text| Interfaces::parse(text).map(|interfaces| config.interfaces = interfaces),
     show: |config| or(Some(&config.interfaces).filter(|interfaces| interfaces.is_set()), "chosen by trying"),
+};
+
+pub(super) const PORTS: Setting = Setting {
+    variable: "TAGWIRE_PORTS",
+    help: "the TCP ports on which a job's ranks listen",
+    takes: "a range such as 7001-7100, or one port",
+    read: |config, text| ports(text).map(|ports| config.ports = Some(ports)),
+    show: |config| or(config.ports.as_ref().map(|ports| format!("{}-{}", ports.start(), ports.end())), "any"),
 };
 
 pub(super) const DEVICES: Setting = Setting {
@@ -154,10 +162,11 @@ pub(super) const ROOT: Setting = Setting {
     show: |config| or(config.root.as_ref(), "from the launcher"),
 };
 
-pub(super) const ALL: [&Setting; 14] = [
+pub(super) const ALL: [&Setting; 15] = [
     &TRANSPORTS,
     &IO,
     &INTERFACES,
+    &PORTS,
     &DEVICES,
     &EAGER_LIMIT,
     &RECEIVE_BUDGET,
@@ -237,6 +246,16 @@ fn timeout(text: &str) -> Result<Duration, String> {
 fn count(text: &str, least: usize, most: usize) -> Result<usize, String> {
     let number = text.parse().ok().filter(|number| (least..=most).contains(number));
     number.ok_or_else(|| format!("it is not a whole number from {least} to {most}"))
+}
+
+fn ports(text: &str) -> Result<RangeInclusive<u16>, String> {
+    let port = |text: &str| match text.trim().parse() {
+        Ok(port @ 1..) => Ok(port),
+        _ => Err(format!("{:?} is not a port from 1 to 65535", text.trim())),
+    };
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    let range = port(first)?..=port(last)?;
+    if range.is_empty() { Err("the first port is above the last".into()) } else { Ok(range) }
 }
 
 fn devices(text: &str) -> Result<Vec<(String, Option<u8>)>, String> {

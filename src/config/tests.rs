@@ -48,6 +48,13 @@ fn devices_may_name_a_port() {
 }
 
 #[test]
+fn ports_are_a_range_or_a_single_port() {
+    assert_eq!(with("TAGWIRE_PORTS", " 7001 - 7100 ").ports, Some(7001..=7100));
+    assert_eq!(with("TAGWIRE_PORTS", "7001").ports, Some(7001..=7001));
+    assert_eq!(resolve(Builder::default().ports(1..=2), &[("TAGWIRE_PORTS", "7001")]).unwrap().ports, Some(1..=2));
+}
+
+#[test]
 fn eager_limit_is_shown_as_the_value_in_force() {
     for (text, shown) in [("", "128 KiB"), ("0", "0 B"), ("1M", "256 KiB")] {
         let settings = with("TAGWIRE_EAGER_LIMIT", text).describe();
@@ -57,10 +64,11 @@ fn eager_limit_is_shown_as_the_value_in_force() {
 
 #[test]
 fn bad_value_is_an_error_that_names_the_variable_and_what_it_takes() {
-    let cases: [(&str, &[&str]); 9] = [
+    let cases: [(&str, &[&str]); 10] = [
         ("TAGWIRE_TRANSPORTS", &["udp", "^shm,tcp,verbs", "shm,^tcp", ","]),
         ("TAGWIRE_IO", &["select"]),
         ("TAGWIRE_INTERFACES", &["10.0.0.0/33", "10.1/16", "10.1.2", "eth0 eth1"]),
+        ("TAGWIRE_PORTS", &["0-10", "7100-7001", "7001-", "1-70000", "7001,7002", "http"]),
         ("TAGWIRE_DEVICES", &["mlx4_0:0", "mlx4_0:x", ":1", "^rxe0"]),
         ("TAGWIRE_EAGER_LIMIT", &["-1", "lots", "1.2.3", "4 pages", "99999999999T"]),
         ("TAGWIRE_JOIN_TIMEOUT", &["0", "1 fortnight"]),

@@ -31,6 +31,22 @@ impl Faults {
         self.0.iter().any(|(_, fault)| test(fault))
     }
 
+    pub fn are_all_on_this_machine(&self) -> bool {
+        !self.0.iter().any(|(address, _)| matches!(address, Address::Tcp(tcp) if !tcp.ip().is_loopback()))
+    }
+
+    /// What the faults at a rank's addresses point to, as the end of a sentence. A firewall is named only if one could
+    /// cause them.
+    pub fn advice(&self) -> &'static str {
+        if self.are_all_on_this_machine() || self.any(Fault::is_hang_up) {
+            "; it has most likely ended, and its own output says why"
+        } else if self.any(Fault::is_absence) {
+            "; it has most likely ended; if it still runs, a firewall rejects its port (see TAGWIRE_PORTS)"
+        } else {
+            "; if its host is up, check the firewall (TAGWIRE_PORTS) and the choice of network (TAGWIRE_INTERFACES)"
+        }
+    }
+
     /// Removes and returns a final refusal, such as for a wrong secret. It came from the right service, so neither
     /// another address nor a later try would help.
     pub fn take_verdict(&mut self) -> Option<Fault> {

@@ -141,13 +141,7 @@ impl Mesh {
         let (host, advertised, port) = self.me.directory.look_up(rank).unwrap_or_default();
         let at = |ip| Address::Tcp(SocketAddr::new(ip, port));
         let known = lock(&self.routes).get(&host).copied();
-        // Skip addresses that this host has too, such as docker0's: they lead back here. If all do, the rank is here.
-        let foreign: Vec<_> = advertised.iter().copied().filter(|&ip| !self.me.network.is_own(ip)).collect();
-        let candidates = match known {
-            Some(known) => vec![known],
-            None if foreign.is_empty() => advertised.to_vec(),
-            None => foreign,
-        };
+        let candidates = known.map_or_else(|| self.me.network.worth_dialling(advertised), |known| vec![known]);
         let (socket, address) = dial::race(candidates.into_iter().map(at).collect(), authenticator, None).await?;
         if let Address::Tcp(address) = address {
             lock(&self.routes).insert(host, address.ip());
@@ -240,7 +234,7 @@ fn judge(mut faults: Faults, failed: impl Fn(Fault) -> Error) -> Failure {
     if faults.any(Fault::is_out_of_descriptors) {
         return Failure::Unreachable(failed(Error::new(ErrorKind::Io, faults.to_string()).into()));
     }
-    let text = format!("{faults}; if it still runs, check the firewall and TAGWIRE_INTERFACES");
+    let text = format!("{faults}{}", faults.advice());
     let lost = failed(Error::new(ErrorKind::PeerLost, text).into());
     if faults.any(Fault::is_absence) { Failure::Absent(lost) } else { Failure::Unreachable(lost) }
 }

@@ -3,16 +3,21 @@
 use std::{
     fs, io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    ops::RangeInclusive,
 };
 
 use super::socket::Address;
-use crate::{Error, ErrorKind, Result, config::Interfaces};
+use crate::{
+    Error, ErrorKind, Result,
+    config::{Config, Interfaces},
+};
 
 pub(crate) const LOOPBACK: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 /// The first takes IPv4 too; the second is for kernels without IPv6.
 pub(crate) const EVERYWHERE: [IpAddr; 2] = [IpAddr::V6(Ipv6Addr::UNSPECIFIED), IpAddr::V4(Ipv4Addr::UNSPECIFIED)];
 /// Keeps rank 0's entry in a PMI store within the 1,024 bytes that Slurm reads.
 const MOST_ADVERTISED: usize = 16;
+const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
 /// Bridges with these names usually lead only to the machine's own containers, so they are tried last.
 const INWARD_PREFIXES: [&str; 8] = ["docker", "br-", "veth", "virbr", "cni", "podman", "lxcbr", "lxdbr"];
 
@@ -24,6 +29,8 @@ pub(crate) struct Network {
     /// Each interface address with its interface's name, the most promising first.
     addresses: Vec<(String, IpAddr)>,
     choice: Interfaces,
+    /// `TAGWIRE_PORTS`.
+    ports: Option<RangeInclusive<u16>>,
 }
 
 /// Sockets that listen on one port, and the addresses to advertise for them.
@@ -35,7 +42,8 @@ pub(crate) struct BoundSockets {
 
 impl Network {
     /// Fails if the user's choice of interfaces matches none.
-    pub fn survey(choice: &Interfaces) -> Result<Network> {
+    pub fn survey(config: &Config) -> Result<Network> {
+        let choice = &config.interfaces;
         // A sandbox may forbid the listing; a job on one machine works all the same.
         let found = if_addrs::get_if_addrs().inspect_err(|error| tracing::debug!(%error, "cannot list interfaces"));
         let mut found = found.unwrap_or_default();
@@ -46,7 +54,7 @@ impl Network {
             (inward, !each.is_oper_up(), each.is_link_local(), each.ip().is_ipv6())
         });
         let addresses = found.into_iter().map(|each| (each.name.clone(), each.ip())).collect();
-        let network = Network { addresses, choice: choice.clone() };
+        let network = Network { addresses, choice: choice.clone(), ports: config.ports.clone() };
         if choice.is_set() && network.chosen().next().is_none() {
             return Err(network.unusable("matches no interface"));
         }
@@ -72,18 +80,55 @@ impl Network {
         self.addresses.iter().filter(|(name, address)| self.choice.admits(name, *address)).map(|&(_, address)| address)
     }
 
-    /// Listens for other machines on `port`, or on a free one if that is 0.
-    pub fn open_to_others(&self, port: u16) -> Result<BoundSockets> {
+    /// The addresses at which other machines may reach this one.
+    pub fn advertised(&self) -> Result<Vec<IpAddr>> {
         let addresses: Vec<_> = self.chosen().filter(|address| !address.is_loopback()).take(MOST_ADVERTISED).collect();
         if addresses.is_empty() {
             return Err(self.unusable("leaves no interface by which the job's other machines could reach this one"));
         }
-        let opened = if self.choice.is_set() {
-            listen_on_all(&addresses, port)
-        } else {
-            listen_on_first(&EVERYWHERE, port).map(|bound| BoundSockets { addresses, ..bound })
+        Ok(addresses)
+    }
+
+    /// Those of another host's `advertised` addresses that are worth dialling. One that this host has too, such as
+    /// docker0's, leads back here, so it is left out. If that leaves none, the other host is this one.
+    pub fn worth_dialling(&self, advertised: &[IpAddr]) -> Vec<IpAddr> {
+        let foreign: Vec<_> = advertised.iter().copied().filter(|&address| !self.is_own(address)).collect();
+        if foreign.is_empty() { advertised.to_vec() } else { foreign }
+    }
+
+    /// Listens for the ranks of this machine, on a free port.
+    pub fn open_to_this_machine(&self) -> Result<BoundSockets> {
+        self.on_a_port(None, |port| listen_on_first(&LOOPBACK, port))
+    }
+
+    /// Listens for other machines on `port`, or else on a free one.
+    pub fn open_to_others(&self, port: Option<u16>) -> Result<BoundSockets> {
+        let addresses = self.advertised()?;
+        let listen = |port| match self.choice.is_set() {
+            true => listen_on_all(&addresses, port),
+            false => listen_on_first(&EVERYWHERE, port),
         };
-        opened.map_err(|error| Error::io("cannot listen for the job's other ranks", error))
+        let bound = self.on_a_port(port, listen)?;
+        Ok(BoundSockets { addresses, ..bound })
+    }
+
+    /// Calls `listen` with `port` if there is one, and otherwise with the allowed ports until one is free.
+    fn on_a_port(&self, port: Option<u16>, listen: impl Fn(u16) -> io::Result<BoundSockets>) -> Result<BoundSockets> {
+        let failed = |error| Error::io("cannot listen for the job's other ranks", error);
+        let (None, Some(range)) = (port, &self.ports) else { return listen(port.unwrap_or(0)).map_err(failed) };
+        let mut why = "are all in use here; allow one for each rank of this machine, and two more";
+        // Two processes that take a port at the same moment may both lose it, so there is a second pass.
+        for port in range.clone().chain(range.clone()) {
+            match listen(port) {
+                Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
+                Err(error) if error.kind() == io::ErrorKind::PermissionDenied && port < FIRST_UNPRIVILEGED_PORT => {
+                    why = "are in use or only for root; choose ports from 1024 up";
+                }
+                result => return result.map_err(failed),
+            }
+        }
+        let text = format!("the ports of TAGWIRE_PORTS={}-{} {why}", range.start(), range.end());
+        Err(Error::new(ErrorKind::Config, text))
     }
 
     fn unusable(&self, what: &str) -> Error {

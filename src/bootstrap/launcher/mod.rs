@@ -1,17 +1,22 @@
-//! Works out from the environment who started this process, and as which rank.
+//! Works out who started this process, and as which rank. This does no I/O.
 //!
-//! Launchers nest, as torchrun does inside Slurm, so they are asked from the innermost outwards. This does no I/O.
+//! `variables` reads each launcher's environment variables, and `nesting` chooses among launchers. This file combines
+//! the result with the settings.
 
+mod nesting;
 #[cfg(test)]
 mod tests;
+mod variables;
 
 use std::os::fd::RawFd;
 
-use super::address::{JobSpec, MAKE_A_SECRET, RootAddress};
-use crate::{
-    Error, ErrorKind, Result,
-    config::{Config, MAX_JOB_SIZE},
-};
+pub(super) use self::variables::Environment;
+use self::variables::{Found, Launcher, Way};
+use super::address::{JobSpec, RootAddress, secret_advice};
+use crate::{Error, ErrorKind, Result, config::Config};
+
+/// How many ports of `TAGWIRE_PORTS` a root may take, and so how many jobs can be starting on one machine at once.
+const ROOT_PORTS_IN_RANGE: usize = 8;
 
 #[derive(Debug)]
 pub(super) enum Launch {
@@ -27,46 +32,32 @@ pub(super) enum Service {
     Pmix,
 }
 
-/// What one launcher's variables say.
-struct Found {
+/// Where this process's rank came from.
+#[derive(Debug, Default)]
+pub(super) struct Origin {
     /// The launcher and the variable that gave it away, for messages.
-    evidence: String,
-    rank: usize,
+    pub evidence: String,
+    /// How many ancestors may have had this very rank before: those that have its variables, and the one that set them.
+    pub ancestors: usize,
+    /// Why the launcher's other ranks may not be running this program.
+    pub caveat: Option<&'static str>,
+}
+
+/// The job as the innermost launcher and the settings describe it.
+struct Description<'a> {
+    found: Option<Found>,
+    /// The launcher that gave the rank, unless the settings did.
+    launcher: Option<Launcher>,
+    /// `TAGWIRE_SIZE` and `TAGWIRE_ROOT`, unless they were meant for an outer job.
     size: Option<usize>,
-    way: Way,
+    root: Option<&'a str>,
 }
 
-/// How its ranks find each other.
-enum Way {
-    Unknown,
-    Pmi(RawFd),
-    Pmix,
-    /// All ranks share a machine; the label is the job's alone.
-    OneMachine {
-        label: String,
-    },
-    /// `host` is rank 0's. `spread` says that others are known to be elsewhere.
-    Host {
-        label: String,
-        host: String,
-        spread: bool,
-    },
-}
-
-#[derive(Clone, Copy)]
-struct Environment<'a>(&'a dyn Fn(&str) -> Option<String>);
-
-pub(super) fn detect(config: &Config, variables: &dyn Fn(&str) -> Option<String>) -> Result<Launch> {
-    let found = match (config.rank, config.size) {
-        (Some(rank), Some(size)) => Some(Found::by_hand(rank, Some(size))),
-        (Some(rank), None) => {
-            Some(Found::by_hand(rank, Environment(variables).launcher()?.and_then(|found| found.size)))
-        }
-        (None, _) => Environment(variables).launcher()?,
-    };
-    let Some(Found { evidence, rank, size, way }) = found else {
-        return match (config.size, &config.root) {
-            (Some(1), _) | (None, None) => Ok(Launch::Alone),
+pub(super) fn detect(config: &Config, environment: Environment) -> Result<(Launch, Origin)> {
+    let Description { found, launcher, size, root } = describe(config, environment)?;
+    let Some(found) = found else {
+        return match (size, root) {
+            (Some(1), _) | (None, None) => Ok((Launch::Alone, Origin::default())),
             (Some(size), _) => {
                 Err(wrong(format!("TAGWIRE_SIZE is {size}, but nothing gives a rank; set TAGWIRE_RANK")))
             }
@@ -75,32 +66,75 @@ pub(super) fn detect(config: &Config, variables: &dyn Fn(&str) -> Option<String>
             }
         };
     };
-    let size = match (size, config.size) {
+    let heirs = environment.heirs(launcher.map_or(nesting::SETTINGS, Launcher::signature));
+    let has_pty = launcher.is_some_and(|launcher| environment.is_slurms(launcher)) && environment.has("SLURM_PTY_PORT");
+    let origin = Origin {
+        evidence: found.evidence.clone(),
+        ancestors: if config.is_set_in_code("TAGWIRE_RANK") { 0 } else { heirs.len() + 1 },
+        caveat: has_pty.then_some(
+            "what is typed under srun --pty runs in task 0 only, so start it with srun --overlap, \
+             or alone with TAGWIRE_RANK=0 TAGWIRE_SIZE=1",
+        ),
+    };
+    Ok((plan(found, size, root, config)?, origin))
+}
+
+fn describe<'a>(config: &'a Config, environment: Environment) -> Result<Description<'a>> {
+    let (size, root) = (config.size, config.root.as_deref());
+    // A pod's variables reach every program in it, and TAGWIRE_SIZE=1 is how one of them opts out.
+    let launcher = nesting::innermost(environment).filter(|&it| it != Launcher::LeaderWorkerSet || size != Some(1));
+    let read = || launcher.map(|launcher| environment.read(launcher)).transpose();
+    let Some(rank) = config.rank else { return Ok(Description { found: read()?, launcher, size, root }) };
+
+    if launcher.is_some_and(|launcher| nesting::overrides_settings(environment, launcher, config)) {
+        // The size and root belong to the outer job too, unless they were set further in than its rank.
+        let is_newer = |name| environment.heirs(&[name]).len() < environment.heirs(&["TAGWIRE_RANK"]).len();
+        let size = size.filter(|_| config.is_set_in_code("TAGWIRE_SIZE"));
+        let root = root.filter(|root| {
+            config.is_set_in_code("TAGWIRE_ROOT") || (is_newer("TAGWIRE_ROOT") && !root.starts_with("@run-"))
+        });
+        return Ok(Description { found: read()?, launcher, size, root });
+    }
+
+    let outer = if size.is_some() { read().unwrap_or(None) } else { read()? };
+    let job_size = size.or(outer.as_ref().and_then(|outer| outer.size));
+    // A launcher's name for the job holds only if it started the whole job: one by hand may span several.
+    let whole_run = environment.text("TAGWIRE_SIZE") == job_size.map(|size| size.to_string());
+    let job = nesting::tagwire_run_job(environment).filter(|_| whole_run);
+    let job = job.or(outer.filter(|outer| outer.size == job_size).and_then(|outer| outer.job));
+    let found = Found { evidence: format!("TAGWIRE_RANK={rank}"), rank, size: job_size, way: Way::Unknown, job };
+    Ok(Description { found: Some(found), launcher: None, size, root })
+}
+
+/// Decides how to reach the other ranks. `size` and `root` are the settings.
+fn plan(found: Found, size: Option<usize>, root: Option<&str>, config: &Config) -> Result<Launch> {
+    let Found { evidence, rank, way, job, .. } = found;
+    let size = match (found.size, size) {
         (Some(theirs), Some(ours)) if theirs != ours => {
             return Err(wrong(format!("{evidence} gives {theirs} ranks, but TAGWIRE_SIZE is {ours}; unset it")));
         }
         (Some(size), _) | (None, Some(size)) => size,
         (None, None) if matches!(way, Way::Pmix) => return Ok(Launch::Through(Service::Pmix)),
         (None, None) => {
-            let root = if config.root.is_none() { ", and TAGWIRE_ROOT to host:port on rank 0's machine" } else { "" };
+            let root = if root.is_none() { ", and TAGWIRE_ROOT to host:port on rank 0's machine" } else { "" };
             return Err(wrong(format!("{evidence} gives no job size; set TAGWIRE_SIZE to the number of ranks{root}")));
         }
     };
     if rank >= size {
         return Err(wrong(format!("{evidence} is out of range: a job of size {size} has ranks 0 to {}", size - 1)));
     }
-    let (root, label) = match (&config.root, way) {
+    let root_is_derived = root.is_none();
+    let label = job.clone().filter(|_| root_is_derived).unwrap_or_default();
+    let root = match (root, way) {
         _ if size == 1 => return Ok(Launch::Alone),
-        (Some(root), _) => (RootAddress::parse(root)?, String::new()),
+        (Some(root), _) => RootAddress::parse(root)?,
         (None, Way::Pmi(fd)) => return Ok(Launch::Through(Service::Pmi { fd, rank, size })),
         (None, Way::Pmix) => return Ok(Launch::Through(Service::Pmix)),
-        (None, Way::OneMachine { label }) => {
-            (RootAddress::Local(blake3::hash(label.as_bytes()).to_hex()[..32].into()), label)
-        }
+        (None, Way::OneMachine) => RootAddress::Local(blake3::hash(label.as_bytes()).to_hex()[..32].into()),
         (None, Way::Host { spread: true, .. }) if config.secret.is_none() => {
-            return Err(wrong(format!("{evidence} spreads this job over machines, and {MAKE_A_SECRET}")));
+            return Err(wrong(format!("{evidence} spreads this job over machines, and {}", secret_advice())));
         }
-        (None, Way::Host { label, host, .. }) => (RootAddress::Host((host, ports_for(&label))), label),
+        (None, Way::Host { host, .. }) => RootAddress::Host((host, root_ports(&label, config))),
         (None, Way::Unknown) => {
             let advice = "set TAGWIRE_ROOT to host:port on rank 0's machine";
             return Err(wrong(format!(
@@ -108,119 +142,21 @@ pub(super) fn detect(config: &Config, variables: &dyn Fn(&str) -> Option<String>
             )));
         }
     };
-    Ok(Launch::Direct(JobSpec { rank, size, root, label, secret: config.secret.clone(), listeners: Vec::new() }))
+    let secret = config.secret.clone();
+    Ok(Launch::Direct(JobSpec { rank, size, root, root_is_derived, label, job, secret, listeners: Vec::new() }))
 }
 
-/// Ports that all ranks can work out alike. They lie below the ephemeral range and torchrun's own 29400 and 29500.
-fn ports_for(label: &str) -> Vec<u16> {
+/// Ports for the root that all ranks can work out alike.
+fn root_ports(label: &str, config: &Config) -> Vec<u16> {
+    if let Some(range) = &config.ports {
+        // The ranks' own listeners fill the range from the other end.
+        return range.clone().rev().take(ROOT_PORTS_IN_RANGE).collect();
+    }
+    // These lie below the ephemeral range and torchrun's own 29400 and 29500.
     let hash = blake3::hash(label.as_bytes());
     hash.as_bytes().as_chunks().0[..3].iter().map(|&pair| 20_000 + u16::from_le_bytes(pair) % 9_000).collect()
 }
 
 fn wrong(text: impl Into<String>) -> Error {
     Error::new(ErrorKind::Config, text)
-}
-
-impl Found {
-    fn by_hand(rank: usize, size: Option<usize>) -> Found {
-        Found { evidence: format!("TAGWIRE_RANK={rank}"), rank, size, way: Way::Unknown }
-    }
-}
-
-impl Environment<'_> {
-    fn launcher(self) -> Result<Option<Found>> {
-        let has = |name| self.text(name).is_some();
-        let torchrun = has("RANK") && has("WORLD_SIZE");
-        // A batch script has SLURM_PROCID=0 and SLURM_NTASKS too, though it runs once. Only srun makes a step.
-        let step = has("SLURM_STEP_NUM_TASKS") || has("SLURM_STEP_ID") || self.text("SLURM_PROCID") != Some("0".into());
-        let found = if torchrun && has("MASTER_ADDR") {
-            self.found("torchrun", "RANK", &["WORLD_SIZE"], self.torchrun()?)
-        } else if has("PMI_FD") && has("PMI_RANK") && !has("OMPI_COMM_WORLD_RANK") {
-            // Open MPI's ranks inherit these from a Slurm step in which `mpirun` was started.
-            let fd = self.number("PMI_FD", 0)?.unwrap_or_default() as RawFd;
-            self.found("a PMI launcher", "PMI_RANK", &["PMI_SIZE"], Way::Pmi(fd))
-        } else if has("PMIX_RANK") {
-            // Slurm's count is that of the ranks only if Slurm itself is the PMIx server.
-            let by_slurm = self.text("PMIX_NAMESPACE").is_some_and(|name| name.starts_with("slurm."));
-            let size = if by_slurm { "SLURM_STEP_NUM_TASKS" } else { "OMPI_COMM_WORLD_SIZE" };
-            self.found("a PMIx launcher", "PMIX_RANK", &[size], Way::Pmix)
-        } else if has("OMPI_COMM_WORLD_RANK") {
-            self.found("Open MPI without PMIx", "OMPI_COMM_WORLD_RANK", &["OMPI_COMM_WORLD_SIZE"], Way::Unknown)
-        } else if has("PMI_PORT") && has("PMI_ID") {
-            self.found("a PMI launcher without PMI_FD", "PMI_ID", &["PMI_SIZE"], Way::Unknown)
-        } else if has("SLURM_PROCID") && step {
-            self.found("Slurm", "SLURM_PROCID", &["SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"], self.slurm()?)
-        } else if has("JOB_COMPLETION_INDEX") {
-            self.found("a Kubernetes Indexed Job", "JOB_COMPLETION_INDEX", &[], Way::Unknown)
-        } else if has("PMI_RANK") {
-            self.found("a PMI launcher without PMI_FD", "PMI_RANK", &["PMI_SIZE"], Way::Unknown)
-        } else if torchrun {
-            self.found("a launcher without MASTER_ADDR", "RANK", &["WORLD_SIZE"], Way::Unknown)
-        } else {
-            return Ok(None);
-        };
-        found.map(Some)
-    }
-
-    fn found(self, launcher: &str, rank_name: &str, size_names: &[&str], way: Way) -> Result<Found> {
-        let rank = self.number(rank_name, 0)?.unwrap_or_default();
-        let size = size_names.iter().find_map(|name| self.number(name, 1).transpose()).transpose()?;
-        Ok(Found { evidence: format!("{launcher} ({rank_name}={rank})"), rank, size, way })
-    }
-
-    /// torchrun's agent occupies `MASTER_PORT`, so that only helps to name the job.
-    fn torchrun(self) -> Result<Way> {
-        let label = self.label("torchrun", &["MASTER_PORT", "TORCHELASTIC_RUN_ID"]);
-        let host = self.text("MASTER_ADDR").unwrap_or_default().trim_matches(['[', ']']).to_owned();
-        Ok(match self.number("LOCAL_WORLD_SIZE", 1)? {
-            here @ Some(_) if here == self.number("WORLD_SIZE", 1)? => Way::OneMachine { label },
-            // Several agents may share a machine, so the secret is asked for only once rank 0 proves to be elsewhere.
-            _ => Way::Host { label, host, spread: false },
-        })
-    }
-
-    fn slurm(self) -> Result<Way> {
-        let label = self.label("slurm", &["SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID"]);
-        let nodes = self.number("SLURM_STEP_NUM_NODES", 1)?.or(self.number("SLURM_NNODES", 1)?);
-        let list =
-            ["SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST"].iter().find_map(|name| self.text(name));
-        Ok(match (nodes, list) {
-            (Some(1), _) => Way::OneMachine { label },
-            (_, Some(list)) => Way::Host { label, host: first_host(&list), spread: nodes.is_some() },
-            (_, None) => Way::Unknown,
-        })
-    }
-
-    fn label(self, launcher: &str, names: &[&str]) -> String {
-        names.iter().fold(launcher.to_owned(), |label, name| format!("{label} {}", self.text(name).unwrap_or_default()))
-    }
-
-    fn text(self, name: &str) -> Option<String> {
-        (self.0)(name).map(|text| text.trim().to_owned()).filter(|text| !text.is_empty())
-    }
-
-    fn number(self, name: &str, least: usize) -> Result<Option<usize>> {
-        let read = |text: String| {
-            let number = text.parse().ok().filter(|number| (least..=MAX_JOB_SIZE).contains(number));
-            number
-                .ok_or_else(|| wrong(format!("{name} is {text:?}, not a whole number from {least} to {MAX_JOB_SIZE}")))
-        };
-        self.text(name).map(read).transpose()
-    }
-}
-
-/// The first name in a Slurm host list, such as `rack[1-2]n[07-09,12],login`.
-fn first_host(list: &str) -> String {
-    let mut host = String::new();
-    let (mut in_brackets, mut skipping) = (false, false);
-    for character in list.chars() {
-        match character {
-            '[' | ']' => (in_brackets, skipping) = (character == '[', false),
-            ',' | '-' if in_brackets => skipping = true,
-            ',' => break,
-            _ if skipping => {}
-            _ => host.push(character),
-        }
-    }
-    host
 }

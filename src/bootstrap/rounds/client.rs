@@ -7,12 +7,12 @@ use tokio::time::timeout;
 use super::{Identity, Message, Reply, Response, lost};
 use crate::{
     Error, ErrorKind, Result,
-    bootstrap::address::{MAKE_A_SECRET, RootAddress},
+    bootstrap::{address::RootAddress, forward::Forwarder},
     setup::{
         Fault,
         auth::Authenticator,
         codec::malformed,
-        dial::{self, Backoff},
+        dial::{self, Backoff, Faults},
         network::Network,
         socket::{Address, Socket, require_same_user},
     },
@@ -27,6 +27,9 @@ const EXPLANATION_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(super) struct RootClient {
     root: RootAddress,
+    forwarder: Option<Forwarder>,
+    /// Where the forwarder has said that the root is.
+    forwarded_to: Option<Vec<Address>>,
     identity: Identity,
     authenticator: Authenticator,
     network: Network,
@@ -35,14 +38,34 @@ pub(super) struct RootClient {
     found_at: Option<Address>,
     /// Why the root could not be reached at the last try.
     obstacle: String,
+    /// If so, `obstacle` says that, and a later failure to connect does not replace it.
+    met_other_job: bool,
     /// Whether the bootstrap is known to have failed, so that rank 0 need not be told.
     over: bool,
 }
 
 impl RootClient {
-    pub fn new(root: RootAddress, identity: Identity, authenticator: Authenticator, network: Network) -> RootClient {
+    pub fn new(
+        root: RootAddress,
+        forwarder: Option<Forwarder>,
+        identity: Identity,
+        authenticator: Authenticator,
+        network: Network,
+    ) -> RootClient {
         let obstacle = "no answer".into();
-        RootClient { root, identity, authenticator, network, socket: None, found_at: None, obstacle, over: false }
+        RootClient {
+            root,
+            forwarder,
+            forwarded_to: None,
+            identity,
+            authenticator,
+            network,
+            socket: None,
+            found_at: None,
+            obstacle,
+            met_other_job: false,
+            over: false,
+        }
     }
 
     /// Sends `message`, reconnecting and repeating it as needed, until the root gives a result.
@@ -73,6 +96,12 @@ impl RootClient {
             self.socket.take_if(|_| !matches!(response, Ok((_, true))));
             match response.map(|(reply, _)| reply) {
                 Ok(Reply::Redirect(name)) if !trusted => self.found_at = Some(Address::Local(name)),
+                Ok(Reply::OtherJob) => {
+                    self.found_at = None;
+                    self.obstacle = "another job's rank 0 is there; give each job its own TAGWIRE_ROOT".into();
+                    self.met_other_job = true;
+                    backoff.wait().await;
+                }
                 Ok(_) if !trusted => return Err(malformed()),
                 Ok(Reply::Done(result)) => return Ok(result),
                 Ok(Reply::Failed(error)) => return Err(error),
@@ -91,8 +120,8 @@ impl RootClient {
     /// One try at reaching rank 0. `None` means that a later one may succeed.
     async fn connect(&mut self) -> Result<Option<Socket>> {
         let has_secret = self.authenticator.secret.is_some();
-        let addresses = match self.found_at.clone() {
-            Some(address) => vec![address],
+        let addresses = match self.found_at.clone().map(|address| vec![address]).or(self.forwarded_to.take()) {
+            Some(addresses) => addresses,
             None => match self.root.addresses(&self.network, has_secret).await {
                 Ok(addresses) => addresses,
                 Err(error) if error.kind() == ErrorKind::Config => return Err(error),
@@ -127,7 +156,12 @@ impl RootClient {
         if self.found_at.is_some() && faults.any(Fault::is_absence) {
             return Err(lost(0, faults));
         }
-        self.obstacle = faults.to_string();
+        if !self.met_other_job {
+            self.obstacle = format!("{faults}{}", advice(&faults));
+        }
+        if let (Some(forwarder), None) = (&self.forwarder, &self.found_at) {
+            self.forwarded_to = forwarder.ask().await;
+        }
         Ok(None)
     }
 
@@ -155,9 +189,7 @@ impl RootClient {
             return error;
         }
         if self.found_at.is_none() {
-            let advice =
-                if self.authenticator.secret.is_none() { format!("; note that {MAKE_A_SECRET}") } else { "".into() };
-            let text = format!("rank 0 never turned up at {} ({}), and {error}{advice}", self.root, self.obstacle);
+            let text = format!("rank 0 never turned up at {}, and {error}: {}", self.root, self.obstacle);
             return Error::new(error.kind(), text).with_rank(0);
         }
         // The result of an earlier message may come first.
@@ -166,5 +198,18 @@ impl RootClient {
             self.ask(message).await
         };
         timeout(EXPLANATION_TIMEOUT, account).await.ok().and_then(Result::err).unwrap_or(error)
+    }
+}
+
+/// What the faults at the root's addresses point to, as the end of a sentence.
+fn advice(faults: &Faults) -> &'static str {
+    if faults.any(|fault| matches!(fault, Fault::Refused(_))) {
+        ""
+    } else if faults.any(Fault::is_absence) {
+        "; rank 0 has ended, or has not called tagwire::init yet"
+    } else if faults.are_all_on_this_machine() {
+        "; rank 0 may be stopped"
+    } else {
+        "; its host is down, it is stopped, or a firewall drops this port"
     }
 }

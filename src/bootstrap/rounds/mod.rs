@@ -8,12 +8,8 @@ mod client;
 mod root;
 mod state;
 
-use std::time::Duration;
-
-use tokio::time::{Instant, timeout_at};
-
 use self::{client::RootClient, root::Root};
-use super::address::JobSpec;
+use super::{address::JobSpec, deadline::Deadline, forward::Forwarder};
 use crate::{
     Error, ErrorKind, Result,
     config::{Config, Secret},
@@ -22,6 +18,7 @@ use crate::{
         auth::Authenticator,
         codec::{Wire, wire},
         network::Network,
+        thread::Task,
     },
 };
 
@@ -40,8 +37,10 @@ struct Identity {
     size: u32,
     /// Random, to tell a rank that reconnects from a second process with its number.
     process: u64,
+    /// A hash of the launcher's name for the job.
+    job: Option<[u8; 32]>,
 }
-wire!(struct Identity { rank, size, process });
+wire!(struct Identity { rank, size, process, job });
 
 #[derive(Clone)]
 enum Message {
@@ -62,8 +61,10 @@ enum Reply {
     Over,
     /// There is no secret, so reconnect to this Unix socket, where the kernel tells each end the other's user.
     Redirect(String),
+    /// This root belongs to another job. The client's own may come once the address is free.
+    OtherJob,
 }
-wire!(enum Reply { 0 => Done(result), 1 => Failed(error), 2 => Later, 3 => Over, 4 => Redirect(name) });
+wire!(enum Reply { 0 => Done(result), 1 => Failed(error), 2 => Later, 3 => Over, 4 => Redirect(name), 5 => OtherJob });
 
 /// A reply, and whether the root keeps the connection.
 type Response = (Reply, bool);
@@ -72,10 +73,11 @@ pub(super) struct Bootstrap {
     pub rank: usize,
     pub size: usize,
     pub secret: Option<Secret>,
-    deadline: Instant,
-    patience: Duration,
+    deadline: Deadline,
     timed_out: bool,
     side: Side,
+    /// This rank's part in forwarding, if it has one.
+    _forwarding: Option<Task<()>>,
 }
 
 enum Side {
@@ -84,17 +86,27 @@ enum Side {
 }
 
 impl Bootstrap {
-    pub fn open(spec: JobSpec, config: &Config, network: &Network, deadline: Instant) -> Result<Bootstrap> {
+    pub fn open(spec: JobSpec, config: &Config, network: &Network, deadline: Deadline) -> Result<Bootstrap> {
         let (rank, size, secret) = (spec.rank, spec.size, spec.secret.clone());
-        let identity =
-            Identity { rank: rank as u32, size: size as u32, process: u64::from_le_bytes(crate::setup::random()?) };
-        let service = Service::named(format!("meeting {}", spec.label).as_bytes());
-        let authenticator = Authenticator { service, secret: secret.clone(), peer_timeout: config.peer_timeout };
-        let side = match rank {
-            0 => Side::Root(Root::open(spec, identity, authenticator, network)?),
-            _ => Side::Client(Box::new(RootClient::new(spec.root, identity, authenticator, network.clone()))),
+        let identity = Identity {
+            rank: rank as u32,
+            size: size as u32,
+            process: u64::from_le_bytes(crate::setup::random()?),
+            job: spec.job.as_ref().map(|job| blake3::hash(job.as_bytes()).into()),
         };
-        Ok(Bootstrap { rank, size, secret, deadline, patience: config.join_timeout, timed_out: false, side })
+        let service = Service::named(format!("bootstrap {}", spec.label).as_bytes());
+        let authenticator = Authenticator { service, secret: secret.clone(), peer_timeout: config.peer_timeout };
+        let forwarder = Forwarder::of(&spec, &authenticator, network);
+        let (side, forwarding) = if rank == 0 {
+            let root = Root::open(spec, identity, authenticator, network)?;
+            let announcing = forwarder.zip(root.port).map(|(forwarder, port)| Task::spawn(forwarder.announce(port)));
+            (Side::Root(root), announcing)
+        } else {
+            let serving = forwarder.clone().map(|forwarder| Task::spawn(forwarder.serve()));
+            let client = RootClient::new(spec.root, forwarder, identity, authenticator, network.clone());
+            (Side::Client(Box::new(client)), serving)
+        };
+        Ok(Bootstrap { rank, size, secret, deadline, timed_out: false, side, _forwarding: forwarding })
     }
 
     /// Sends this rank's part, and waits for the round's result.
@@ -105,8 +117,8 @@ impl Bootstrap {
                 Side::Client(client) => client.ask(Message::Part((round, part.encode()))).await,
             }
         };
-        let result = timeout_at(self.deadline, exchange).await;
-        T::decode(&result.map_err(|_| self.time_out())??)
+        let result = self.deadline.limit(exchange).await;
+        T::decode(&result.ok_or_else(|| self.time_out())??)
     }
 
     /// Does `work` between two rounds, unless the bootstrap fails or the deadline passes first.
@@ -120,13 +132,13 @@ impl Bootstrap {
                 },
             }
         };
-        let result = timeout_at(self.deadline, watched).await;
-        result.map_err(|_| self.time_out())?
+        let result = self.deadline.limit(watched).await;
+        result.ok_or_else(|| self.time_out())?
     }
 
     fn time_out(&mut self) -> Error {
         self.timed_out = true;
-        let text = format!("rank {} gave up after {:?} (TAGWIRE_JOIN_TIMEOUT)", self.rank, self.patience);
+        let text = format!("rank {} gave up after {:?} (TAGWIRE_JOIN_TIMEOUT)", self.rank, self.deadline.total);
         Error::new(ErrorKind::TimedOut, text)
     }
 
@@ -142,7 +154,7 @@ impl Bootstrap {
     /// Ends the bootstrap after its last round.
     pub async fn finish(self) {
         if let Side::Root(root) = self.side {
-            root.finish(self.patience).await;
+            root.finish(self.deadline.total).await;
         }
     }
 }

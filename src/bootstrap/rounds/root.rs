@@ -7,7 +7,10 @@ use tokio::{
     time::timeout,
 };
 
-use super::{Identity, Message, Reply, Response, Round, lost, state::RootState};
+use super::{
+    Identity, Message, Reply, Response, Round, lost,
+    state::{Reach, RootState},
+};
 use crate::{
     Error, ErrorKind, Result,
     bootstrap::address::{JobSpec, RootAddress},
@@ -21,10 +24,15 @@ use crate::{
     },
 };
 
-/// How long a failed bootstrap stays open, so that ranks that are just starting or reconnecting learn why.
+/// How long a failed bootstrap waits for the ranks that have turned up to come and learn why. One that is not connected
+/// comes only once its own dials have ended.
+const LINGER_FOR_MEMBERS: Duration = Duration::from_secs(4);
+/// How much longer it stays open for ranks that are just starting.
 const LINGER: Duration = Duration::from_millis(500);
 
 pub(super) struct Root {
+    /// The port on which it listens, unless it uses only a Unix socket.
+    pub port: Option<u16>,
     identity: Identity,
     shared: Arc<Shared>,
     accept_loop: Option<Task<()>>,
@@ -34,6 +42,7 @@ pub(super) struct Root {
 struct Shared {
     state: watch::Sender<RootState>,
     authenticator: Authenticator,
+    job: Option<[u8; 32]>,
     /// The Unix socket to which TCP clients are sent, if there is no secret.
     redirect: Option<String>,
     /// One permit for each client connection that may stay open between messages.
@@ -41,12 +50,18 @@ struct Shared {
 }
 
 impl Root {
-    pub fn open(spec: JobSpec, identity: Identity, authenticator: Authenticator, network: &Network) -> Result<Root> {
-        let JobSpec { size, root, mut listeners, .. } = spec;
-        let has_secret = authenticator.secret.is_some();
-        if listeners.is_empty() {
-            listeners = root.listen(network, has_secret)?;
+    pub fn open(
+        mut spec: JobSpec,
+        identity: Identity,
+        authenticator: Authenticator,
+        network: &Network,
+    ) -> Result<Root> {
+        if spec.listeners.is_empty() {
+            spec.listeners = spec.listen(network)?;
         }
+        let JobSpec { size, root, listeners, .. } = spec;
+        let port = listeners.iter().find_map(|listener| Some(listener.local_addr().ok()?.as_socket()?.port()));
+        let has_secret = authenticator.secret.is_some();
         let redirect = (!has_secret && !matches!(root, RootAddress::Local(_))).then(random_name).transpose()?;
         let unix = redirect.iter().map(|name| Address::Local(name.clone()).listen());
         let listeners = listeners.into_iter().map(Ok).chain(unix).map(|listener| Socket::new(listener?));
@@ -58,16 +73,21 @@ impl Root {
                 .local_addr()
                 .is_ok_and(|address| address.as_socket().is_none_or(|tcp| tcp.ip().is_loopback()))
         };
-        let state = watch::Sender::new(RootState::new(size, listeners.iter().all(on_loopback), has_secret));
+        let reach = match listeners.iter().all(on_loopback) {
+            true if !has_secret && root.may_span_machines() => Reach::ThisMachineForLackOfSecret,
+            true => Reach::ThisMachine,
+            false => Reach::Network,
+        };
+        let state = watch::Sender::new(RootState::new(size, reach));
         // The other descriptors are for the accept loop, this rank's own connections and the program.
         let slots = Semaphore::new((accept::descriptor_limit().saturating_sub(64) / 2).min(size));
-        let shared = Arc::new(Shared { state, authenticator, redirect, slots });
+        let shared = Arc::new(Shared { state, authenticator, job: identity.job, redirect, slots });
         let acceptor = shared.clone();
         let accept_loop = Task::spawn(async move {
             accept::serve(&listeners, |pending| acceptor.clone().admit(pending)).await;
             Ok(())
         });
-        let root = Root { identity, shared, accept_loop: Some(accept_loop) };
+        let root = Root { port, identity, shared, accept_loop: Some(accept_loop) };
         root.shared.update(|state| state.release(0));
         Ok(root)
     }
@@ -85,6 +105,7 @@ impl Root {
     pub async fn fail(self, message: Message) -> Option<Error> {
         let _ = self.shared.update(|state| state.record(self.identity, message));
         let failure = self.shared.state.borrow().failure.clone();
+        let _ = timeout(LINGER_FOR_MEMBERS, self.shared.wait(|state| state.all_present_released().then_some(()))).await;
         self.finish(LINGER).await;
         failure
     }
@@ -135,7 +156,11 @@ impl Shared {
             Fault::Refused(refusal) if !refusal.is_somebody_else() => note(refusal),
             _ => {}
         })?;
-        let (identity, message) = socket.recv().await?;
+        let (identity, message): (Identity, Message) = socket.recv().await?;
+        if identity.job.zip(self.job).is_some_and(|(theirs, ours)| theirs != ours) {
+            note(&"it belongs to another job with the same TAGWIRE_ROOT");
+            return Ok(socket.send(&(Reply::OtherJob, false)).await?);
+        }
         if self.authenticator.secret.is_none() {
             if let Some(name) = self.redirect.clone().filter(|_| !socket.is_local()) {
                 return Ok(socket.send(&(Reply::Redirect(name), false)).await?);

@@ -1,7 +1,16 @@
 //! Rank 0's record of a bootstrap. It does no I/O.
 
 use super::{Identity, Message, Reply, Round};
-use crate::{Error, ErrorKind, bootstrap::address::MAKE_A_SECRET};
+use crate::{Error, ErrorKind, bootstrap::address::secret_advice};
+
+/// From where the root can be reached.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Reach {
+    Network,
+    ThisMachine,
+    /// Its address is one that other machines could use, but without a secret it listens on loopback.
+    ThisMachineForLackOfSecret,
+}
 
 pub(super) struct RootState {
     /// The process that holds each rank.
@@ -15,15 +24,15 @@ pub(super) struct RootState {
     /// Which ranks have had their final reply, or have gone.
     released: Vec<bool>,
     unreleased: usize,
+    /// How many ranks have not turned up.
+    absent: usize,
     /// Why a connection was last turned away, which may explain a missing rank.
     pub last_refusal: Option<String>,
-    /// Whether only this machine can reach the bootstrap.
-    over_loopback: bool,
-    has_secret: bool,
+    reach: Reach,
 }
 
 impl RootState {
-    pub fn new(size: usize, over_loopback: bool, has_secret: bool) -> RootState {
+    pub fn new(size: usize, reach: Reach) -> RootState {
         RootState {
             holders: vec![None; size],
             parts: vec![None; size],
@@ -32,15 +41,15 @@ impl RootState {
             failure: None,
             released: vec![false; size],
             unreleased: size,
+            absent: size,
             last_refusal: None,
-            over_loopback,
-            has_secret,
+            reach,
         }
     }
 
     /// Changes only when something happens that a waiter may be waiting for.
     pub fn progress(&self) -> impl PartialEq + use<> {
-        (self.results.len(), self.failure.is_some(), self.all_released())
+        (self.results.len(), self.failure.is_some(), self.all_released(), self.all_present_released())
     }
 
     /// Records a message. `Err` is the reply for a sender that does not belong to this job.
@@ -50,7 +59,7 @@ impl RootState {
         if identity.size as usize != size || rank >= size || holder.is_some_and(|holder| holder != identity.process) {
             return Err(self.refuse(identity));
         }
-        self.holders[rank] = Some(identity.process);
+        self.absent -= usize::from(self.holders[rank].replace(identity.process).is_none());
         match message {
             Message::Part((round, part)) if round as usize == self.results.len() => self.add_part(rank, round, part),
             Message::Part(_) => {}
@@ -84,7 +93,7 @@ impl RootState {
         if self.parts_missing == 0 && self.failure.is_none() {
             self.parts_missing = self.parts.len();
             let parts = self.parts.iter_mut().filter_map(Option::take).collect();
-            match crate::bootstrap::conclude(round, parts, self.over_loopback) {
+            match crate::bootstrap::conclude(round, parts, self.reach != Reach::Network) {
                 Ok(result) => self.results.push(result),
                 Err(error) => self.fail(error),
             }
@@ -115,17 +124,24 @@ impl RootState {
         self.unreleased == 0
     }
 
+    pub fn all_present_released(&self) -> bool {
+        self.unreleased <= self.absent
+    }
+
     fn timed_out(&self, timed_out_rank: usize) -> Error {
         let missing: Vec<_> = (0..self.parts.len()).filter(|&rank| self.parts[rank].is_none()).collect();
         let what = if self.results.is_empty() { "never turned up" } else { "did not finish joining" };
         let mut text = format!("{} {what} within rank {timed_out_rank}'s TAGWIRE_JOIN_TIMEOUT", list(&missing));
-        if self.results.is_empty() {
-            if let Some(refusal) = &self.last_refusal {
-                text += &format!("; rank 0 turned a connection away from {refusal}");
-            } else if !self.has_secret {
-                text += &format!("; note that {MAKE_A_SECRET}");
+        const NOT_STARTED: &str = "; a missing rank has ended, is stopped, or has not called tagwire::init yet";
+        text += &match (&self.last_refusal, self.reach) {
+            _ if !self.results.is_empty() => String::new(),
+            (Some(refusal), _) => format!("; rank 0 turned a connection away from {refusal}"),
+            (None, Reach::ThisMachine) => NOT_STARTED.into(),
+            (None, Reach::Network) => format!("{NOT_STARTED}, unless its own error says that it cannot reach rank 0"),
+            (None, Reach::ThisMachineForLackOfSecret) => {
+                format!("{NOT_STARTED}, unless it is on another machine: {}", secret_advice())
             }
-        }
+        };
         Error::new(ErrorKind::TimedOut, text).with_rank(missing.first().copied().unwrap_or(timed_out_rank))
     }
 }
@@ -149,13 +165,13 @@ mod tests {
     use super::*;
 
     fn submit(state: &mut RootState, rank: u32, process: u64) -> Result<(), Reply> {
-        let identity = Identity { rank, size: state.holders.len() as u32, process };
+        let identity = Identity { rank, size: state.holders.len() as u32, process, job: None };
         state.record(identity, Message::Part((Round::Places, vec![0; 16])))
     }
 
     #[test]
     fn rank_that_reconnects_counts_once() {
-        let mut state = RootState::new(2, true, true);
+        let mut state = RootState::new(2, Reach::ThisMachine);
         (0..3).for_each(|_| submit(&mut state, 1, 7).unwrap());
         assert!(state.outcome(Round::Places).is_none());
         submit(&mut state, 0, 8).unwrap();
@@ -164,7 +180,7 @@ mod tests {
 
     #[test]
     fn latecomer_with_a_taken_rank_fails_alone() {
-        let mut state = RootState::new(2, true, true);
+        let mut state = RootState::new(2, Reach::ThisMachine);
         (0..2).for_each(|rank| submit(&mut state, rank, 7).unwrap());
         assert!(matches!(submit(&mut state, 1, 8), Err(Reply::Failed(_))));
         assert!(state.failure.is_none());
