@@ -1,52 +1,60 @@
-//! Copies the ranks' output to the launcher's, so that no line of one rank is cut by another's.
+//! Copies the ranks' output to the launcher's. `lines` decides when.
 
 use std::{
-    io::{self, PipeReader, Read, Write},
+    io::{self, IsTerminal},
     os::fd::{BorrowedFd, OwnedFd},
-    process::Child,
+    process::Command,
     sync::{Arc, mpsc},
     thread::{self, JoinHandle},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use rustix::{
-    event::{EventfdFlags, PollFd, PollFlags, eventfd, poll},
+    event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll},
     io::Errno,
+    pty::{self, OpenptFlags},
+    termios::{self, OptionalActions, OutputModes},
 };
 
-/// A longer line is passed on in pieces, which bounds memory.
-const LONGEST_LINE_BYTES: usize = 4 << 20;
+use super::lines::{LastLine, Owner, Pending, Writer};
+
 /// How long a process that a rank left behind, such as a `tee`, gets to finish writing.
 const STRAGGLERS: Duration = Duration::from_millis(200);
-/// Stands for the launcher where a rank is expected.
-const LAUNCHER: u32 = u32::MAX;
+/// A machine has only a few thousand pseudo-terminals for all its users, so further ranks write to pipes.
+const MOST_RANKS_WITH_TERMINALS: u32 = 64;
+/// The most that is read from one stream before the others get a turn. No pipe holds more.
+const TURN_BYTES: usize = 1 << 20;
 const STDOUT: usize = 0;
 const STDERR: usize = 1;
 
-/// The ranks' pipes and the two streams that they feed.
+/// The ranks' streams, and the launcher's two that they feed.
 pub struct Output {
-    pipes: Vec<Pipe>,
-    sinks: [Sink; 2],
+    streams: Vec<Stream>,
+    sinks: Sinks,
+    ranks: u32,
 }
 
-struct Pipe {
+/// The standard output or error of one rank.
+struct Stream {
     rank: u32,
     sink: usize,
-    reader: PipeReader,
-    /// What has been read of a line whose end has not come.
-    partial: Vec<u8>,
+    /// A pipe or pseudo-terminal. `None` once it has ended.
+    reader: Option<OwnedFd>,
+    pending: Pending,
 }
 
-struct Sink {
-    fd: BorrowedFd<'static>,
+struct Sinks {
+    fds: [BorrowedFd<'static>; 2],
+    errors: [Option<Errno>; 2],
+    last_lines: [LastLine; 2],
+    /// For each sink, an index into `last_lines`. They share one if they are the same file or terminal.
+    line_of: [usize; 2],
     label: bool,
-    /// The rank whose last piece did not end its line.
-    open_line: Option<u32>,
-    error: Option<Errno>,
 }
 
 enum Request {
-    Say(String),
+    /// A line of the launcher's own, and the rank whose output must come before it.
+    Say(String, Option<u32>),
     Finish,
 }
 
@@ -60,16 +68,31 @@ pub struct Copier {
 }
 
 impl Output {
-    pub fn new(label: bool) -> Output {
-        let sink = |fd| Sink { fd, label, open_line: None, error: None };
-        Output { pipes: Vec::new(), sinks: [rustix::stdio::stdout(), rustix::stdio::stderr()].map(sink) }
+    pub fn new(ranks: u32, label: bool) -> Output {
+        let fds = [rustix::stdio::stdout(), rustix::stdio::stderr()];
+        let [out, error] = fds.map(|fd| rustix::fs::fstat(fd).map(|file| (file.st_dev, file.st_ino)));
+        let line_of = [0, usize::from(out != error)];
+        let sinks = Sinks { fds, errors: [None; 2], last_lines: Default::default(), line_of, label };
+        Output { streams: Vec::new(), sinks, ranks }
     }
 
-    /// Takes over the child's piped output.
-    pub fn add(&mut self, rank: u32, child: &mut Child) {
-        let ends = [(STDOUT, child.stdout.take().map(OwnedFd::from)), (STDERR, child.stderr.take().map(OwnedFd::from))];
-        let pipe = |(sink, end): (_, Option<OwnedFd>)| Some(Pipe { rank, sink, reader: end?.into(), partial: vec![] });
-        self.pipes.extend(ends.into_iter().filter_map(pipe));
+    /// Gives a rank its standard output and error. Where the launcher's is a terminal, so is the rank's: programs
+    /// buffer their prompts and hide their progress bars otherwise.
+    pub fn connect(&mut self, rank: u32, command: &mut Command) -> io::Result<()> {
+        for (sink, fd) in self.sinks.fds.into_iter().enumerate() {
+            let wants_terminal = fd.is_terminal() && rank < MOST_RANKS_WITH_TERMINALS;
+            if wants_terminal && self.ranks == 1 && !self.sinks.label {
+                continue;
+            }
+            let (reader, writer) = match wants_terminal.then(|| pseudo_terminal_like(fd)) {
+                Some(Ok(ends)) => ends,
+                _ => io::pipe().map(|(reader, writer)| (reader.into(), writer.into()))?,
+            };
+            rustix::io::ioctl_fionbio(&reader, true)?;
+            self.streams.push(Stream { rank, sink, reader: Some(reader), pending: Pending::default() });
+            _ = if sink == STDOUT { command.stdout(writer) } else { command.stderr(writer) };
+        }
+        Ok(())
     }
 
     pub fn start(self) -> io::Result<Copier> {
@@ -81,91 +104,130 @@ impl Output {
     }
 
     fn copy(mut self, bell: &OwnedFd, inbox: &mpsc::Receiver<Request>, draining: mpsc::Sender<()>) -> io::Result<()> {
-        let mut draining = Some(draining);
+        let (mut draining, mut buffer) = (Some(draining), vec![0; 64 << 10]);
         loop {
-            let mut fds: Vec<_> = self.pipes.iter().map(|pipe| PollFd::new(&pipe.reader, PollFlags::IN)).collect();
-            fds.push(PollFd::new(bell, PollFlags::IN));
-            rustix::io::retry_on_intr(|| poll(&mut fds, None))?;
-            let mut ready = fds.iter().map(|fd| !fd.revents().is_empty()).collect::<Vec<_>>().into_iter();
-            self.pipes.retain_mut(|pipe| ready.next() == Some(false) || pipe.copy(&mut self.sinks[pipe.sink]));
-            draining.take_if(|_| self.pipes.is_empty());
-            if ready.next() == Some(false) {
-                continue;
+            let wait = self.pass_on_what_is_due().map(|due| due.saturating_duration_since(Instant::now()));
+            draining.take_if(|_| self.streams.iter().all(|stream| stream.reader.is_none()));
+
+            let readers = self.streams.iter().filter_map(|stream| stream.reader.as_ref());
+            let mut fds: Vec<_> = [bell].into_iter().chain(readers).map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
+            let wait = wait.and_then(|wait| Timespec::try_from(wait).ok());
+            rustix::io::retry_on_intr(|| poll(&mut fds, wait.as_ref()))?;
+            let ready: Vec<_> = fds.iter().map(|fd| !fd.revents().is_empty()).collect();
+
+            let mut requests = Vec::new();
+            if ready[0] {
+                rustix::io::read(bell, &mut [0; 8])?;
+                requests.extend(inbox.try_iter());
             }
-            rustix::io::read(bell, &mut [0; 8])?;
-            let requests: Vec<_> = inbox.try_iter().collect();
-            // What a rank wrote before it ended comes before the news of its end.
-            self.pipes.retain_mut(|pipe| !pipe.has_bytes() || pipe.copy(&mut self.sinks[pipe.sink]));
+            // What a rank wrote before it ended must come before the report of its end, so a request reads them all.
+            let open = self.streams.iter_mut().filter(|stream| stream.reader.is_some());
+            open.zip(&ready[1..])
+                .filter(|(_, is_ready)| **is_ready || ready[0])
+                .for_each(|(it, _)| it.read(&mut buffer));
             for request in requests {
+                self.pass_on_what_is_due();
                 match request {
-                    Request::Say(text) => self.sinks[STDERR].put(LAUNCHER, format!("tagwire: {text}\n").as_bytes()),
+                    Request::Say(text, after) => {
+                        self.pass_on_all_of(|rank| Some(rank) == after);
+                        self.sinks.put(STDERR, Writer::Launcher, format!("tagwire: {text}\n").as_bytes());
+                    }
                     Request::Finish => return self.finish(),
                 }
             }
         }
     }
 
+    /// Returns when to call it again.
+    fn pass_on_what_is_due(&mut self) -> Option<Instant> {
+        let now = Instant::now();
+        for index in 0..self.streams.len() {
+            let owner = self.owner_for(&self.streams[index]);
+            let Stream { rank, sink, reader, pending } = &mut self.streams[index];
+            self.sinks.put(*sink, Writer::Rank(*rank), &pending.take_due(owner, reader.is_none(), now));
+        }
+        // A stream closes with its sink, so that the rank meets the same broken pipe as it would have alone.
+        let is_needed = |stream: &Stream| stream.reader.is_some() || !stream.pending.is_empty();
+        self.streams.retain(|stream| is_needed(stream) && self.sinks.errors[stream.sink].is_none());
+        self.streams.iter().filter_map(|it| it.pending.due(self.owner_for(it), it.reader.is_none())).min()
+    }
+
+    /// Whose unfinished line `stream` would write to. That of a rank that has ended is nobody's.
+    fn owner_for(&self, stream: &Stream) -> Owner {
+        let may_go_on = |rank| self.streams.iter().any(|other| other.rank == rank);
+        match self.sinks.last_lines[self.sinks.line_of[stream.sink]].writer {
+            _ if self.ranks == 1 => Owner::ThisRank,
+            Some(Writer::Rank(rank)) if rank == stream.rank => Owner::ThisRank,
+            Some(Writer::Rank(rank)) if !stream.pending.is_empty() && may_go_on(rank) => Owner::AnotherRank,
+            _ => Owner::Nobody,
+        }
+    }
+
+    fn pass_on_all_of(&mut self, is_wanted: impl Fn(u32) -> bool) {
+        for stream in self.streams.iter_mut().filter(|stream| is_wanted(stream.rank)) {
+            self.sinks.put(stream.sink, Writer::Rank(stream.rank), &stream.pending.take_all());
+        }
+    }
+
     fn finish(mut self) -> io::Result<()> {
-        self.pipes.iter().for_each(|pipe| self.sinks[pipe.sink].put(pipe.rank, &pipe.partial));
+        self.pass_on_all_of(|_| true);
         // A reader that has seen enough, such as `head`, is no failure.
-        let error = self.sinks.iter().find_map(|sink| sink.error.filter(|&error| error != Errno::PIPE));
+        let error = self.sinks.errors.into_iter().flatten().find(|&error| error != Errno::PIPE);
         error.map_or(Ok(()), |error| Err(error.into()))
     }
 }
 
-impl Pipe {
-    fn has_bytes(&self) -> bool {
-        rustix::io::ioctl_fionread(&self.reader).is_ok_and(|len| len > 0)
-    }
+/// The reading and writing ends of a new pseudo-terminal that has the size of `model`, and leaves bytes unchanged.
+fn pseudo_terminal_like(model: BorrowedFd<'_>) -> io::Result<(OwnedFd, OwnedFd)> {
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let reader = pty::openpt(flags)?;
+    pty::unlockpt(&reader)?;
+    let writer = pty::ioctl_tiocgptpeer(&reader, flags)?;
+    let mut modes = termios::tcgetattr(&writer)?;
+    modes.output_modes.remove(OutputModes::OPOST);
+    termios::tcsetattr(&writer, OptionalActions::Now, &modes)?;
+    termios::tcsetwinsize(&writer, termios::tcgetwinsize(model)?)?;
+    Ok((reader, writer))
+}
 
-    /// Passes on the whole lines that are ready, and says whether the pipe stays open. It closes with its sink, so that
-    /// the rank meets the same broken pipe as it would have alone.
-    fn copy(&mut self, sink: &mut Sink) -> bool {
-        let ready = rustix::io::ioctl_fionread(&self.reader).unwrap_or(0);
-        let old_len = self.partial.len();
-        let open = (&self.reader).take(ready).read_to_end(&mut self.partial).is_ok_and(|len| len > 0);
-        let whole = match self.partial[old_len..].iter().rposition(|&byte| byte == b'\n') {
-            Some(newline) => old_len + newline + 1,
-            None if !open || self.partial.len() >= LONGEST_LINE_BYTES => self.partial.len(),
-            None => 0,
-        };
-        sink.put(self.rank, self.partial.drain(..whole).as_slice());
-        open && sink.error.is_none()
+impl Stream {
+    /// Takes what is ready, without waiting.
+    fn read(&mut self, buffer: &mut [u8]) {
+        let mut total = 0;
+        while let Some(reader) = self.reader.as_ref().filter(|_| total < TURN_BYTES) {
+            match rustix::io::read(reader, &mut *buffer) {
+                Ok(len @ 1..) => {
+                    self.pending.push(&buffer[..len], Instant::now());
+                    total += len;
+                }
+                Err(Errno::AGAIN | Errno::INTR) => return,
+                // A pseudo-terminal ends with an error.
+                Ok(0) | Err(_) => self.reader = None,
+            }
+        }
     }
 }
 
-impl Sink {
-    fn put(&mut self, rank: u32, text: &[u8]) {
-        if text.is_empty() || self.error.is_some() {
-            return;
-        }
-        let mut out = Vec::with_capacity(text.len());
-        if self.open_line.take_if(|open| *open != rank).is_some() {
-            out.push(b'\n');
-        }
-        for line in text.split_inclusive(|&byte| byte == b'\n') {
-            if self.label && self.open_line.is_none() && rank != LAUNCHER {
-                let _ = write!(out, "[{rank}] ");
-            }
-            out.extend_from_slice(line);
-            self.open_line = (!line.ends_with(b"\n")).then_some(rank);
-        }
+impl Sinks {
+    fn put(&mut self, sink: usize, writer: Writer, text: &[u8]) {
+        let (fd, error) = (self.fds[sink], &mut self.errors[sink]);
+        let out = self.last_lines[self.line_of[sink]].continue_with(writer, text, self.label);
         let mut rest = &out[..];
-        while !rest.is_empty() && self.error.is_none() {
-            match rustix::io::write(self.fd, rest) {
+        while !rest.is_empty() && error.is_none() {
+            match rustix::io::write(fd, rest) {
                 Ok(len) => rest = &rest[len..],
                 // Whoever started us may have left the stream non-blocking.
-                Err(Errno::AGAIN | Errno::INTR) => _ = poll(&mut [PollFd::new(&self.fd, PollFlags::OUT)], None),
-                Err(error) => self.error = Some(error),
+                Err(Errno::AGAIN | Errno::INTR) => _ = poll(&mut [PollFd::new(&fd, PollFlags::OUT)], None),
+                Err(cause) => *error = Some(cause),
             }
         }
     }
 }
 
 impl Copier {
-    /// Adds a line of the launcher's own to the standard error.
-    pub fn say(&self, text: String) {
-        self.request(Request::Say(text));
+    /// Adds a line of the launcher's own to the standard error, after all that the rank `after` has written.
+    pub fn say(&self, text: String, after: Option<u32>) {
+        self.request(Request::Say(text, after));
     }
 
     /// Waits briefly for the pipes that are still open although every rank has ended.

@@ -9,7 +9,7 @@ use std::{
     time::Instant,
 };
 
-use libc::{SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2};
+use libc::{SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGTTIN, SIGTTOU, SIGUSR1, SIGUSR2};
 use rustix::{
     fs::{self, Mode, OFlags},
     process::{self, Pid, Resource, Rlimit, Signal, WaitOptions},
@@ -27,7 +27,9 @@ impl Signals {
         // default and "ignore" actions, so no handler of ours can run.
         unsafe {
             let mut signals: Signals = MaybeUninit::zeroed().assume_init();
-            for signal in [SIGCHLD, SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT] {
+            for signal in
+                [SIGCHLD, SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP, SIGTTIN, SIGTTOU, SIGCONT]
+            {
                 // An inherited "ignore" would pass to the ranks, and for SIGCHLD lose their statuses. Only nohup's stays.
                 if libc::signal(signal, libc::SIG_DFL) == libc::SIG_IGN && signal == SIGHUP {
                     libc::signal(signal, libc::SIG_IGN);
@@ -40,19 +42,37 @@ impl Signals {
         }
     }
 
-    /// The next signal, or `None` at the deadline.
-    pub fn next(&self, deadline: Option<Instant>) -> io::Result<Option<Signal>> {
+    /// The next signal and the process that sent it, if one did. `None` at the deadline.
+    pub fn next(&self, deadline: Option<Instant>) -> io::Result<Option<(Signal, Option<Pid>)>> {
         loop {
             let timeout = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
             let timeout = timeout.map(|t| libc::timespec { tv_sec: t.as_secs() as _, tv_nsec: t.subsec_nanos() as _ });
             let timeout = timeout.as_ref().map_or(ptr::null(), ptr::from_ref);
-            // SAFETY: the set is initialised, and the other two pointers are null or live for the call.
-            match check(unsafe { libc::sigtimedwait(&self.taken, ptr::null_mut(), timeout) }) {
-                Ok(number) => return Ok(Signal::from_named_raw(number)),
+            // SAFETY: the set is initialised, and the other two pointers are null or live for the call. Zeroes are a
+            // valid `siginfo_t`, whose process id is a plain number.
+            let (number, sender) = unsafe {
+                let mut info: libc::siginfo_t = MaybeUninit::zeroed().assume_init();
+                (check(libc::sigtimedwait(&self.taken, &mut info, timeout)), Pid::from_raw(info.si_pid().max(0)))
+            };
+            match number {
+                Ok(number) => return Ok(Signal::from_named_raw(number).map(|signal| (signal, sender))),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 Err(error) => return Err(error),
             }
+        }
+    }
+
+    /// Stops the launcher's process group with `signal`, as the kernel stops a background job that uses the terminal.
+    /// It returns once the launcher is continued.
+    pub fn stop_own_group(&self, signal: Signal) {
+        let _ = process::kill_current_process_group(signal);
+        // SAFETY: all-zero bytes are an empty `sigset_t`, and every pointer is to a local or null.
+        unsafe {
+            let mut set = MaybeUninit::zeroed().assume_init();
+            libc::sigaddset(&mut set, signal.as_raw());
+            libc::sigprocmask(libc::SIG_UNBLOCK, &set, ptr::null_mut());
+            libc::sigprocmask(libc::SIG_BLOCK, &set, ptr::null_mut());
         }
     }
 }
@@ -103,14 +123,16 @@ impl ProcessGroup {
     }
 
     /// Starts a rank with the signal mask and limits that the launcher itself was given.
-    pub fn spawn(&self, command: &mut Command, signals: &Signals) -> io::Result<Child> {
+    pub fn spawn(&self, rank: u32, mut command: Command, signals: &Signals) -> io::Result<Child> {
         let (mask, files) = (signals.mask_before, self.files_before);
         let prepare = move || {
             // This also reaches a rank that leaves the group.
             process::set_parent_process_death_signal(Some(Signal::KILL))?;
             process::setrlimit(Resource::Nofile, files)?;
-            // Outside the foreground group, a read from one's controlling terminal would stop all ranks.
-            if let Ok(terminal) = fs::open(c"/dev/tty", OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty()) {
+            // Only rank 0 may use the controlling terminal. A prompt from another rank would take its input.
+            if rank != 0
+                && let Ok(terminal) = fs::open(c"/dev/tty", OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())
+            {
                 // SAFETY: this request takes no argument.
                 unsafe { libc::ioctl(terminal.as_raw_fd(), libc::TIOCNOTTY) };
             }
@@ -121,13 +143,16 @@ impl ProcessGroup {
         unsafe { command.pre_exec(prepare) }.process_group(self.guard.as_raw_pid()).spawn()
     }
 
-    /// Signals the group, and those of the `unreaped` ranks that have left it, as `timeout` and `setsid` do.
-    pub fn signal<'a>(&self, signal: Signal, unreaped: impl Iterator<Item = &'a Child>) {
+    /// Signals the group, and those of the `unreaped` ranks that have left it, as `timeout` and `setsid` do. The
+    /// group `except` is left out.
+    pub fn signal<'a>(&self, signal: Signal, unreaped: impl Iterator<Item = &'a Child>, except: Option<Pid>) {
         // No id here can have been reused, since none of these processes has been waited for.
-        let _ = process::kill_process_group(self.guard, signal);
+        if except != Some(self.guard) {
+            let _ = process::kill_process_group(self.guard, signal);
+        }
         for rank in unreaped.map(Pid::from_child) {
             let _ = match process::getpgid(Some(rank)) {
-                Ok(group) if group == self.guard => Ok(()),
+                Ok(group) if group == self.guard || Some(group) == except => Ok(()),
                 Ok(group) if group == rank => process::kill_process_group(rank, signal),
                 _ => process::kill_process(rank, signal),
             };
@@ -142,6 +167,6 @@ impl Drop for ProcessGroup {
     }
 }
 
-fn check(result: libc::c_int) -> io::Result<libc::c_int> {
+pub fn check(result: libc::c_int) -> io::Result<libc::c_int> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
