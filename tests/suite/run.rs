@@ -101,7 +101,8 @@ fn first_failure_gives_the_status_and_the_others_five_seconds_unless_told_to_kee
     let script = "case $TAGWIRE_RANK in 0) sleep 1; echo in time; exit 4;; 1) exit 3;; 2) sleep 1000;; esac";
     let started = Instant::now();
     let output = run("-n 3", script).output().unwrap();
-    let said = "tagwire: rank 1 exited with status 3\ntagwire: killing rank 2, which is still running\n";
+    let said = "tagwire: rank 1 exited with status 3\ntagwire: rank 0 exited with status 4\n\
+        tagwire: killing rank 2, which is still running\n";
     assert_eq!(status_and_stderr(&output), (Some(3), said));
     assert_eq!(output.stdout, b"in time\n");
     assert!(started.elapsed() >= Duration::from_secs(5));
