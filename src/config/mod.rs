@@ -12,7 +12,7 @@ mod units;
 #[cfg(test)]
 mod tests;
 
-use std::{fmt, time::Duration};
+use std::{fmt, ops::RangeInclusive, time::Duration};
 
 pub use builder::Builder;
 pub(crate) use interfaces::Interfaces;
@@ -21,8 +21,13 @@ pub(crate) use transport::TransportSet;
 pub use transport::{IoDriver, Transport};
 pub use units::{format_size, parse_size};
 
+use crate::proto::wire::MAX_EAGER_BYTES;
+
 /// The most ranks that a job may have, which bounds what a peer can make us allocate while joining.
 pub(crate) const MAX_JOB_SIZE: usize = 1 << 20;
+
+/// Larger messages wait until the receiver asks for them. From this size on, that round trip is a small part of their time.
+const DEFAULT_EAGER_BYTES: usize = 128 << 10;
 
 /// A worker's settings, all checked. The default is what an empty environment gives.
 #[derive(Clone, Debug)]
@@ -31,10 +36,12 @@ pub(crate) struct Config {
     /// `None`: io_uring where it is allowed.
     pub io: Option<IoDriver>,
     pub interfaces: Interfaces,
+    /// The TCP ports on which a job's ranks may listen. `None`: any.
+    pub ports: Option<RangeInclusive<u16>>,
     /// RDMA device names as written (compare them without regard to case), each with a port if one was given.
     pub devices: Vec<(String, Option<u8>)>,
-    /// `None`: tuned for each transport.
-    pub eager_limit: Option<usize>,
+    /// `None`: see [`Config::eager_limit`].
+    eager_limit: Option<usize>,
     pub receive_budget: usize,
     /// `None`: see [`Config::message_size_limit`].
     pub max_message_size: Option<u64>,
@@ -53,6 +60,8 @@ pub(crate) struct Config {
     pub warnings: Vec<String>,
     /// The variables whose setting came from code or the environment.
     chosen: Vec<&'static str>,
+    /// Those of them whose setting came from code.
+    from_code: Vec<&'static str>,
 }
 
 impl Default for Config {
@@ -61,6 +70,7 @@ impl Default for Config {
             transports: TransportSet::ALL,
             io: None,
             interfaces: Interfaces::default(),
+            ports: None,
             devices: Vec::new(),
             eager_limit: None,
             receive_budget: 256 << 20,
@@ -76,6 +86,7 @@ impl Default for Config {
             shared_views: false,
             warnings: Vec::new(),
             chosen: Vec::new(),
+            from_code: Vec::new(),
         }
     }
 }
@@ -85,6 +96,16 @@ impl Config {
     pub fn exclusion(&self, transport: Transport) -> Option<String> {
         let allowed = self.transports;
         (!allowed.contains(transport)).then(|| format!("TAGWIRE_TRANSPORTS is {allowed}; add {transport} to it"))
+    }
+
+    /// Whether a `Builder` method gave this setting. Unlike a variable, it cannot have been inherited.
+    pub fn is_set_in_code(&self, variable: &str) -> bool {
+        self.from_code.contains(&variable)
+    }
+
+    /// The largest message that is sent without asking the receiver first.
+    pub fn eager_limit(&self) -> usize {
+        self.eager_limit.unwrap_or(DEFAULT_EAGER_BYTES).min(MAX_EAGER_BYTES)
     }
 
     /// How long a close waits while nothing moves. `Duration::MAX` means for ever.

@@ -1,6 +1,6 @@
 //! The table of settings: each one's variable, help, default, parser and printer.
 
-use std::time::Duration;
+use std::{ops::RangeInclusive, time::Duration};
 
 use super::{
     Config, Interfaces, MAX_JOB_SIZE, Secret, TransportSet,
@@ -49,6 +49,14 @@ pub(super) const INTERFACES: Setting = Setting {
     show: |config| or(Some(&config.interfaces).filter(|interfaces| interfaces.is_set()), "chosen by trying"),
 };
 
+pub(super) const PORTS: Setting = Setting {
+    variable: "TAGWIRE_PORTS",
+    help: "the TCP ports on which a job's ranks listen",
+    takes: "a range such as 7001-7100, or one port",
+    read: |config, text| ports(text).map(|ports| config.ports = Some(ports)),
+    show: |config| or(config.ports.as_ref().map(|ports| format!("{}-{}", ports.start(), ports.end())), "any"),
+};
+
 pub(super) const DEVICES: Setting = Setting {
     variable: "TAGWIRE_DEVICES",
     help: "the RDMA ports that may be used",
@@ -66,7 +74,7 @@ pub(super) const EAGER_LIMIT: Setting = Setting {
     help: "the largest message that is sent without asking the receiver first",
     takes: A_SIZE,
     read: |config, text| memory_size(text).map(|size| config.eager_limit = Some(size)),
-    show: |config| or(config.eager_limit.map(|size| format_size(size as u64)), "tuned for each transport"),
+    show: |config| format_size(config.eager_limit() as u64),
 };
 
 pub(super) const RECEIVE_BUDGET: Setting = Setting {
@@ -154,10 +162,11 @@ pub(super) const ROOT: Setting = Setting {
     show: |config| or(config.root.as_ref(), "from the launcher"),
 };
 
-pub(super) const ALL: [&Setting; 14] = [
+pub(super) const ALL: [&Setting; 15] = [
     &TRANSPORTS,
     &IO,
     &INTERFACES,
+    &PORTS,
     &DEVICES,
     &EAGER_LIMIT,
     &RECEIVE_BUDGET,
@@ -237,6 +246,16 @@ fn timeout(text: &str) -> Result<Duration, String> {
 fn count(text: &str, least: usize, most: usize) -> Result<usize, String> {
     let number = text.parse().ok().filter(|number| (least..=most).contains(number));
     number.ok_or_else(|| format!("it is not a whole number from {least} to {most}"))
+}
+
+fn ports(text: &str) -> Result<RangeInclusive<u16>, String> {
+    let port = |text: &str| match text.trim().parse() {
+        Ok(port @ 1..) => Ok(port),
+        _ => Err(format!("{:?} is not a port from 1 to 65535", text.trim())),
+    };
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    let range = port(first)?..=port(last)?;
+    if range.is_empty() { Err("the first port is above the last".into()) } else { Ok(range) }
 }
 
 fn devices(text: &str) -> Result<Vec<(String, Option<u8>)>, String> {

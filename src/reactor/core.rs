@@ -16,8 +16,6 @@ use crate::proto::{
 use crate::transport::{Job, Meter, Receiver, Turn};
 use crate::{Error, Result};
 
-/// Larger messages wait for the receiver's word; beyond here that round trip is a small part of their time.
-const DEFAULT_EAGER_BYTES: usize = 128 << 10;
 /// How often a close that waits looks whether the link has delivered, or the deadline has passed.
 const DEADLINE_CHECK: Duration = Duration::from_millis(10);
 
@@ -47,7 +45,7 @@ pub struct Core {
 
 impl Core {
     pub(super) fn new(config: &Config) -> Result<Core> {
-        let eager_bytes = config.eager_limit.unwrap_or(DEFAULT_EAGER_BYTES);
+        let eager_bytes = config.eager_limit();
         let pool = Pool::default();
         Ok(Core {
             engine: Engine::new(Limits {

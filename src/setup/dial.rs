@@ -11,7 +11,7 @@ use tokio::time::{sleep, timeout};
 
 use super::{
     Fault,
-    greet::Greeting,
+    auth::Authenticator,
     socket::{Address, Socket},
     thread::off_thread,
 };
@@ -19,7 +19,7 @@ use crate::{Error, ErrorKind, Result};
 
 /// The head start of each address over the next, so that the better one wins if it works.
 const HEAD_START: Duration = Duration::from_millis(50);
-/// How often a hang-up during the handshake is put down to a crowded door.
+/// How often to dial again after a hang-up during the handshake, which a full accept loop causes.
 const RETRIES: u32 = 4;
 
 /// What went wrong at each address that was tried.
@@ -31,7 +31,24 @@ impl Faults {
         self.0.iter().any(|(_, fault)| test(fault))
     }
 
-    /// Takes out a refusal by the very service that was meant, which no other address or later try will change.
+    pub fn are_all_on_this_machine(&self) -> bool {
+        !self.0.iter().any(|(address, _)| matches!(address, Address::Tcp(tcp) if !tcp.ip().is_loopback()))
+    }
+
+    /// What the faults at a rank's addresses point to, as the end of a sentence. A firewall is named only if one could
+    /// cause them.
+    pub fn advice(&self) -> &'static str {
+        if self.are_all_on_this_machine() || self.any(Fault::is_hang_up) {
+            "; it has most likely ended, and its own output says why"
+        } else if self.any(Fault::is_absence) {
+            "; it has most likely ended; if it still runs, a firewall rejects its port (see TAGWIRE_PORTS)"
+        } else {
+            "; if its host is up, check the firewall (TAGWIRE_PORTS) and the choice of network (TAGWIRE_INTERFACES)"
+        }
+    }
+
+    /// Removes and returns a final refusal, such as for a wrong secret. It came from the right service, so neither
+    /// another address nor a later try would help.
     pub fn take_verdict(&mut self) -> Option<Fault> {
         let is_verdict = |fault: &Fault| !matches!(fault, Fault::Io(_)) && !fault.is_absence();
         self.0.iter().position(|(_, fault)| is_verdict(fault)).map(|index| self.0.remove(index).1)
@@ -50,11 +67,11 @@ impl fmt::Display for Faults {
 /// Without `patience`, a host that has answered may take for ever over the handshake, since its process may be stopped.
 pub(crate) async fn race(
     addresses: Vec<Address>,
-    greeting: &Greeting,
+    authenticator: &Authenticator,
     patience: Option<Duration>,
 ) -> Result<(Socket, Address), Faults> {
     let attempt = async |address: Address| {
-        let result = timeout(patience.unwrap_or(Duration::MAX), reach(&address, greeting)).await;
+        let result = timeout(patience.unwrap_or(Duration::MAX), reach(&address, authenticator)).await;
         (address, result.unwrap_or_else(|_| Err(no_answer().into())))
     };
     let (mut waiting, mut running, mut faults) = (addresses.into_iter(), FuturesUnordered::new(), Faults::default());
@@ -71,10 +88,10 @@ pub(crate) async fn race(
     }
 }
 
-async fn reach(address: &Address, greeting: &Greeting) -> Result<Socket, Fault> {
+async fn reach(address: &Address, authenticator: &Authenticator) -> Result<Socket, Fault> {
     let once = async || {
-        let socket = timeout(greeting.peer_timeout, Socket::connect(address)).await.map_err(|_| no_answer())??;
-        greeting.as_dialer(&socket).await.map(|()| socket)
+        let socket = timeout(authenticator.peer_timeout, Socket::connect(address)).await.map_err(|_| no_answer())??;
+        authenticator.as_dialer(&socket).await.map(|()| socket)
     };
     let mut backoff = Backoff::default();
     for _ in 0..RETRIES {

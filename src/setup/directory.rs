@@ -5,20 +5,20 @@ use std::{collections::HashMap, net::IpAddr};
 use super::{codec::wire, network::Place};
 use crate::collectives::Layout;
 
-/// What a rank says of itself.
-pub(crate) struct Card {
+/// Where one rank listens.
+pub(crate) struct RankAddress {
     pub place: Place,
     pub addresses: Vec<IpAddr>,
     pub port: u16,
 }
-wire!(struct Card { place, addresses, port });
+wire!(struct RankAddress { place, addresses, port });
 
 #[derive(Debug, Default)]
 pub(crate) struct Directory {
     hosts: Vec<Vec<IpAddr>>,
     /// For each rank, an index into `hosts` and a port.
     ranks: Vec<(u32, u16)>,
-    /// Whether rank 0's host has more ranks than cores. Rank 0 judges for all, who must choose algorithms alike.
+    /// Whether rank 0's host has more ranks than cores. Rank 0 decides, so that all choose the same algorithms.
     crowded: bool,
 }
 wire!(struct Directory { hosts, ranks, crowded });
@@ -39,10 +39,10 @@ impl Directory {
     }
 }
 
-impl FromIterator<Card> for Directory {
-    fn from_iter<I: IntoIterator<Item = Card>>(cards: I) -> Directory {
+impl FromIterator<RankAddress> for Directory {
+    fn from_iter<I: IntoIterator<Item = RankAddress>>(ranks: I) -> Directory {
         let (mut directory, mut known) = (Directory::default(), HashMap::new());
-        for Card { place, addresses, port } in cards {
+        for RankAddress { place, addresses, port } in ranks {
             let host = known.entry((place, addresses)).or_insert_with_key(|(_, addresses)| {
                 directory.hosts.push(addresses.clone());
                 directory.hosts.len() as u32 - 1

@@ -1,19 +1,20 @@
 //! Makes connections, and hands them to the reactor as finished links.
 //!
-//! Every connection starts as TCP. The ends prove the secret (`greet`), exchange offers and move to the best transport
+//! Every connection starts as TCP. The ends prove the secret (`auth`), exchange offers and move to the best transport
 //! that works between them (`negotiate`). All of it is plain tokio code on a thread of the worker's own (`thread`), so
 //! a process that is busy computing still answers.
 //!
 //! - Nothing here reads past the last set-up message: what follows belongs to the link.
-//! - The acceptor writes last and attaches its link in the same poll, so a dialer that has finished is not left alone.
-//! - What a stranger can make us hold is bounded in number, bytes and time (`door`).
-//! - No lasting task holds the worker, whose end is what ends the thread.
+//! - The acceptor writes the last message and attaches its link in the same poll. So by the time the dialer finishes,
+//!   the other end is ready for traffic.
+//! - What an unauthenticated peer can make us hold is bounded in number, bytes and time (`accept`).
+//! - Dropping the worker ends the thread, so no long-lived task may hold the worker.
 
+pub(crate) mod accept;
+pub(crate) mod auth;
 pub(crate) mod codec;
 pub(crate) mod dial;
 pub(crate) mod directory;
-pub(crate) mod door;
-pub(crate) mod greet;
 pub(crate) mod mesh;
 mod negotiate;
 pub(crate) mod network;
@@ -33,18 +34,18 @@ pub(crate) enum Fault {
     /// The socket failed, or the other end hung up.
     Io(io::Error),
     Refused(Refusal),
-    /// A failure that is already put into words, and that another try would not mend.
+    /// A complete error for the user. Trying again would not help.
     Failed(Error),
 }
 
 impl Fault {
-    /// Whether the other end took the connection and then dropped it, as a crowded door does.
+    /// Whether the other end took the connection and then dropped it, as a full accept loop does.
     pub fn is_hang_up(&self) -> bool {
         use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
         matches!(self, Fault::Io(error) if matches!(error.kind(), UnexpectedEof | ConnectionReset | BrokenPipe))
     }
 
-    /// Whether the host answered that whoever was meant is not there.
+    /// Whether the host is up, but nothing listens at the port, or another service does.
     pub fn is_absence(&self) -> bool {
         match self {
             Fault::Io(error) => error.kind() == io::ErrorKind::ConnectionRefused,

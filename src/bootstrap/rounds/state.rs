@@ -1,0 +1,195 @@
+//! Rank 0's record of a bootstrap. It does no I/O.
+
+use super::{Identity, Message, Reply, Round};
+use crate::{Error, ErrorKind, bootstrap::address::secret_advice};
+
+/// From where the root can be reached.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Reach {
+    Network,
+    ThisMachine,
+    /// Its address is one that other machines could use, but without a secret it listens on loopback.
+    ThisMachineForLackOfSecret,
+}
+
+pub(super) struct RootState {
+    /// The process that holds each rank.
+    holders: Vec<Option<u64>>,
+    /// Each rank's part in the current round.
+    parts: Vec<Option<Vec<u8>>>,
+    parts_missing: usize,
+    /// One for each finished round.
+    results: Vec<Vec<u8>>,
+    pub failure: Option<Error>,
+    /// Which ranks have had their final reply, or have gone.
+    released: Vec<bool>,
+    unreleased: usize,
+    /// How many ranks have not turned up.
+    absent: usize,
+    /// Why a connection was last turned away, which may explain a missing rank.
+    pub last_refusal: Option<String>,
+    reach: Reach,
+}
+
+impl RootState {
+    pub fn new(size: usize, reach: Reach) -> RootState {
+        RootState {
+            holders: vec![None; size],
+            parts: vec![None; size],
+            parts_missing: size,
+            results: Vec::new(),
+            failure: None,
+            released: vec![false; size],
+            unreleased: size,
+            absent: size,
+            last_refusal: None,
+            reach,
+        }
+    }
+
+    /// Changes only when something happens that a waiter may be waiting for.
+    pub fn progress(&self) -> impl PartialEq + use<> {
+        (self.results.len(), self.failure.is_some(), self.all_released(), self.all_present_released())
+    }
+
+    /// Records a message. `Err` is the reply for a sender that does not belong to this job.
+    pub fn record(&mut self, identity: Identity, message: Message) -> Result<(), Reply> {
+        let (rank, size) = (identity.rank as usize, self.holders.len());
+        let holder = self.holders.get(rank).copied().flatten();
+        if identity.size as usize != size || rank >= size || holder.is_some_and(|holder| holder != identity.process) {
+            return Err(self.refuse(identity));
+        }
+        self.absent -= usize::from(self.holders[rank].replace(identity.process).is_none());
+        match message {
+            Message::Part((round, part)) if round as usize == self.results.len() => self.add_part(rank, round, part),
+            Message::Part(_) => {}
+            Message::GiveUp => self.fail(self.timed_out(rank)),
+            Message::Fail(error) if rank == 0 => self.fail(error),
+            Message::Fail(error) => {
+                let passed_on = Error::new(error.kind(), format!("rank {rank} cannot join: {error}"));
+                self.fail(passed_on.with_rank(error.rank().unwrap_or(rank)));
+            }
+        }
+        Ok(())
+    }
+
+    fn refuse(&mut self, identity: Identity) -> Reply {
+        let (Identity { rank, size: theirs, .. }, ours) = (identity, self.holders.len());
+        let text = match theirs as usize == ours {
+            _ if self.is_complete() => return Reply::Over,
+            true => format!("two processes claim rank {rank}; give each its own rank, and each job its own root"),
+            false => format!("rank {rank} was started with a job size of {theirs}, and rank 0 with {ours}"),
+        };
+        let error = Error::new(ErrorKind::Config, text).with_rank(rank as usize);
+        // Once every rank has turned up, the job is sound and only the latecomer is wrong.
+        if self.results.is_empty() {
+            self.fail(error.clone());
+        }
+        Reply::Failed(error)
+    }
+
+    fn add_part(&mut self, rank: usize, round: Round, part: Vec<u8>) {
+        self.parts_missing -= usize::from(self.parts[rank].replace(part).is_none());
+        if self.parts_missing == 0 && self.failure.is_none() {
+            self.parts_missing = self.parts.len();
+            let parts = self.parts.iter_mut().filter_map(Option::take).collect();
+            match crate::bootstrap::conclude(round, parts, self.reach != Reach::Network) {
+                Ok(result) => self.results.push(result),
+                Err(error) => self.fail(error),
+            }
+        }
+    }
+
+    /// Fails the bootstrap, unless it has ended already.
+    pub fn fail(&mut self, error: Error) {
+        if !self.is_complete() {
+            self.failure.get_or_insert(error);
+        }
+    }
+
+    fn is_complete(&self) -> bool {
+        self.results.len() > Round::Ready as usize
+    }
+
+    /// How `round` ended, if it has.
+    pub fn outcome(&self, round: Round) -> Option<Result<&Vec<u8>, &Error>> {
+        self.failure.as_ref().map(Err).or(self.results.get(round as usize).map(Ok))
+    }
+
+    pub fn release(&mut self, rank: usize) {
+        self.unreleased -= usize::from(!std::mem::replace(&mut self.released[rank], true));
+    }
+
+    pub fn all_released(&self) -> bool {
+        self.unreleased == 0
+    }
+
+    pub fn all_present_released(&self) -> bool {
+        self.unreleased <= self.absent
+    }
+
+    fn timed_out(&self, timed_out_rank: usize) -> Error {
+        let missing: Vec<_> = (0..self.parts.len()).filter(|&rank| self.parts[rank].is_none()).collect();
+        let what = if self.results.is_empty() { "never turned up" } else { "did not finish joining" };
+        let mut text = format!("{} {what} within rank {timed_out_rank}'s TAGWIRE_JOIN_TIMEOUT", list(&missing));
+        const NOT_STARTED: &str = "; a missing rank has ended, is stopped, or has not called tagwire::init yet";
+        text += &match (&self.last_refusal, self.reach) {
+            _ if !self.results.is_empty() => String::new(),
+            (Some(refusal), _) => format!("; rank 0 turned a connection away from {refusal}"),
+            (None, Reach::ThisMachine) => NOT_STARTED.into(),
+            (None, Reach::Network) => format!("{NOT_STARTED}, unless its own error says that it cannot reach rank 0"),
+            (None, Reach::ThisMachineForLackOfSecret) => {
+                format!("{NOT_STARTED}, unless it is on another machine: {}", secret_advice())
+            }
+        };
+        Error::new(ErrorKind::TimedOut, text).with_rank(missing.first().copied().unwrap_or(timed_out_rank))
+    }
+}
+
+/// Reads "rank 3", or "ranks 1, 2, 5-9".
+fn list(ranks: &[usize]) -> String {
+    const MOST_RUNS: usize = 50;
+    let runs: Vec<_> = ranks.chunk_by(|a, b| a + 1 == *b).collect();
+    let mut shown: Vec<_> = (runs.iter().take(MOST_RUNS))
+        .map(|run| match run {
+            [first, _, _, .., last] => format!("{first}-{last}"),
+            _ => run.iter().map(usize::to_string).collect::<Vec<_>>().join(", "),
+        })
+        .collect();
+    shown.extend((runs.len() > MOST_RUNS).then(|| format!("... ({} in all)", ranks.len())));
+    format!("{} {}", if ranks.len() == 1 { "rank" } else { "ranks" }, shown.join(", "))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn submit(state: &mut RootState, rank: u32, process: u64) -> Result<(), Reply> {
+        let identity = Identity { rank, size: state.holders.len() as u32, process, job: None };
+        state.record(identity, Message::Part((Round::Places, vec![0; 16])))
+    }
+
+    #[test]
+    fn rank_that_reconnects_counts_once() {
+        let mut state = RootState::new(2, Reach::ThisMachine);
+        (0..3).for_each(|_| submit(&mut state, 1, 7).unwrap());
+        assert!(state.outcome(Round::Places).is_none());
+        submit(&mut state, 0, 8).unwrap();
+        assert!(matches!(state.outcome(Round::Places), Some(Ok(_))));
+    }
+
+    #[test]
+    fn latecomer_with_a_taken_rank_fails_alone() {
+        let mut state = RootState::new(2, Reach::ThisMachine);
+        (0..2).for_each(|rank| submit(&mut state, rank, 7).unwrap());
+        assert!(matches!(submit(&mut state, 1, 8), Err(Reply::Failed(_))));
+        assert!(state.failure.is_none());
+    }
+
+    #[test]
+    fn missing_ranks_are_listed_in_runs_and_the_list_is_bounded() {
+        assert_eq!(list(&[3]), "rank 3");
+        assert_eq!(list(&[1, 2, 5, 6, 7, 8, 9]), "ranks 1, 2, 5-9");
+        assert!(list(&(0..10_000).step_by(2).collect::<Vec<_>>()).ends_with("96, 98, ... (5000 in all)"));
+    }
+}
