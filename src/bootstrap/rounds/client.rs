@@ -1,7 +1,8 @@
 //! A client of the root: the bootstrap as every rank but 0 runs it.
 
-use std::time::Duration;
+use std::{os::fd::OwnedFd, time::Duration};
 
+use rustix::event::{EventfdFlags, eventfd};
 use tokio::time::timeout;
 
 use super::{Identity, Message, Reply, Response, lost};
@@ -34,6 +35,8 @@ pub(super) struct RootClient {
     authenticator: Authenticator,
     network: Network,
     socket: Option<Socket>,
+    /// Held between connections, so that a rank that runs out of descriptors can still tell the root so.
+    spare_descriptor: Option<OwnedFd>,
     /// Where rank 0 has answered. If it later refuses connections there, it has died.
     found_at: Option<Address>,
     /// Why the root could not be reached at the last try.
@@ -61,6 +64,7 @@ impl RootClient {
             authenticator,
             network,
             socket: None,
+            spare_descriptor: None,
             found_at: None,
             obstacle,
             met_other_job: false,
@@ -93,7 +97,10 @@ impl RootClient {
             let _ = socket.send(&(self.identity, message.clone())).await;
             let trusted = self.authenticator.secret.is_some() || socket.is_local();
             let response = socket.recv_up_to::<Response>(LONGEST_REPLY_BYTES).await;
-            self.socket.take_if(|_| !matches!(response, Ok((_, true))));
+            if !matches!(response, Ok((_, true))) {
+                self.socket = None;
+                self.spare_descriptor = eventfd(0, EventfdFlags::CLOEXEC).ok();
+            }
             match response.map(|(reply, _)| reply) {
                 Ok(Reply::Redirect(name)) if !trusted => self.found_at = Some(Address::Local(name)),
                 Ok(Reply::OtherJob) => {
@@ -119,6 +126,7 @@ impl RootClient {
 
     /// One try at reaching rank 0. `None` means that a later one may succeed.
     async fn connect(&mut self) -> Result<Option<Socket>> {
+        self.spare_descriptor = None;
         let has_secret = self.authenticator.secret.is_some();
         let addresses = match self.found_at.clone().map(|address| vec![address]).or(self.forwarded_to.take()) {
             Some(addresses) => addresses,

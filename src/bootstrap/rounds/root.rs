@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use rustix::event::{EventfdFlags, eventfd};
 use tokio::{
     sync::{Semaphore, watch},
     time::timeout,
@@ -66,6 +67,9 @@ impl Root {
         let unix = redirect.iter().map(|name| Address::Local(name.clone()).listen());
         let listeners = listeners.into_iter().map(Ok).chain(unix).map(|listener| Socket::new(listener?));
         let listeners: Vec<_> = listeners.collect::<Result<_, _>>().map_err(|why| Error::io("cannot listen", why))?;
+
+        // With no descriptor left at all, the other ranks could not even be accepted and told so.
+        eventfd(0, EventfdFlags::CLOEXEC).map_err(|why| Error::io("rank 0 cannot accept the other ranks", why))?;
 
         let on_loopback = |listener: &Socket| {
             listener
