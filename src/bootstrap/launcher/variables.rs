@@ -107,8 +107,10 @@ impl<'a> Environment<'a> {
 
     /// Whether the launcher is the current Slurm step, or that step's PMI or PMIx plug-in.
     pub(super) fn is_slurms(self, launcher: Launcher) -> bool {
-        let step = format!(".{}", self.text("SLURM_STEP_ID").unwrap_or_default());
-        let names_step = |name| self.text(name).is_some_and(|value| value.ends_with(&step));
+        let [job, step] = ["SLURM_JOB_ID", "SLURM_STEP_ID"].map(|name| self.text(name).unwrap_or_default());
+        // The parts of a heterogeneous job have ids of their own, so there only the step is compared.
+        let step = if self.has("SLURM_HET_SIZE") { format!(".{step}") } else { format!(".{job}.{step}") };
+        let names_step = |name| self.text(name).is_some_and(|value| format!(".{value}").ends_with(&step));
         match launcher {
             Launcher::Slurm => true,
             Launcher::Pmi => names_step("PMI_JOBID") && self.hydra_control_port().is_none(),
