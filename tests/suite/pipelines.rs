@@ -69,7 +69,7 @@ fn groupby_names_the_cause_and_the_line_of_what_it_cannot_read() {
     let with = |row: &[u8]| [sales().as_bytes(), row].concat();
     for (csv, cause) in [
         (with(b"Oslo,,\"1,5\"\n"), "line 28: \"1,5\" in column \"amount\" has a comma"),
-        (with(b"\nOslo,,n/a\n"), "line 29: \"n/a\" in column \"amount\" is not a plain number"),
+        (with(b"\nOslo,,lots\n"), "line 29: \"lots\" in column \"amount\" is not a plain number"),
         (with(b"Oslo,1\n"), "line 28: 2 cells, but the header names 3"),
         (with(b"Z\xfcrich,,1\n"), "line 28: the text is not UTF-8"),
         (with(b"Oslo,\"open,1\nBern,,2\n"), "line 28: a quote is opened and never closed"),
