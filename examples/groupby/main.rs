@@ -10,6 +10,8 @@
 mod batches;
 mod csv;
 mod decimal;
+mod header;
+mod records;
 mod shares;
 mod totals;
 
@@ -18,10 +20,10 @@ use std::{io::Write, path::PathBuf, process::ExitCode, time::Duration};
 use clap::Parser;
 use futures::TryStreamExt;
 use indicatif::{ProgressBar, ProgressStyle};
-use tagwire::{Group, ShuffleReceiver};
+use tagwire::{Group, Op, ShuffleReceiver};
 
 use batches::Router;
-use csv::Share;
+use csv::{Rounded, Share};
 use totals::Totals;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
@@ -29,15 +31,15 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 /// Prints the count, sum, least and greatest value for each key of a CSV file.
 #[derive(Parser)]
 struct Options {
-    /// A CSV file whose first line names its columns. Without one, rows are made up
+    /// A CSV file with a header that names its columns. Without one, rows are made up
     file: Option<PathBuf>,
     /// The column to group by [default: the first]
     #[arg(long)]
     key: Option<String>,
-    /// The column of numbers; empty cells are left out [default: the last]
+    /// The column of numbers; empty cells and NA are left out [default: the last]
     #[arg(long)]
     value: Option<String>,
-    /// Read 1,5 as one and a half
+    /// Read 1,5 as one and a half, and 1.234,5 as over a thousand
     #[arg(long)]
     decimal_comma: bool,
     /// How many rows to make up
@@ -90,13 +92,13 @@ async fn group_by(world: &Group, options: &Options) -> Result<()> {
         let mut router = Router::new(sender, world.size());
         let read = match share {
             Some(share) => share.read(&mut router, &progress).await,
-            None => make_up_rows(world, options.rows, &mut router, &progress).await,
+            None => make_up_rows(world, options.rows, &mut router, &progress).await.map(|()| Rounded::default()),
         };
         router.finish().await.map(|()| read)
     };
     let (read, totals) = futures::try_join!(produce, aggregate(receiver))?;
     progress.finish_and_clear();
-    agree(world, read).await?;
+    warn_of_rounding(world, agree(world, read).await?).await?;
 
     let Some(parts) = world.gather(0, batches::encode(&totals.to_batch()?)?).await? else { return Ok(()) };
     let batches = parts.into_iter().map(batches::decode).collect::<Result<Vec<_>>>()?;
@@ -115,7 +117,22 @@ async fn group_by(world: &Group, options: &Options) -> Result<()> {
     }
 }
 
-/// A launcher passes on only whole lines, so where there is no terminal the bar is printed anew every two seconds.
+async fn warn_of_rounding(world: &Group, rounded: Rounded) -> Result<()> {
+    let (count, line) = futures::try_join!(
+        world.all_reduce(vec![rounded.count], Op::Sum),
+        world.all_reduce(vec![rounded.first_line.unwrap_or(u64::MAX)], Op::Min),
+    )?;
+    if world.rank() == 0 && count[0] > 0 {
+        eprintln!(
+            "groupby: warning: {} of the values had to be rounded to six decimal places, the first in line {}; \
+             one below 0.0000005 counts as 0, so give small values in a smaller unit",
+            count[0], line[0]
+        );
+    }
+    Ok(())
+}
+
+/// Where there is no terminal, the bar is printed anew every two seconds.
 fn progress_bar() -> Result<ProgressBar> {
     let style = ProgressStyle::with_template("rank 0's share {wide_bar} {percent}% {eta}")?;
     let bar = ProgressBar::no_length().with_style(style);

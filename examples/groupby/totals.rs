@@ -63,13 +63,24 @@ pub fn to_csv(totals: &[RecordBatch]) -> String {
         }
     }
     lines.sort();
-    let is_total = |key: &str| ["total", "totals", "grand total", "sum"].contains(&key.to_lowercase().as_str());
-    if let Some((key, _)) = lines.iter().find(|(key, _)| is_total(key)) {
-        eprintln!(
-            "groupby: warning: the key {key:?} may be a spreadsheet's row of totals; it is listed like any other"
-        );
+    for (key, _) in lines.iter().filter(|(key, _)| may_be_totals(key)) {
+        let key = if key.is_empty() { "the empty key".into() } else { format!("the key {key:?}") };
+        eprintln!("groupby: warning: {key} may be a spreadsheet's row of totals; it is listed like any other");
+    }
+    let mut spellings = HashMap::new();
+    let mut twins = lines.iter().filter_map(|&(key, _)| {
+        spellings.insert(key.trim_end_matches('.').to_lowercase(), key).map(|other| (other, key))
+    });
+    if let Some((one, other)) = twins.next() {
+        eprintln!("groupby: warning: {one:?} and {other:?} are spelt almost alike; they are listed as two keys");
     }
     lines.iter().fold("key,count,sum,min,max\n".to_string(), |table, (_, line)| table + line)
+}
+
+/// Spreadsheets leave the key of such a row empty, or write one of these words.
+fn may_be_totals(key: &str) -> bool {
+    const WORDS: [&str; 8] = ["", "total", "totals", "grand total", "subtotal", "sum", "summe", "gesamt"];
+    WORDS.iter().any(|word| word.eq_ignore_ascii_case(key.trim_end_matches([':', ' '])))
 }
 
 fn quoted(cell: &str) -> String {

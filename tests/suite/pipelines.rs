@@ -65,6 +65,55 @@ fn groupby_reads_files_as_people_save_them() {
 }
 
 #[test]
+fn groupby_skips_a_title_leaves_out_na_and_reads_thousands() {
+    let totals = "key,count,sum,min,max\nBern,1,-2000000,-2000000,-2000000\nOslo,2,1235,0.5,1234.5\n";
+    let german = "city;amount\nOslo;1.234,50\nOslo;NA\nOslo;0,5\nBern;-2.000.000\nBern;#N/A\n";
+    let english = "city,amount\nOslo,\"1,234.50\"\nOslo,n/a\nOslo,.5\nBern,-2 000 000\n";
+    let forms: [(String, &[&str]); 5] = [
+        (german.into(), &["--decimal-comma"]),
+        (format!("Sales, by city, 2024\n\n{german}"), &["--decimal-comma"]),
+        (format!("Sales,\nIn euros,\n,\n{english}"), &[]),
+        (format!("Exported,today\n{english}"), &["--value", "amount"]),
+        (
+            format!("Year,2024\n{}", english.replace('\n', ",x\n").replacen(",x", ",note", 1)),
+            &["--key", "city", "--value", "amount"],
+        ),
+    ];
+    for (csv, options) in forms {
+        let Some(answer) = group_by(3, &csv, options) else { return };
+        assert_eq!(answer.as_deref(), Ok(totals), "{csv:?}");
+    }
+}
+
+#[test]
+fn groupby_does_not_guess_at_a_number_that_has_two_readings() {
+    for (cell, options, cause) in [("1.5", &["--decimal-comma"][..], "has a point"), ("1,234", &[], "has a comma")] {
+        let Some(answer) = group_by(1, format!("city;amount\nOslo;{cell}\n"), options) else { return };
+        assert!(answer.as_ref().is_err_and(|message| message.contains(cause)), "{answer:?}");
+    }
+}
+
+#[test]
+fn groupby_warns_once_of_a_total_row_and_of_values_below_its_precision() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let warnings = |csv: &str| {
+        fs::write(&file, csv).unwrap();
+        let output = run("groupby", 3, &[file.path().to_str().unwrap(), "--quiet"])?;
+        assert!(output.status.success(), "{output:?}");
+        Some(String::from_utf8(output.stderr).unwrap())
+    };
+    let Some(said) = warnings("city,amount\nOslo,1\nBern,1e-9\nOslo,0.0000004\n,1\n") else { return };
+    for warning in ["the empty key may be a spreadsheet's row of totals", "2 of the values had to be rounded", "line 3"]
+    {
+        assert_eq!(said.matches(warning).count(), 1, "{said}");
+    }
+    assert!(
+        warnings("city,amount\nOslo,1\nOSLO,2\n").unwrap().contains("\"OSLO\" and \"Oslo\" are spelt almost alike")
+    );
+    assert_eq!(warnings("city,amount\nOslo,0.30000000000000004\nBern,123456789.000001\n").unwrap(), "");
+}
+
+#[test]
 fn groupby_names_the_cause_and_the_line_of_what_it_cannot_read() {
     let with = |row: &[u8]| [sales().as_bytes(), row].concat();
     for (csv, cause) in [
