@@ -13,5 +13,6 @@ mod run;
 mod services;
 mod shuffle;
 mod soak;
+mod terminal;
 #[cfg(any(feature = "verbs", feature = "verbs-bundled"))]
 mod verbs;

@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    io::{BufRead, BufReader, Write},
+    io::{BufRead, BufReader, Read, Write},
     process::{Child, ChildStdout, Command, Output, Stdio},
     thread,
     time::{Duration, Instant},
@@ -64,6 +64,23 @@ fn lines_stay_whole_and_are_labelled_on_request() {
     let script = "printf a$TAGWIRE_RANK; sleep 0.1; printf 'b\\nunfinished'";
     let output = run("-n 2 --label", script).output().unwrap();
     assert_eq!(sorted_lines(&output.stdout), ["[0] a0b", "[0] unfinished", "[1] a1b", "[1] unfinished"]);
+}
+
+#[test]
+fn prompts_and_progress_bars_show_while_their_ranks_wait() {
+    let (mut launcher, mut stdout, _) = start(run("-n 2", "printf \"${TAGWIRE_RANK}0%%\\r\"; exec sleep 1000"), 0);
+    let mut shown = [0; 9];
+    stdout.read_exact(&mut shown).unwrap();
+    assert!([b"00%\r\n10%\r", b"10%\r\n00%\r"].contains(&&shown), "{shown:?}");
+    signal(&launcher, Signal::TERM);
+    launcher.wait().unwrap();
+}
+
+#[test]
+fn every_rank_that_fails_is_named() {
+    let output = run("-n 4", "exit $((TAGWIRE_RANK % 2 * 3))").output().unwrap();
+    let said = ["tagwire: rank 1 exited with status 3", "tagwire: rank 3 exited with status 3"];
+    assert_eq!((output.status.code(), &sorted_lines(&output.stderr)[..]), (Some(3), &said[..]));
 }
 
 #[test]

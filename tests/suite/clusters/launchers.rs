@@ -13,11 +13,11 @@ use super::{TAGWIRE, hosts::Hosts, live_a_whole_job, quietly};
 use crate::harness::{Job, Process, have_library, have_program, have_root, patience, reserve_port};
 use crate::run::await_state;
 
-const OPEN_MPI: &str = "mpirun.openmpi --allow-run-as-root --oversubscribe --bind-to none";
-const WITH_SLURM: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/with-slurm");
+pub(super) const OPEN_MPI: &str = "mpirun.openmpi --allow-run-as-root --oversubscribe --bind-to none";
+pub(super) const WITH_SLURM: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/with-slurm");
 
 /// A shell command line under a deadline, in which `$0` is the `tagwire` command.
-fn shell(process: Process, line: &str) -> Command {
+pub(super) fn shell(process: Process, line: &str) -> Command {
     let mut command = process.command("timeout");
     command.args([&patience().as_secs().to_string(), "sh", "-c", line, TAGWIRE]).stdin(Stdio::null());
     command
@@ -25,7 +25,7 @@ fn shell(process: Process, line: &str) -> Command {
 
 /// Asserts that `check` ran once, as a job of `size`, and used these transports.
 #[track_caller]
-fn assert_checked(report: &str, size: usize, transports: &[&str]) {
+pub(super) fn assert_checked(report: &str, size: usize, transports: &[&str]) {
     assert_eq!(report.matches(&format!("{size} ranks")).count(), 1, "{report}");
     for transport in ["shm", "tcp"] {
         assert_eq!(report.contains(transport), transports.contains(&transport), "{report}");
@@ -40,7 +40,7 @@ fn prove(process: Process, launcher: &str) {
 }
 
 /// Runs `check` as one process on each of `processes`.
-fn check_as(processes: impl Iterator<Item = Process>) -> String {
+pub(super) fn check_as(processes: impl Iterator<Item = Process>) -> String {
     std::thread::scope(|scope| {
         let start = |process| scope.spawn(|| quietly(&mut shell(process, "$0 check")));
         processes.map(start).collect::<Vec<_>>().into_iter().map(|rank| rank.join().unwrap()).collect()
@@ -48,13 +48,13 @@ fn check_as(processes: impl Iterator<Item = Process>) -> String {
 }
 
 /// Sets variables that are written as in a shell.
-fn with(process: Process, variables: &str) -> Process {
+pub(super) fn with(process: Process, variables: &str) -> Process {
     let pairs = variables.split_whitespace().map(|pair| pair.split_once('=').unwrap());
     pairs.fold(process, |process, (name, value)| process.env(name, value))
 }
 
 /// A folder with a program `rsh`, which a launcher can use in place of ssh to reach the hosts by address.
-fn remote_shell(hosts: &Hosts, count: usize) -> tempfile::TempDir {
+pub(super) fn remote_shell(hosts: &Hosts, count: usize) -> tempfile::TempDir {
     let folder = tempfile::tempdir().unwrap();
     let case = |host| format!("10.9.0.{}) net={} name=host{host};;", host + 1, hosts.path(host));
     let cases: String = (0..count).map(case).collect();
@@ -81,11 +81,15 @@ fn works_under_mpich() {
     }
 }
 
+/// Whether `WITH_SLURM` can run; if not, the test is reported as left out.
+pub(super) fn have_slurm() -> bool {
+    let programs = [("slurmctld", "slurmctld"), ("slurmd", "slurmd"), ("srun", "slurm-client"), ("munged", "munge")];
+    have_root() && programs.iter().all(|(name, package)| have_program(name, package)) && Hosts::unwired(0).is_some()
+}
+
 #[test]
 fn works_under_slurm_with_pmi2_with_pmix_and_with_neither() {
-    let programs = [("slurmctld", "slurmctld"), ("slurmd", "slurmd"), ("srun", "slurm-client"), ("munged", "munge")];
-    if have_root() && programs.iter().all(|(name, package)| have_program(name, package)) && Hosts::unwired(0).is_some()
-    {
+    if have_slurm() {
         // Slurm's PMIx plug-in opens the library by its name without a version.
         let can_load = |plugin: &&str| *plugin != "pmix" || have_library("libpmix.so", "libpmix-dev");
         for plugin in ["pmi2", "none", "pmix"].into_iter().filter(can_load) {

@@ -1,10 +1,13 @@
 //! How jobs start: by hand, under real launchers, across hosts and among strangers.
 
 mod by_hand;
+mod causes;
 mod hosts;
 mod launchers;
 mod listeners;
+mod nesting;
 mod networks;
+mod ports;
 mod scale;
 mod strangers;
 
