@@ -66,9 +66,9 @@ impl Worker {
 
     /// Joins the job that this process was started in, and returns the group of all its ranks.
     ///
-    /// The job is described by the first of these that is present: `TAGWIRE_RANK`, `TAGWIRE_SIZE` and `TAGWIRE_ROOT`,
-    /// set by hand or by `tagwire run`; torchrun; PMI-1 (MPICH, `srun --mpi=pmi2`); PMIx (Open MPI, `srun --mpi=pmix`);
-    /// plain `srun`; a Kubernetes Indexed Job. With none of them, the group has one rank.
+    /// The innermost launcher describes the job: `tagwire run`, Open MPI, MPICH, `srun`, torchrun, a Kubernetes Indexed
+    /// Job or LeaderWorkerSet, or `TAGWIRE_RANK`, `TAGWIRE_SIZE` and `TAGWIRE_ROOT` set by hand. With none of them, the
+    /// group has one rank.
     ///
     /// It returns once every rank has joined. A worker joins once. A process with several workers joins them one after
     /// another, in the same order in every rank, and each gets a group of its own.
