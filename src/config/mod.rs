@@ -26,7 +26,7 @@ use crate::proto::wire::MAX_EAGER_BYTES;
 /// The most ranks that a job may have, which bounds what a peer can make us allocate while joining.
 pub(crate) const MAX_JOB_SIZE: usize = 1 << 20;
 
-/// Larger messages wait until the receiver asks for them. From this size on, that round trip is a small part of their time.
+/// Larger messages wait until the receiver asks for them. Beyond here, that is a small part of their time.
 const DEFAULT_EAGER_BYTES: usize = 128 << 10;
 
 /// A worker's settings, all checked. The default is what an empty environment gives.

@@ -61,7 +61,10 @@ pub fn main(args: Args) -> Outcome {
     let root = format!("@run-{:016x}", getrandom::u64().map_err(|error| format!("no random numbers: {error}"))?);
     let mut output = Output::new(args.ranks, args.label);
     let mut running = Vec::new();
-    for rank in 0..args.ranks {
+    // With a terminal, rank 0 starts last. Its first read stops the whole group, and `spawn` would wait for ever for a
+    // rank that was stopped before it had executed its program.
+    let first = u32::from(terminal.is_some());
+    for rank in (first..args.ranks).chain(0..first) {
         let mut command = Command::new(&args.command[0]);
         command.args(&args.command[1..]);
         command.stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
@@ -72,6 +75,7 @@ pub fn main(args: Args) -> Outcome {
             Err(error) => return Ok(cannot_start(rank, &args.command[0], &error)),
         }
     }
+    running.sort_by_key(|&(rank, _)| rank);
     let output = output.start()?;
 
     let keep_going = args.keep_going;
@@ -155,6 +159,10 @@ impl Job {
     /// Stops the ranks, and then the launcher by `stop`. The time until it is continued is added to the grace.
     fn suspend(&mut self, except: Option<Pid>, stop: impl FnOnce()) {
         self.pass_on(Signal::TSTP, except);
+        if let (Some(_), Some((0, rank_0))) = (&self.terminal, self.running.first()) {
+            // Until it has stopped, a read that it has begun would take keys that are meant for the shell.
+            system::wait_until_stopped(rank_0);
+        }
         self.terminal.iter().for_each(Terminal::take_back);
         let start = Instant::now();
         stop();

@@ -6,13 +6,13 @@ use std::{
     os::{fd::AsRawFd, unix::process::CommandExt},
     process::{Child, Command},
     ptr,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use libc::{SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGTTIN, SIGTTOU, SIGUSR1, SIGUSR2};
 use rustix::{
     fs::{self, Mode, OFlags},
-    process::{self, Pid, Resource, Rlimit, Signal, WaitOptions},
+    process::{self, Pid, Resource, Rlimit, Signal, WaitId, WaitIdOptions, WaitOptions},
 };
 
 /// Holds back the signals that the launcher acts on, so that they can be taken one at a time.
@@ -164,6 +164,16 @@ impl Drop for ProcessGroup {
     fn drop(&mut self) {
         let _ = process::kill_process_group(self.guard, Signal::KILL);
         let _ = process::waitpid(Some(self.guard), WaitOptions::empty());
+    }
+}
+
+/// Waits until `child` has stopped or ended, but not for long, since it may ignore the signal. It is not reaped.
+pub fn wait_until_stopped(child: &Child) {
+    let options = WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+    let deadline = Instant::now() + Duration::from_millis(250);
+    while matches!(process::waitid(WaitId::Pid(Pid::from_child(child)), options), Ok(None)) && Instant::now() < deadline
+    {
+        std::thread::sleep(Duration::from_millis(1));
     }
 }
 
