@@ -8,10 +8,11 @@ use std::{
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::harness::{Process, have_program, patience};
+use crate::run::await_state;
 
 /// A rank 0 that repeats what it reads. Like all that the tests wait for, "rank got" is not spelt out in a command,
 /// since the terminal echoes those.
-const READER: &str = r#"sh -c 'while read line; do echo rank "got $line"; done'"#;
+const READER: &str = r#"sh -c 'while read line; do echo "process=$$" rank "got $line"; done'"#;
 
 /// An interactive bash on a terminal of its own, in which `$T` is the `tagwire` command.
 struct Shell {
@@ -26,7 +27,7 @@ impl Shell {
         have_program("script", "bsdutils").then_some(())?;
         let process = Process::default().env("T", env!("CARGO_BIN_EXE_tagwire"));
         let mut command = process.env("TERM", "dumb").env("HISTFILE", "/dev/null").command("timeout");
-        let bash = "exec env 'PS1=ready> ' bash --norc -i -b";
+        let bash = "exec env 'PS1=ready> ' bash --norc -i";
         command.args([&patience().as_secs().to_string(), "script", "-qec", bash, "/dev/null"]);
         let script = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let mut shell = Shell { script, screen: String::new(), seen: 0 };
@@ -67,14 +68,19 @@ impl Drop for Shell {
 fn background_job_that_reads_the_terminal_stops_until_it_is_brought_forward() {
     for wrapper in ["", "timeout 1000"] {
         let Some(mut shell) = Shell::start() else { return };
-        shell.enter(&format!("$T run -n 2 {wrapper} {READER} &\n"), "Stopped");
+        shell.enter(&format!("$T run -n 2 {wrapper} {READER} & wait %%; jobs\n"), "Stopped");
+        shell.expect("ready> ");
         shell.enter("echo shell $((6 * 7))\n", "shell 42");
         shell.enter("fg\n", "$T run");
         shell.enter("one\n", "rank got one");
 
         // The same after Ctrl-Z and `bg`.
+        let reader = shell.screen.rsplit_once("process=").unwrap().1.split(' ').next().unwrap().to_owned();
         shell.enter("\x1a", "Stopped");
-        shell.enter("bg\n", "Stopped");
+        // Below a wrapper, the reader may stop a moment after the job does, as it would without the launcher.
+        await_state(&reader, "T");
+        shell.enter("bg; wait %%; jobs\n", "Stopped");
+        shell.expect("ready> ");
         shell.enter("echo shell $((6 * 8))\n", "shell 48");
         shell.enter("fg\n", "$T run");
         shell.enter("two\n", "rank got two");
@@ -86,7 +92,7 @@ fn background_job_that_reads_the_terminal_stops_until_it_is_brought_forward() {
 #[test]
 fn background_job_that_does_not_read_runs_to_its_end() {
     let Some(mut shell) = Shell::start() else { return };
-    shell.enter("$T run -n 2 sh -c 'echo rank $TAGWIRE_RANK' &\n", "Done");
+    shell.enter("$T run -n 2 sh -c 'echo rank $TAGWIRE_RANK' & wait $!; echo status $?\n", "status 0");
     assert!(shell.screen.contains("rank 0") && shell.screen.contains("rank 1"), "{}", shell.screen);
 }
 
@@ -100,6 +106,12 @@ fn ctrl_c_reaches_each_rank_once_after_rank_0_has_taken_the_terminal() {
     shell.enter("$T run -n 2 sh -c 'read a && echo rank \"got $a\"; exec sleep 1000'\ntwo\n", "rank got two");
     shell.enter("\x03", "ready> ");
     shell.enter("echo status $?\n", "status 130");
+}
+
+#[test]
+fn job_starts_although_rank_0_reads_the_terminal_at_once() {
+    let Some(mut shell) = Shell::start() else { return };
+    shell.enter("$T run -n 64 sh -c 'read a && echo rank \"got $a\"; true'\none\n", "rank got one");
 }
 
 #[test]
