@@ -37,6 +37,7 @@ pub mod internals;
 mod memory;
 mod proto;
 mod reactor;
+mod services;
 mod setup;
 mod shm;
 #[cfg(test)]
@@ -46,6 +47,8 @@ mod transport;
 mod verbs;
 #[cfg(test)]
 mod wire_v1;
+#[cfg(test)]
+mod wire_v2;
 
 pub use api::{ByteStream, CallFuture, Incoming, MessageSink, MessageStream, ReplyFuture, Request, RequestStream};
 pub use api::{

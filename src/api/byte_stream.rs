@@ -1,7 +1,4 @@
-//! Byte streams: many on one peer, each a pair of tags.
-//!
-//! Each write is a message, which waits unasked at the other end until it is read. The reader returns credit for what
-//! it has taken, so one stream's unread bytes are few, and leave the connection free for the others.
+//! Byte streams, as tokio's I/O traits.
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -13,28 +10,17 @@ use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
 use super::recv::Receiving;
 use super::stream::{InFlight, Receives};
 use crate::memory::Storage;
-use crate::proto::{Route, Sink, context};
+use crate::proto::wire::context;
+use crate::proto::{RecvTarget, Route};
+use crate::services::stream::{END, MORE, STOP, Side, StreamState};
 use crate::{Payload, Peer, Result, SendFuture, TagFilter};
-
-/// The credit that each direction starts with.
-const WINDOW_BYTES: usize = 256 << 10;
-/// What a write takes of it beyond its length.
-const WRITE_COST_BYTES: usize = 64;
-/// The most that one write takes, and the step in which credit goes back.
-const PIECE_BYTES: usize = 64 << 10;
-
-/// The `aux` word of a data message.
-const MORE: u64 = 0;
-const END: u64 = 1;
-/// In place of credit: the reader is gone.
-const STOP: u64 = u64::MAX;
 
 impl Peer {
     /// Opens a byte stream. It can be written to at once; the other end finds it through
     /// [`accept_stream`](Peer::accept_stream). This fails only if the connection is known to be over.
     pub fn open_stream(&self) -> Result<ByteStream> {
-        let stream = ByteStream::new(self.clone(), false);
-        let to = Route::Peer { conn: self.conn, context: context::STREAM_OPEN };
+        let stream = ByteStream::new(self.clone(), Side::Opener)?;
+        let to = Route::peer(Some(self.conn), context::STREAM_OPEN);
         let opening = SendFuture::start(&self.handle, to, [0, 0], Payload::default(), false);
         opening.refusal().cloned().map_or(Ok(stream), Err)
     }
@@ -44,9 +30,11 @@ impl Peer {
     /// # Cancel safety
     /// Dropping the future loses no stream.
     pub fn accept_stream(&self) -> impl Future<Output = Result<ByteStream>> + Send + Unpin + 'static + use<> {
-        let (peer, from) = (self.clone(), Route::Peer { conn: self.conn, context: context::STREAM_OPEN });
-        let mut opening = Receiving::start(&self.handle, from, TagFilter::ANY, Sink::Fresh);
-        std::future::poll_fn(move |cx| opening.poll(cx).map_ok(|_| ByteStream::new(peer.clone(), true)))
+        let (peer, from) = (self.clone(), Route::peer(Some(self.conn), context::STREAM_OPEN));
+        let mut opening = Receiving::start(&self.handle, from, TagFilter::ANY, RecvTarget::Fresh);
+        std::future::poll_fn(move |cx| {
+            opening.poll(cx).map(|opened| opened.and_then(|_| ByteStream::new(peer.clone(), Side::Acceptor)))
+        })
     }
 }
 
@@ -63,63 +51,50 @@ impl Peer {
 /// A read or write that is still pending has taken nothing.
 pub struct ByteStream {
     peer: Peer,
-    /// Of incoming messages; outgoing ones have the lowest bit flipped.
-    tag: u64,
+    state: StreamState,
     data: Receives,
     unread: Bytes,
-    /// Credit that the other end has not been given back.
-    owed_bytes: usize,
     read_all: bool,
     credits: Receives,
-    credit_bytes: usize,
-    /// A piece, or the connection's limit on messages if that is less.
-    longest_write: usize,
     in_flight: InFlight,
     shut_down: bool,
-    /// The other end has dropped the stream.
-    stopped: bool,
 }
 
 impl ByteStream {
-    fn new(peer: Peer, accepting: bool) -> ByteStream {
-        let mut core = peer.handle.reactor.lock_even_if_poisoned();
-        let (tag, limit) = (core.engine.start_stream(peer.conn, accepting), core.engine.max_message_bytes(peer.conn));
-        drop(core);
-        let receives =
-            |context| Receives::new(peer.handle.clone(), Route::Peer { conn: peer.conn, context }, tag.into());
-        ByteStream {
-            tag,
+    fn new(peer: Peer, side: Side) -> Result<ByteStream> {
+        let state = peer.handle.reactor.enter(|core| StreamState::start(&mut core.engine, peer.conn, side))?;
+        let receives = |context| Receives::new(peer.handle.clone(), state.route(context), state.incoming_tag().into());
+        Ok(ByteStream {
             data: receives(context::STREAM_DATA),
             unread: Bytes::new(),
-            owed_bytes: 0,
             read_all: false,
             credits: receives(context::STREAM_CREDIT),
-            credit_bytes: WINDOW_BYTES,
-            longest_write: limit.clamp(1, PIECE_BYTES as u64) as usize,
             in_flight: InFlight::default(),
             shut_down: false,
-            stopped: false,
+            state,
             peer,
-        }
+        })
     }
 
     fn send(&self, context: u64, aux: u64, payload: Payload) -> SendFuture {
-        let to = Route::Peer { conn: self.peer.conn, context };
-        SendFuture::start(&self.peer.handle, to, [self.tag ^ 1, aux], payload, false)
+        SendFuture::start(
+            &self.peer.handle,
+            self.state.route(context),
+            [self.state.outgoing_tag(), aux],
+            payload,
+            false,
+        )
     }
 
     /// How many bytes the next write may take.
     fn poll_credit(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
-        while self.credit_bytes <= WRITE_COST_BYTES && !self.stopped && !self.shut_down {
-            match ready!(self.credits.poll(cx))?.aux {
-                STOP => self.stopped = true,
-                bytes => self.credit_bytes += bytes.min((WINDOW_BYTES - self.credit_bytes) as u64) as usize,
-            }
+        while self.state.room() == 0 && !self.state.is_stopped() && !self.shut_down {
+            self.state.on_credit(ready!(self.credits.poll(cx))?.aux);
         }
-        let why = match (self.shut_down, self.stopped) {
+        let why = match (self.shut_down, self.state.is_stopped()) {
             (true, _) => "cannot write to a byte stream after shutting it down",
             (_, true) => "cannot write to a byte stream that the other end has dropped",
-            _ => return Poll::Ready(Ok(self.longest_write.min(self.credit_bytes - WRITE_COST_BYTES))),
+            _ => return Poll::Ready(Ok(self.state.room())),
         };
         Poll::Ready(Err(io::Error::new(io::ErrorKind::BrokenPipe, why)))
     }
@@ -132,10 +107,8 @@ impl AsyncBufRead for ByteStream {
             let piece = ready!(stream.data.poll(cx))?;
             stream.read_all = piece.aux != MORE;
             stream.unread = piece.into_message(Storage::into_bytes).payload;
-            stream.owed_bytes += stream.unread.len() + WRITE_COST_BYTES;
-            if stream.owed_bytes >= PIECE_BYTES && !stream.read_all {
-                let owed = std::mem::take(&mut stream.owed_bytes);
-                drop(stream.send(context::STREAM_CREDIT, owed as u64, Payload::default()));
+            if let Some(credit) = stream.state.on_read(stream.unread.len()).filter(|_| !stream.read_all) {
+                drop(stream.send(context::STREAM_CREDIT, credit, Payload::default()));
             }
         }
         Poll::Ready(Ok(&stream.unread))
@@ -177,7 +150,7 @@ impl AsyncWrite for ByteStream {
         slices.iter().for_each(|slice| piece.extend_from_slice(&slice[..slice.len().min(len - piece.len())]));
         let send = self.send(context::STREAM_DATA, MORE, piece.into());
         self.in_flight.push(send)?;
-        self.credit_bytes -= len + WRITE_COST_BYTES;
+        self.state.on_write(len);
         Poll::Ready(Ok(len))
     }
 
@@ -206,7 +179,7 @@ impl Drop for ByteStream {
     fn drop(&mut self) {
         self.data.withdraw();
         self.credits.withdraw();
-        let _ = self.peer.handle.reactor.enter(|core| core.engine.end_stream(self.peer.conn, self.tag));
+        let _ = self.peer.handle.reactor.enter(|core| self.state.end(&mut core.engine));
         if !self.shut_down {
             drop(self.send(context::STREAM_DATA, END, Payload::default()));
         }
@@ -219,6 +192,6 @@ impl Drop for ByteStream {
 impl fmt::Debug for ByteStream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut fields = f.debug_struct("ByteStream");
-        fields.field("peer", &self.peer.id()).field("number", &(self.tag >> 1)).finish_non_exhaustive()
+        fields.field("peer", &self.peer.id()).field("number", &(self.state.incoming_tag() >> 1)).finish_non_exhaustive()
     }
 }

@@ -1,7 +1,4 @@
 //! Calls: a request, and the one reply that answers it.
-//!
-//! A call is a posted receive for its reply, then a send. A reply that finds no receive is thrown away, so a dropped
-//! call leaves nothing behind.
 
 use std::fmt;
 use std::ops::Deref;
@@ -14,16 +11,13 @@ use futures::stream::FusedStream;
 use futures::{FutureExt, Stream};
 
 use super::handle::Handle;
-use super::recv::Receiving;
 use super::stream::Receives;
 use crate::memory::Storage;
-use crate::proto::{ConnId, Endpoint, Route, Sink, context};
-use crate::{Error, ErrorKind, Message, Payload, Peer, Result, SendFuture, TagFilter};
-
-/// What a reply's `aux` word says.
-const ANSWERED: u64 = 0;
-const DROPPED: u64 = 1;
-const TOO_LARGE: u64 = 2;
+use crate::proto::wire::context;
+use crate::proto::{ConnId, Endpoint, Route, WaiterId};
+use crate::reactor::{Awaited, Core, Operation};
+use crate::services::call::{self, Outcome, PendingCall};
+use crate::{ErrorKind, Message, Payload, Peer, Result, SendFuture, TagFilter};
 
 impl Peer {
     /// Sends a request, and gives the reply. Calls run side by side, and never match plain receives.
@@ -33,19 +27,21 @@ impl Peer {
     /// request, and [`TooLarge`](ErrorKind::TooLarge) if its reply exceeded the size limit.
     ///
     /// # Cancel safety
-    /// A dropped call is withdrawn if nothing of it has left. Otherwise it is served, and its reply is thrown away.
+    /// A dropped call's reply is thrown away. Its request is still served where the other end has room for it, and
+    /// withdrawn otherwise, so that calls which time out do not pile up.
     pub fn call(&self, method: u64, payload: impl Into<Payload>) -> CallFuture {
-        let route = |context| Route::Peer { conn: self.conn, context };
-        let payload = payload.into();
-        let number = self.handle.reactor.lock_even_if_poisoned().engine.number_call(self.conn);
-        let reply = Receiving::start(&self.handle, route(context::REPLY), number.into(), Sink::Fresh);
-        let request = SendFuture::start(&self.handle, route(context::REQUEST), [method, number], payload, false);
-        CallFuture { request: Some(request), reply, method }
+        let mut request = call::message(method, 0, payload.into());
+        let started = self.handle.reactor.enter(|core| {
+            request.aux = core.number_call();
+            PendingCall::start(&mut core.engine, &mut core.links, self.conn, &mut request)
+        });
+        let started = started.unwrap_or_else(|poisoned| Err(poisoned.into()));
+        CallFuture { handle: self.handle.clone(), started: Some(started.map(Awaited::new)) }
     }
 
     /// The other end's calls whose method matches, until either end closes. A call waits until some stream takes it.
     pub fn requests(&self, method: impl Into<TagFilter>) -> RequestStream {
-        RequestStream::new(self.handle.clone(), self.conn, method.into())
+        RequestStream::new(self.handle.clone(), Some(self.conn), method.into())
     }
 }
 
@@ -56,38 +52,49 @@ impl Peer {
 #[derive(Debug)]
 #[must_use = "dropping a call gives up its reply"]
 pub struct CallFuture {
-    /// `None` once it has been sent.
-    request: Option<SendFuture>,
-    reply: Receiving,
-    method: u64,
+    handle: Arc<Handle>,
+    /// `None` once it has resolved.
+    started: Option<Result<Awaited<PendingCall>>>,
+}
+
+impl Operation for PendingCall {
+    #[inline]
+    fn is_ready(&mut self, core: &mut Core) -> bool {
+        self.has_ended(&mut core.engine, &core.links)
+    }
+
+    fn park(&mut self, core: &mut Core, waiter: WaiterId) {
+        PendingCall::park(self, &mut core.engine, waiter);
+    }
+
+    #[inline]
+    fn expects(&self, _: &Core) -> Option<ConnId> {
+        Some(self.conn())
+    }
 }
 
 impl Future for CallFuture {
     type Output = Result<Bytes>;
 
-    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<Bytes>> {
-        if let Some(request) = &mut self.request {
-            let sent = ready!(request.poll_unpin(cx));
-            self.request = None;
-            sent?;
-        }
-        let reply = ready!(self.reply.poll(cx))?;
-        let (kind, what) = match reply.aux {
-            ANSWERED => return Poll::Ready(Ok(reply.into_message(Storage::into_aligned_bytes).payload)),
-            DROPPED => (ErrorKind::Unavailable, "dropped the request without answering it"),
-            TOO_LARGE => {
-                (ErrorKind::TooLarge, "has a reply that is too large; raise TAGWIRE_MAX_MESSAGE_SIZE at both ends")
-            }
-            _ => (ErrorKind::Protocol, "sent a reply of an unknown kind"),
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<Bytes>> {
+        let CallFuture { handle, started } = self.get_mut();
+        let Some(Ok(call)) = started else {
+            let failed = started.take().and_then(Result::err);
+            return Poll::Ready(Err(failed.expect("a call was polled after it resolved")));
         };
-        let text = format!("a call of method {} failed: peer {} {what}", self.method, reply.source);
-        Poll::Ready(Err(Error::new(kind, text)))
+        let mut core = ready!(handle.reactor.wait_for(cx, call))?;
+        let reply = call.stop_waiting(&mut core).collect(&mut core.engine);
+        *started = None;
+        handle.reactor.leave_ready(core);
+        Poll::Ready(reply.map(|reply| reply.into_message(Storage::into_aligned_bytes).payload))
     }
 }
 
 impl Drop for CallFuture {
     fn drop(&mut self) {
-        self.request.take().map(SendFuture::cancel);
+        if let Some(Ok(call)) = &mut self.started {
+            let _ = self.handle.reactor.enter(|core| call.stop_waiting(core).cancel(&mut core.engine));
+        }
     }
 }
 
@@ -100,22 +107,23 @@ impl Drop for CallFuture {
 #[must_use = "a stream takes no request until it is polled"]
 pub struct RequestStream {
     receives: Receives,
-    conn: ConnId,
+    /// `None` for all peers.
+    conn: Option<ConnId>,
 }
 
 impl RequestStream {
-    pub(super) fn new(handle: Arc<Handle>, conn: ConnId, method: TagFilter) -> RequestStream {
-        RequestStream { receives: Receives::new(handle, Route::Peer { conn, context: context::REQUEST }, method), conn }
+    pub(super) fn new(handle: Arc<Handle>, conn: Option<ConnId>, method: TagFilter) -> RequestStream {
+        RequestStream { receives: Receives::new(handle, Route::peer(conn, context::REQUEST), method), conn }
     }
 
     /// The way back to the peer with this id, unless it has been dropped, which has failed its calls.
     fn caller(&self, id: usize) -> Option<(Arc<Handle>, ConnId)> {
         let handle = &self.receives.handle;
-        if self.conn != ConnId::ANY {
-            return Some((handle.clone(), self.conn));
+        if let Some(conn) = self.conn {
+            return Some((handle.clone(), conn));
         }
         let conn = handle.reactor.lock_even_if_poisoned().engine.share_peer(id)?;
-        Some((Handle::new(handle.worker.clone(), Endpoint::Peer(conn)), conn))
+        Some((Handle::new(handle.worker.clone(), Some(Endpoint::Peer(conn))), conn))
     }
 }
 
@@ -173,24 +181,24 @@ impl Request {
     /// # Cancel safety
     /// A dropped reply still runs to its end.
     pub fn reply(mut self, payload: impl Into<Payload>) -> ReplyFuture {
-        let send = self.answer(ANSWERED, payload.into());
+        let send = self.answer(Outcome::Answered, payload.into());
         if send.refusal().is_some_and(|error| error.kind() == ErrorKind::TooLarge) {
-            drop(self.answer(TOO_LARGE, Payload::default()));
+            drop(self.answer(Outcome::TooLarge, Payload::default()));
         }
         ReplyFuture(send)
     }
 
-    fn answer(&mut self, outcome: u64, payload: Payload) -> SendFuture {
+    fn answer(&mut self, outcome: Outcome, payload: Payload) -> SendFuture {
         self.answered = true;
-        let to = Route::Peer { conn: self.conn, context: context::REPLY };
-        SendFuture::start(&self.handle, to, [self.number, outcome], payload, false)
+        let to = Route::peer(Some(self.conn), context::REPLY);
+        SendFuture::start(&self.handle, to, [self.number, outcome as u64], payload, false)
     }
 }
 
 impl Drop for Request {
     fn drop(&mut self) {
         if !self.answered {
-            drop(self.answer(DROPPED, Payload::default()));
+            drop(self.answer(Outcome::Dropped, Payload::default()));
         }
     }
 }

@@ -2,42 +2,39 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll};
 
 use super::handle::Handle;
 use crate::Result;
-use crate::proto::Endpoint;
-use crate::reactor::{Core, Driven, Wait};
+use crate::proto::{Endpoint, WaiterId};
+use crate::reactor::{Awaited, Core, Operation};
 
-/// A close that has started. It resolves once all that was sent is sure to arrive, or fails at the peer timeout.
+/// A close that has started. It resolves once all that was sent is sure to arrive, or fails when nothing has moved for
+/// the [close timeout](crate::Builder::close_timeout).
 ///
 /// # Cancel safety
 /// Dropping it does not stop the close. Closing again waits for the same result.
 #[derive(Debug)]
 #[must_use = "only awaiting a close makes sure of delivery"]
-pub struct CloseFuture(Arc<Handle>);
+pub struct CloseFuture {
+    handle: Arc<Handle>,
+    close: Awaited<Endpoint>,
+}
 
 impl CloseFuture {
-    pub(crate) fn start(handle: &Arc<Handle>) -> CloseFuture {
-        let _ = handle.reactor.enter(|core| {
-            core.engine.close(handle.endpoint);
-            core.settle();
-        });
-        CloseFuture(handle.clone())
+    pub(crate) fn start(handle: &Arc<Handle>, endpoint: Endpoint) -> CloseFuture {
+        let _ = handle.reactor.enter(|core| core.close(endpoint));
+        CloseFuture { handle: handle.clone(), close: Awaited::new(endpoint) }
     }
 }
 
-impl Wait<Core> for Endpoint {
+impl Operation for Endpoint {
     fn is_ready(&mut self, core: &mut Core) -> bool {
         core.engine.close_result(*self).is_some()
     }
 
-    fn is_parked_with(&self, core: &Core, waker: &Waker) -> bool {
-        core.engine.is_close_parked_with(*self, waker)
-    }
-
-    fn park(&mut self, core: &mut Core, waker: Waker) {
-        core.engine.park_close(*self, waker);
+    fn park(&mut self, core: &mut Core, waiter: WaiterId) {
+        core.engine.park_close(*self, waiter);
     }
 }
 
@@ -45,8 +42,17 @@ impl Future for CloseFuture {
     type Output = Result<()>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        let result =
-            |endpoint: &mut Endpoint, core: &mut Core| core.engine.close_result(*endpoint).expect("it is ready");
-        self.0.reactor.wait(cx, &mut { self.0.endpoint }, result).map(|result| result?)
+        let CloseFuture { handle, close } = self.get_mut();
+        let result = handle.reactor.wait(cx, close, |close, core| {
+            let endpoint = *close.stop_waiting(core);
+            core.engine.close_result(endpoint).expect("it is ready")
+        });
+        result.map(|result| result?)
+    }
+}
+
+impl Drop for CloseFuture {
+    fn drop(&mut self) {
+        self.handle.stop_waiting(&mut self.close);
     }
 }

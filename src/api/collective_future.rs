@@ -3,11 +3,12 @@
 use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll};
 
 use super::handle::Handle;
 use crate::collectives::{Call, CallId};
-use crate::reactor::{Core, Wait};
+use crate::proto::WaiterId;
+use crate::reactor::{Awaited, Core, Operation};
 use crate::{Group, Result, Worker};
 
 /// What turning a finished call into its result may need.
@@ -26,7 +27,7 @@ pub(super) struct Caller<'a> {
 pub struct CollectiveFuture<T> {
     handle: Arc<Handle>,
     /// `None` once it has resolved.
-    started: Option<Result<CallId>>,
+    started: Option<Result<Awaited<CallId>>>,
     place: [u32; 2],
     finish: fn(Call, Caller<'_>) -> T,
 }
@@ -37,30 +38,21 @@ impl<T> CollectiveFuture<T> {
         let started = group
             .handle
             .reactor
-            .enter(|core| core.start_collective(group.scope, call))
+            .enter(|core| core.start_collective(group.id, call))
             .unwrap_or_else(|poisoned| Err(poisoned.into()));
-        CollectiveFuture::of(group, started, finish)
-    }
-
-    #[inline]
-    pub(super) fn of(group: &Group, started: Result<CallId>, finish: fn(Call, Caller<'_>) -> T) -> CollectiveFuture<T> {
         let place = [group.rank() as u32, group.size() as u32];
-        CollectiveFuture { handle: group.handle.clone(), started: Some(started), place, finish }
+        CollectiveFuture { handle: group.handle.clone(), started: Some(started.map(Awaited::new)), place, finish }
     }
 }
 
-impl Wait<Core> for CallId {
+impl Operation for CallId {
     #[inline]
     fn is_ready(&mut self, core: &mut Core) -> bool {
         core.runner.has_ended(*self)
     }
 
-    fn is_parked_with(&self, core: &Core, waker: &Waker) -> bool {
-        core.runner.is_parked_with(*self, waker)
-    }
-
-    fn park(&mut self, core: &mut Core, waker: Waker) {
-        core.runner.park(&mut core.engine, *self, waker);
+    fn park(&mut self, core: &mut Core, waiter: WaiterId) {
+        core.runner.park(*self, waiter);
     }
 }
 
@@ -70,13 +62,13 @@ impl<T> Future for CollectiveFuture<T> {
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<T>> {
         let CollectiveFuture { handle, started, place: [rank, size], finish } = &mut *self;
-        let Some(Ok(id)) = started else {
+        let Some(Ok(call)) = started else {
             let failed = started.take().and_then(Result::err);
             return Poll::Ready(Err(failed.expect("a collective was polled after it resolved")));
         };
-        let mut core = std::task::ready!(handle.reactor.wait_for(cx, id))?;
-        let Core { runner, engine, .. } = &mut *core;
-        let result = runner.collect(engine, *id);
+        let mut core = std::task::ready!(handle.reactor.wait_for(cx, call))?;
+        let id = *call.stop_waiting(&mut core);
+        let result = core.runner.collect(id);
         *started = None;
         handle.reactor.leave_ready(core);
         let caller = Caller { rank: *rank as usize, size: *size as usize, worker: &handle.worker };
@@ -87,8 +79,11 @@ impl<T> Future for CollectiveFuture<T> {
 impl<T> Drop for CollectiveFuture<T> {
     #[inline]
     fn drop(&mut self) {
-        if let Some(Ok(id)) = self.started {
-            let _ = self.handle.reactor.enter(|core| core.runner.abandon(&mut core.engine, id));
+        if let Some(Ok(call)) = &mut self.started {
+            let _ = self.handle.reactor.enter(|core| {
+                let id = *call.stop_waiting(core);
+                core.runner.abandon(&mut core.engine, id);
+            });
         }
     }
 }

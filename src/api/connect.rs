@@ -88,7 +88,7 @@ impl Worker {
     /// Dropping the future makes this rank count as lost, and the others fail to join.
     pub fn join_job(&self) -> impl Future<Output = Result<Group>> + Send + 'static + use<> {
         let (worker, owner) = (self.clone(), self.clone());
-        let task = self.setup().spawn(bootstrap::join(self.reactor().clone(), |scope| Group::new(owner, scope)));
+        let task = self.setup().spawn(bootstrap::join(self.reactor().clone(), |id| Group::new(owner, id)));
         async move {
             let group = task.await;
             // Held until now, so that a failed join does not end the set-up thread before it has reported why.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::handle::Handle;
 use crate::collectives::Member;
-use crate::proto::{Endpoint, Route, ScopeId};
+use crate::proto::{ContextId, Endpoint, GroupId, Route};
 use crate::{CloseFuture, Envelope, Payload, ProbeFuture, RecvBuffer, RecvFuture, RecvIntoFuture, SendFuture};
 use crate::{Source, TagFilter, Transport, Worker};
 
@@ -19,22 +19,26 @@ use crate::{Source, TagFilter, Transport, Worker};
 #[derive(Clone)]
 pub struct Group {
     pub(super) handle: Arc<Handle>,
-    pub(super) scope: ScopeId,
+    pub(super) id: GroupId,
+    context: ContextId,
     pub(super) member: Member,
 }
 
 impl Group {
-    pub(crate) fn new(worker: Worker, scope: ScopeId) -> Group {
-        let member = worker.reactor().lock_even_if_poisoned().runner.member(scope).clone();
-        Group { handle: Handle::new(worker, Endpoint::Scope(scope)), scope, member }
+    pub(crate) fn new(worker: Worker, id: GroupId) -> Group {
+        let core = worker.reactor().lock_even_if_poisoned();
+        let (member, (context, _)) = (core.runner.member(id).clone(), core.engine.contexts_of(id));
+        drop(core);
+        Group { handle: Handle::new(worker, Some(Endpoint::Group(id))), id, context, member }
     }
 
     #[inline]
     pub(super) fn route(&self, source: Source) -> Route {
-        match source {
-            Source::Any => Route::AnyMember { scope: self.scope },
-            Source::Rank(rank) => Route::Member { scope: self.scope, rank },
-        }
+        let member = match source {
+            Source::Any => None,
+            Source::Rank(rank) => Some(rank),
+        };
+        Route { context: self.context, member }
     }
 
     /// This process's number in the group, from 0.
@@ -55,7 +59,7 @@ impl Group {
     /// What carries the messages to `rank`; `None` until the connection, which is made on first use, is there.
     pub fn transport(&self, rank: usize) -> Option<Transport> {
         let core = self.handle.reactor.lock_even_if_poisoned();
-        core.links.transport(core.engine.existing_conn(self.scope, rank)?)
+        core.links.transport(core.engine.existing_conn(self.id, rank)?)
     }
 
     /// Sends `payload` with `tag` to rank `to`, which may be this one. It needs no waiting receive while that rank's
@@ -125,7 +129,7 @@ impl Group {
     /// # Cancel safety
     /// A dropped close goes on.
     pub fn close(&self) -> CloseFuture {
-        CloseFuture::start(&self.handle)
+        CloseFuture::start(&self.handle, Endpoint::Group(self.id))
     }
 }
 

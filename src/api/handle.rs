@@ -3,30 +3,38 @@
 use std::sync::Arc;
 
 use super::Worker;
-use crate::proto::{ConnId, Endpoint};
-use crate::reactor::Reactor;
+use crate::proto::Endpoint;
+use crate::reactor::{Awaited, Reactor};
 
-/// Keeps an endpoint, and its number in the engine, alive. The peer [`ConnId::ANY`] stands for all, and keeps none.
+/// Keeps an endpoint, and its number in the engine, alive.
 #[derive(Debug)]
 pub struct Handle {
-    pub endpoint: Endpoint,
+    /// `None` for operations on all of a worker's peers, which keep none of them open.
+    endpoint: Option<Endpoint>,
     /// The worker's, one step nearer.
     pub reactor: Arc<Reactor>,
     pub worker: Worker,
 }
 
 impl Handle {
-    pub fn new(worker: Worker, endpoint: Endpoint) -> Arc<Handle> {
+    pub fn new(worker: Worker, endpoint: Option<Endpoint>) -> Arc<Handle> {
         Arc::new(Handle { endpoint, reactor: worker.reactor().clone(), worker })
+    }
+
+    /// For a future that is dropped, and whose operation needs no word of that.
+    pub fn stop_waiting<O>(&self, awaited: &mut Awaited<O>) {
+        if awaited.has_waker() {
+            let _ = self.reactor.enter(|core| _ = awaited.stop_waiting(core));
+        }
     }
 }
 
 impl Drop for Handle {
     fn drop(&mut self) {
         match self.endpoint {
-            Endpoint::Peer(conn)
-                if conn == ConnId::ANY || self.reactor.lock_even_if_poisoned().engine.unshare_peer(conn) => {}
-            endpoint => self.reactor.notify(|core| core.engine.release_handle(endpoint)),
+            None => {}
+            Some(Endpoint::Peer(conn)) if self.reactor.lock().is_ok_and(|mut core| core.engine.unshare_peer(conn)) => {}
+            Some(endpoint) => self.reactor.notify(|core| core.release(endpoint)),
         }
     }
 }

@@ -3,8 +3,8 @@
 use std::fmt;
 
 use crate::collectives::Signature;
-use crate::proto::wire::{USER_LANE, lane_of};
-use crate::proto::{Unfinished, context};
+use crate::proto::wire::{Lane, context};
+use crate::proto::{Engine, Unfinished};
 use crate::reactor::Driven;
 use crate::{Group, Peer, PeerStats, WaitKind, Worker};
 
@@ -54,14 +54,11 @@ impl Worker {
     /// The operations that have not ended, and the messages that no receive has matched. To find a deadlock, print
     /// this in each process after a timeout. It may be called from any thread.
     pub fn snapshot(&self) -> Snapshot {
-        let unfinished = self
-            .reactor()
-            .enter(|core| {
-                core.look_everywhere();
-                core.engine.unfinished()
-            })
-            .unwrap_or_default();
-        Snapshot { waiting: unfinished.iter().map(Waiting::new).collect() }
+        let waiting = self.reactor().enter(|core| {
+            core.look_everywhere();
+            core.engine.unfinished().iter().map(|entry| Waiting::new(&core.engine, entry)).collect()
+        });
+        Snapshot { waiting: waiting.unwrap_or_default() }
     }
 }
 
@@ -76,25 +73,29 @@ impl Group {
     /// The figures of the connection to `rank`, which all of the worker's groups share; zeros while there is none.
     pub fn stats(&self, rank: usize) -> PeerStats {
         let engine = &self.handle.reactor.lock_even_if_poisoned().engine;
-        engine.existing_conn(self.scope, rank).map(|conn| engine.conn_stats(conn)).unwrap_or_default()
+        engine.existing_conn(self.id, rank).map(|conn| engine.conn_stats(conn)).unwrap_or_default()
     }
 }
 
 impl Waiting {
-    fn new(entry: &Unfinished) -> Waiting {
-        let Unfinished { kind, label, mask, ref other, group, len, state } = *entry;
+    fn new(engine: &Engine, entry: &Unfinished) -> Waiting {
+        let Unfinished { kind, envelope, mask, conn, len, state } = *entry;
+        let (other, group) = (&conn.map(|conn| engine.name_of(conn)), engine.place_on_wire(envelope.context));
         let tags = |noun: &str| match mask {
             0 => format!("any {noun}"),
-            u64::MAX => format!("{noun} {}", label.tag),
-            _ => format!("{noun} {:#x} under the mask {mask:#x}", label.tag),
+            u64::MAX => format!("{noun} {}", envelope.tag),
+            _ => format!("{noun} {:#x} under the mask {mask:#x}", envelope.tag),
         };
-        let stream = || format!("byte stream {}", label.tag >> 1);
+        let stream = || format!("byte stream {}", envelope.tag >> 1);
         let mut is_plain = false;
-        let subject = match label.context {
+        let subject = match envelope.context {
             _ if kind == WaitKind::Close || (kind, mask) == (WaitKind::Send, 0) => None,
-            context if lane_of(context) != USER_LANE => Some(Signature([label.tag, label.aux]).to_string()),
+            context if Lane::of(context) == Lane::Collectives => {
+                Some(Signature([envelope.tag, envelope.aux]).to_string())
+            }
+            context if context::is_shuffles(context) => Some("a shuffle".to_owned()),
             context::REQUEST => Some(format!("a request with {}", tags("method"))),
-            context::REPLY => Some(format!("the reply to call {}", label.tag)),
+            context::REPLY => Some(format!("the reply to call {}", envelope.tag)),
             context::STREAM_OPEN => Some("a new byte stream".to_owned()),
             context::STREAM_DATA => Some(stream()),
             context::STREAM_CREDIT => Some(format!("credit for {}", stream())),
@@ -125,7 +126,7 @@ impl Waiting {
         Waiting {
             kind,
             other: other.as_ref().map(|&(name, _)| name),
-            tag: (is_plain && mask == u64::MAX).then_some(label.tag),
+            tag: (is_plain && mask == u64::MAX).then_some(envelope.tag),
             text: format!("{verb} {whom}{details}: {state}"),
         }
     }

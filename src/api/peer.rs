@@ -2,10 +2,12 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::task::{Poll, ready};
 
 use super::handle::Handle;
 use super::recv::Receiving;
-use crate::proto::{ConnId, Endpoint, Route, Sink, context};
+use crate::proto::wire::context;
+use crate::proto::{ConnId, Endpoint, RecvTarget, Route};
 use crate::{CloseFuture, Envelope, Payload, ProbeFuture, RecvBuffer, RecvFuture, RecvIntoFuture, SendFuture};
 use crate::{Error, ErrorKind, TagFilter, Transport, Worker};
 
@@ -27,14 +29,14 @@ pub struct Peer {
 impl Peer {
     pub(crate) fn new(worker: Worker, conn: ConnId) -> Peer {
         let core = worker.reactor().lock_even_if_poisoned();
-        let (id, transport) = (core.engine.name_of(conn), core.links.transport(conn).expect("a peer has had a link"));
+        let (id, transport) = (core.engine.name_of(conn).0, core.links.transport(conn).expect("a peer has had a link"));
         drop(core);
-        Peer { handle: Handle::new(worker, Endpoint::Peer(conn)), conn, id, transport }
+        Peer { handle: Handle::new(worker, Some(Endpoint::Peer(conn))), conn, id, transport }
     }
 
     #[inline]
     pub(super) fn route(&self) -> Route {
-        Route::Peer { conn: self.conn, context: context::PLAIN }
+        Route::peer(Some(self.conn), context::PLAIN)
     }
 
     /// Sends `payload` with `tag`. It needs no waiting receive while the other end's budget has room.
@@ -94,10 +96,29 @@ impl Peer {
     /// # Cancel safety
     /// Dropping the future changes nothing. Until then it keeps the peer open, as a clone does.
     pub fn closed(&self) -> impl Future<Output = Error> + Send + Unpin + 'static + use<> {
-        let from = Route::Peer { conn: self.conn, context: context::SILENT };
-        let mut silence = Receiving::start(&self.handle, from, TagFilter::ANY, Sink::Fresh);
+        let from = Route::peer(Some(self.conn), context::SILENT);
+        let mut silence = Receiving::start(&self.handle, from, TagFilter::ANY, RecvTarget::Fresh);
         let broken = || Error::new(ErrorKind::Protocol, "the peer broke the protocol: it used a reserved context");
-        std::future::poll_fn(move |cx| silence.poll(cx).map(|result| result.err().unwrap_or_else(broken)))
+        let (peer, mut end, mut unread_before) = (self.clone(), None, None);
+        std::future::poll_fn(move |cx| {
+            if end.is_none() {
+                end = Some(ready!(silence.poll(cx)).err().unwrap_or_else(broken));
+            }
+            // The caller is likely to drop the peer next. While a receive from all peers is working through its last
+            // messages, give that its turn first, so that `Worker::peer` still knows their source.
+            let unread = peer.unread_for_all_peers();
+            if unread.is_some() && std::mem::replace(&mut unread_before, unread) != unread {
+                cx.waker().wake_by_ref();
+                return Poll::Pending;
+            }
+            Poll::Ready(end.clone().expect("it was set above"))
+        })
+    }
+
+    /// How many plain messages wait, if receives from all peers are in use.
+    fn unread_for_all_peers(&self) -> Option<usize> {
+        let core = self.handle.reactor.lock().ok()?;
+        core.engine.serves_all_peers().then(|| core.engine.unexpected_count(self.route()))
     }
 
     /// A number that no other peer of this worker has, or ever had.
@@ -122,7 +143,7 @@ impl Peer {
     /// # Cancel safety
     /// A dropped close goes on.
     pub fn close(&self) -> CloseFuture {
-        CloseFuture::start(&self.handle)
+        CloseFuture::start(&self.handle, Endpoint::Peer(self.conn))
     }
 }
 

@@ -3,12 +3,12 @@
 use std::marker::PhantomData;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll, ready};
 
 use super::handle::Handle;
 use crate::memory::Storage;
-use crate::proto::{ConnId, Delivery, RecvId, Route, Sink, Wanted};
-use crate::reactor::{Core, Driven, Poisoned, Wait};
+use crate::proto::{ConnId, Delivery, Filter, Owner, RecvId, RecvTarget, Route, WaiterId, Wanted};
+use crate::reactor::{Awaited, Core, Driven, Operation, Poisoned};
 use crate::{Envelope, Message, RecvBuffer, Result, TagFilter};
 
 /// A receive or probe that has started; the public futures differ only in what they make of its result.
@@ -16,51 +16,45 @@ use crate::{Envelope, Message, RecvBuffer, Result, TagFilter};
 pub(crate) struct Receiving {
     handle: Arc<Handle>,
     /// `None` once it has resolved.
-    started: Option<Result<RecvId>>,
+    started: Option<Result<Awaited<RecvId>>>,
+}
+
+#[inline]
+fn wanted(filter: TagFilter) -> Wanted {
+    Wanted { filter: filter.into(), aux: 0, owner: Owner::Future }
+}
+
+impl From<TagFilter> for Filter {
+    #[inline]
+    fn from(TagFilter { tag, mask }: TagFilter) -> Filter {
+        Filter { tag, mask }
+    }
 }
 
 impl Receiving {
-    pub fn start(handle: &Arc<Handle>, from: Route, filter: TagFilter, sink: Sink) -> Receiving {
-        let started = handle
-            .reactor
-            .enter(|core| core.engine.recv(Wanted { from, tag: filter.tag, mask: filter.mask }, sink))
-            .unwrap_or_else(|poisoned| Err(poisoned.into()));
+    #[inline(always)] // See `Inbound::post`.
+    pub fn start(handle: &Arc<Handle>, from: Route, filter: TagFilter, target: RecvTarget) -> Receiving {
+        let started = match handle.reactor.lock() {
+            Ok(mut core) => {
+                let started = core.engine.recv(from, wanted(filter), target);
+                handle.reactor.leave(core);
+                started.map(Awaited::new)
+            }
+            Err(Poisoned) => Err(Poisoned.into()),
+        };
         Receiving { handle: handle.clone(), started: Some(started) }
     }
 
-    /// As [`Receiving::start`], by the engine's short way where that is open.
-    #[inline(always)]
-    fn start_with(handle: &Arc<Handle>, from: Route, filter: TagFilter, sink: impl FnOnce() -> Sink) -> Receiving {
-        let Ok(mut core) = handle.reactor.lock() else {
-            return Receiving { handle: handle.clone(), started: Some(Err(Poisoned.into())) };
-        };
-        let wanted = Wanted { from, tag: filter.tag, mask: filter.mask };
-        let started = match core.engine.express_pattern(wanted) {
-            Some(pattern) => Ok(core.engine.express_recv(pattern, sink)),
-            None => core.engine.recv(wanted, sink()),
-        };
-        handle.reactor.leave(core);
-        Receiving { handle: handle.clone(), started: Some(started) }
-    }
-
-    #[inline]
+    #[inline(always)] // See `Inbound::collect`.
     pub fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<Delivery>> {
-        self.poll_with(cx, |sink| std::mem::replace(sink, Sink::Fresh))
-    }
-
-    #[inline(always)]
-    fn poll_with<C>(&mut self, cx: &mut Context<'_>, take: impl FnOnce(&mut Sink) -> C) -> Poll<Result<Delivery<C>>> {
-        let Some(Ok(id)) = &mut self.started else {
-            return Poll::Ready(Err(self
-                .started
-                .take()
-                .and_then(Result::err)
-                .expect("a receive was polled after it resolved")));
+        let Some(Ok(receive)) = &mut self.started else {
+            let failed = self.started.take().and_then(Result::err);
+            return Poll::Ready(Err(failed.expect("a receive was polled after it resolved")));
         };
-        let id = *id;
-        let mut core = std::task::ready!(self.handle.reactor.wait_for(cx, &mut { id }))?;
+        let mut core = ready!(self.handle.reactor.wait_for(cx, receive))?;
+        let id = *receive.stop_waiting(&mut core);
         self.started = None;
-        let result = core.engine.collect_with(id, take);
+        let result = core.engine.collect_recv(id);
         self.handle.reactor.leave_ready(core);
         Poll::Ready(result)
     }
@@ -70,27 +64,26 @@ impl Drop for Receiving {
     #[inline]
     fn drop(&mut self) {
         #[cold]
-        fn cancel(handle: &Handle, id: RecvId) {
-            let _ = handle.reactor.enter(|core| core.engine.cancel_recv(id));
+        fn cancel(handle: &Handle, receive: &mut Awaited<RecvId>) {
+            let _ = handle.reactor.enter(|core| {
+                let id = *receive.stop_waiting(core);
+                core.engine.cancel_recv(id);
+            });
         }
-        if let Some(Ok(id)) = self.started {
-            cancel(&self.handle, id);
+        if let Some(Ok(receive)) = &mut self.started {
+            cancel(&self.handle, receive);
         }
     }
 }
 
-impl Wait<Core> for RecvId {
+impl Operation for RecvId {
     #[inline]
     fn is_ready(&mut self, core: &mut Core) -> bool {
         core.engine.is_received(*self)
     }
 
-    fn is_parked_with(&self, core: &Core, waker: &Waker) -> bool {
-        core.engine.is_recv_parked_with(*self, waker)
-    }
-
-    fn park(&mut self, core: &mut Core, waker: Waker) {
-        core.engine.park_recv(*self, waker);
+    fn park(&mut self, core: &mut Core, waiter: WaiterId) {
+        core.engine.park_recv(*self, waiter);
     }
 
     #[inline]
@@ -102,12 +95,11 @@ impl Wait<Core> for RecvId {
 impl Delivery {
     #[inline]
     pub(crate) fn into_message<B>(self, convert: impl FnOnce(Storage) -> B) -> Message<B> {
-        let Sink::Buffer(storage) = self.contents else { unreachable!("a receive ends with a buffer") };
-        Message { tag: self.tag, source: self.source, payload: convert(storage) }
+        Message { tag: self.tag, source: self.source, payload: convert(self.contents.into_storage()) }
     }
 
     fn into_envelope(self) -> Envelope {
-        let Sink::Probe(len) = self.contents else { unreachable!("a probe ends with a length") };
+        let RecvTarget::Probe(len) = self.contents else { unreachable!("a probe ends with a length") };
         Envelope { tag: self.tag, source: self.source, len }
     }
 }
@@ -124,7 +116,7 @@ pub struct RecvFuture(Receiving);
 impl RecvFuture {
     #[inline]
     pub(crate) fn start(handle: &Arc<Handle>, from: Route, filter: TagFilter) -> RecvFuture {
-        RecvFuture(Receiving::start_with(handle, from, filter, || Sink::Fresh))
+        RecvFuture(Receiving::start(handle, from, filter, RecvTarget::Fresh))
     }
 }
 
@@ -148,16 +140,7 @@ pub struct RecvIntoFuture<B>(Receiving, PhantomData<fn() -> B>);
 impl<B: RecvBuffer> RecvIntoFuture<B> {
     #[inline]
     pub(crate) fn start(handle: &Arc<Handle>, from: Route, filter: TagFilter, buffer: B) -> RecvIntoFuture<B> {
-        RecvIntoFuture(
-            Receiving::start_with(
-                handle,
-                from,
-                filter,
-                #[inline(always)]
-                || Sink::Buffer(buffer.into_storage()),
-            ),
-            PhantomData,
-        )
+        RecvIntoFuture(Receiving::start(handle, from, filter, RecvTarget::Buffer(buffer.into_storage())), PhantomData)
     }
 }
 
@@ -166,15 +149,7 @@ impl<B: RecvBuffer> Future for RecvIntoFuture<B> {
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<Message<B>>> {
-        let take = |sink: &mut Sink| match sink {
-            Sink::Buffer(storage) => B::take_from(storage),
-            _ => unreachable!("a receive ends with a buffer"),
-        };
-        self.0.poll_with(cx, take).map_ok(|Delivery { tag, source, contents, .. }| Message {
-            tag,
-            source,
-            payload: contents,
-        })
+        self.0.poll(cx).map_ok(|delivery| delivery.into_message(|mut storage| B::take_from(&mut storage)))
     }
 }
 
@@ -188,7 +163,7 @@ pub struct ProbeFuture(Receiving);
 
 impl ProbeFuture {
     pub(crate) fn start(handle: &Arc<Handle>, from: Route, filter: TagFilter) -> ProbeFuture {
-        ProbeFuture(Receiving::start(handle, from, filter, Sink::Probe(0)))
+        ProbeFuture(Receiving::start(handle, from, filter, RecvTarget::Probe(0)))
     }
 
     /// Probes without waiting.
@@ -197,7 +172,7 @@ impl ProbeFuture {
             .reactor
             .enter(|core| {
                 core.look_everywhere();
-                let id = core.engine.recv(Wanted { from, tag: filter.tag, mask: filter.mask }, Sink::Probe(0)).ok()?;
+                let id = core.engine.recv(from, wanted(filter), RecvTarget::Probe(0)).ok()?;
                 if !core.engine.is_received(id) {
                     core.engine.cancel_recv(id);
                     return None;

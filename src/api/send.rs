@@ -3,11 +3,11 @@
 use std::cell::Cell;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker, ready};
+use std::task::{Context, Poll, ready};
 
 use super::handle::Handle;
-use crate::proto::{Body, Engine, Outbound, Route, Ticket};
-use crate::reactor::{Core, Poisoned, Wait, poll_charge};
+use crate::proto::{Body, Engine, Outgoing, Route, SendTicket, WaiterId};
+use crate::reactor::{Awaited, Core, Operation, Poisoned, poll_charge};
 use crate::{Payload, Result};
 
 /// A send that has started. It resolves once the message is with the kernel, the ring or the adapter.
@@ -24,7 +24,7 @@ enum State {
     Sent,
     /// It has succeeded once the worker has flushed more often than this.
     Written(Arc<Handle>, u64),
-    Started(Arc<Handle>, Ticket),
+    Started(Arc<Handle>, Awaited<SendTicket>),
     Resolved,
 }
 
@@ -35,7 +35,7 @@ thread_local! {
 }
 
 impl SendFuture {
-    #[inline(always)]
+    #[inline(always)] // See `Engine::send`.
     pub(crate) fn start(
         handle: &Arc<Handle>,
         to: Route,
@@ -43,41 +43,71 @@ impl SendFuture {
         payload: Payload,
         sync: bool,
     ) -> SendFuture {
-        let is_plain = payload.plain().is_some();
-        let mut message = Outbound { tag, aux, sync, body: Body::Owned(payload) };
+        let message = Outgoing { tag, aux, sync, body: Body::Owned(payload) };
+        SendFuture::start_by(
+            handle,
+            message,
+            #[inline(always)]
+            |core, message| core.send(to, message),
+        )
+    }
+
+    /// `send` starts the send, under the lock. What it leaves of `message` is dropped after unlocking.
+    #[inline(always)] // See `Engine::send`.
+    pub(super) fn start_by(
+        handle: &Arc<Handle>,
+        mut message: Outgoing,
+        send: impl FnOnce(&mut Core, &mut Outgoing) -> SendTicket,
+    ) -> SendFuture {
         let Ok(mut core) = handle.reactor.lock() else {
-            return SendFuture(State::Started(handle.clone(), Ticket::Failed(Poisoned.into())));
+            return SendFuture::of(handle, SendTicket::Failed(Poisoned.into()));
         };
         let alone = AWAITED.replace(false);
-        let state = match core.send(to, &mut message) {
-            Ticket::Written { conn, .. } if is_plain && core.links.transport(conn) == Some(crate::Transport::Shm) => {
+        let future = match send(&mut core, &mut message) {
+            // A ring has no backlog: a flush is all that is left to do.
+            SendTicket::Written { conn, .. } if core.links.transport(conn) == Some(crate::Transport::Shm) => {
                 let is_sent = alone && core.links.flush_if_cheap(conn) && core.needs_no_poll();
-                if is_sent { State::Sent } else { State::Written(handle.clone(), core.links.flushes()) }
+                SendFuture(if is_sent { State::Sent } else { State::Written(handle.clone(), core.links.flushes()) })
             }
-            ticket => State::Started(handle.clone(), ticket),
+            ticket => SendFuture::of(handle, ticket),
         };
         handle.reactor.leave(core);
-        SendFuture(state)
+        future
+    }
+
+    #[inline]
+    pub(super) fn of(handle: &Arc<Handle>, ticket: SendTicket) -> SendFuture {
+        SendFuture(State::Started(handle.clone(), Awaited::new(ticket)))
     }
 
     /// Passes the ticket, if there is one, to `end`.
     #[cold]
-    fn give_up<T>(&mut self, end: impl FnOnce(&mut Engine, Ticket) -> T) -> Option<T> {
-        let State::Started(handle, ticket) = std::mem::replace(&mut self.0, State::Resolved) else { return None };
-        handle.reactor.enter(|core| end(&mut core.engine, ticket)).ok()
+    fn give_up<T>(&mut self, end: impl FnOnce(&mut Engine, &SendTicket) -> T) -> Option<T> {
+        let State::Started(handle, mut send) = std::mem::replace(&mut self.0, State::Resolved) else { return None };
+        let ended = handle.reactor.enter(|core| {
+            let ticket = send.stop_waiting(core);
+            end(&mut core.engine, ticket)
+        });
+        ended.ok()
     }
 
     #[inline(never)]
     fn poll_ticket(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        let State::Started(handle, ticket) = &mut self.0 else { panic!("a send was polled after it resolved") };
-        let result = ready!(handle.reactor.wait(cx, ticket, |ticket, core| core.engine.collect_send(ticket)));
+        let State::Started(handle, send) = &mut self.0 else { panic!("a send was polled after it resolved") };
+        let result = ready!(handle.reactor.wait(cx, send, |send, core| {
+            let ticket = send.stop_waiting(core);
+            core.engine.collect_send(ticket)
+        }));
         self.0 = State::Resolved;
         Poll::Ready(result?)
     }
 
     /// Why the send could not even start, unless awaiting it has told that.
     pub(super) fn refusal(&self) -> Option<&crate::Error> {
-        if let State::Started(_, Ticket::Failed(error)) = &self.0 { Some(error) } else { None }
+        match &self.0 {
+            State::Started(_, Awaited { operation: SendTicket::Failed(error), .. }) => Some(error),
+            _ => None,
+        }
     }
 
     /// Withdraws the send if nothing of it has left, not even its envelope, and says whether the message will never
@@ -87,18 +117,14 @@ impl SendFuture {
     }
 }
 
-impl Wait<Core> for Ticket {
+impl Operation for SendTicket {
     #[inline]
     fn is_ready(&mut self, core: &mut Core) -> bool {
         core.engine.is_sent(&core.links, self)
     }
 
-    fn is_parked_with(&self, core: &Core, waker: &Waker) -> bool {
-        core.engine.is_send_parked_with(self, waker)
-    }
-
-    fn park(&mut self, core: &mut Core, waker: Waker) {
-        core.engine.park_send(self, waker);
+    fn park(&mut self, core: &mut Core, waiter: WaiterId) {
+        core.engine.park_send(self, waiter);
     }
 }
 
@@ -123,23 +149,19 @@ impl Future for SendFuture {
 /// Every poll begins with a flush, so there is nothing more to wait for.
 struct Flush;
 
-impl Wait<Core> for Flush {
+impl Operation for Flush {
     #[inline]
     fn is_ready(&mut self, _: &mut Core) -> bool {
         true
     }
 
-    fn is_parked_with(&self, _: &Core, _: &Waker) -> bool {
-        false
-    }
-
-    fn park(&mut self, _: &mut Core, _: Waker) {
+    fn park(&mut self, _: &mut Core, _: WaiterId) {
         unreachable!("it is always ready")
     }
 }
 
 fn flush(handle: &Handle, cx: &mut Context<'_>) -> Poll<Result<(), Poisoned>> {
-    handle.reactor.wait(cx, &mut Flush, |_, _| ())
+    handle.reactor.wait(cx, &mut Awaited::new(Flush), |_, _| ())
 }
 
 impl Drop for SendFuture {

@@ -1,61 +1,48 @@
-//! The streaming all-to-all.
-//!
-//! A shuffle's messages are ordinary ones in a scope of its own, so the receive budget holds senders back and shares
-//! room among them. Each sender ends with a marker for every rank, which counts the messages before it. Sending starts
-//! at once, but nothing is handed out until a barrier has shown that every rank made the same call.
+//! The two halves of a streaming all-to-all.
 
 use std::fmt;
 use std::pin::Pin;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, ready};
 
-use futures::future::Shared;
 use futures::stream::FusedStream;
 use futures::{FutureExt, Stream};
 
 use super::handle::Handle;
-use super::recv::Receiving;
-use crate::collectives::Kind;
+use crate::collectives::{ShuffleId, Shuffles};
 use crate::memory::Storage;
-use crate::proto::{Delivery, Endpoint, Route, ScopeId, Sink};
-use crate::{CollectiveFuture, Error, ErrorKind, Group, Message, Payload, Result, SendFuture, TagFilter};
-
-/// What a message's `aux` word says.
-const DATA: u64 = 0;
-/// With the number of messages as its tag.
-const END: u64 = 1;
-const ABORT: u64 = 2;
-
-type Check = Shared<CollectiveFuture<()>>;
+use crate::proto::{Delivery, WaiterId};
+use crate::reactor::{Awaited, Core, Operation};
+use crate::{Error, ErrorKind, Group, Message, Payload, Result, SendFuture};
 
 /// What the two halves and their futures share.
 struct Channel {
+    /// The group's.
     handle: Arc<Handle>,
-    scope: ScopeId,
-    rank: usize,
-    check: Check,
-    /// Messages sent to each rank, but for those whose failure the caller has been told of.
-    sent: Vec<AtomicU64>,
+    id: ShuffleId,
+    /// Whether every rank made the same call, once a send has had to know.
+    check: OnceLock<Result<()>>,
     /// Why a send failed whose future was dropped.
     unheard_failure: OnceLock<Error>,
 }
 
-impl Channel {
-    fn send(&self, to: usize, words: [u64; 2], payload: Payload) -> SendFuture {
-        SendFuture::start(&self.handle, Route::Member { scope: self.scope, rank: to }, words, payload, false)
-    }
-
-    /// The next ranks first, so that the markers of all senders do not fall on one rank at once.
-    fn send_markers(&self, marker: u64) -> Vec<SendFuture> {
-        let ranks = (self.rank..self.sent.len()).chain(0..self.rank);
-        ranks.map(|to| self.send(to, [self.sent[to].load(Relaxed), marker], Payload::default())).collect()
+impl Drop for Channel {
+    fn drop(&mut self) {
+        let _ =
+            self.handle.reactor.enter(|core| core.runner.shuffles(self.id.group).release(&mut core.engine, self.id));
     }
 }
 
-impl Drop for Channel {
-    fn drop(&mut self) {
-        let _ = self.handle.reactor.enter(|core| core.engine.close(self.handle.endpoint));
+/// The barrier that shows whether every rank made the same call.
+struct Check(ShuffleId);
+
+impl Operation for Check {
+    fn is_ready(&mut self, core: &mut Core) -> bool {
+        core.runner.shuffles(self.0.group).check(self.0).is_some()
+    }
+
+    fn park(&mut self, core: &mut Core, waiter: WaiterId) {
+        core.runner.shuffles(self.0.group).park(&mut core.engine, self.0, waiter, false);
     }
 }
 
@@ -86,27 +73,17 @@ impl Group {
     /// # Ok(()) }
     /// ```
     pub fn shuffle(&self) -> (ShuffleSender, ShuffleReceiver) {
-        let opened = self.handle.reactor.enter(|core| {
-            let check = core.start_collective(self.scope, Ok(self.member.meeting(Kind::Shuffle)))?;
-            Ok::<_, Error>((check, core.engine.open_annex(self.scope, core.runner.number(check))))
-        });
-        let channel = opened.unwrap_or_else(|poisoned| Err(poisoned.into())).map(|(check, scope)| {
+        let started =
+            self.handle.reactor.enter(|core| core.runner.start_shuffle(&mut core.engine, &mut core.links, self.id));
+        let channel = started.unwrap_or_else(|poisoned| Err(poisoned.into())).map(|id| {
             Arc::new(Channel {
-                handle: Handle::new(self.worker().clone(), Endpoint::Scope(scope)),
-                scope,
-                rank: self.rank(),
-                check: CollectiveFuture::of(self, Ok(check), |_, _| ()).shared(),
-                sent: (0..self.size()).map(|_| AtomicU64::new(0)).collect(),
+                handle: self.handle.clone(),
+                id,
+                check: OnceLock::new(),
                 unheard_failure: OnceLock::new(),
             })
         });
-        let reading = channel.clone().map(|channel| Reading {
-            receive: None,
-            check: Some(channel.check.clone()),
-            received: vec![Some(0); self.size()],
-            unfinished: self.size(),
-            channel,
-        });
+        let reading = channel.clone().map(|channel| Reading { next: Awaited::new(Next(channel.id, None)), channel });
         (ShuffleSender { channel, finished: false }, ShuffleReceiver(Some(reading)))
     }
 }
@@ -127,8 +104,10 @@ impl ShuffleSender {
     /// A dropped send still runs to its end. If it fails, so does the shuffle.
     pub fn send(&self, to: usize, payload: impl Into<Payload>) -> ShuffleFuture {
         ShuffleFuture::start(self.channel.clone(), Some(to), |channel| {
-            channel.sent.get(to).map(|sent| sent.fetch_add(1, Relaxed));
-            vec![channel.send(to, [0, DATA], payload.into())]
+            let send = SendFuture::start_by(&channel.handle, Shuffles::message(payload.into()), |core, message| {
+                core.runner.shuffles(channel.id.group).send(&mut core.engine, &mut core.links, channel.id, to, message)
+            });
+            Ok(vec![send])
         })
     }
 
@@ -140,14 +119,19 @@ impl ShuffleSender {
     pub fn finish(mut self) -> ShuffleFuture {
         let channel = self.channel.clone().and_then(|it| it.unheard_failure.get().cloned().map_or(Ok(it), Err));
         self.finished = channel.is_ok();
-        ShuffleFuture::start(channel, None, |channel| channel.send_markers(END))
+        ShuffleFuture::start(channel, None, |Channel { handle, id, .. }| {
+            let markers = handle
+                .reactor
+                .enter(|core| core.runner.shuffles(id.group).finish(&mut core.engine, &mut core.links, *id))?;
+            Ok(markers.into_iter().map(|ticket| SendFuture::of(handle, ticket)).collect())
+        })
     }
 }
 
 impl Drop for ShuffleSender {
     fn drop(&mut self) {
-        if let (Ok(channel), false) = (&self.channel, self.finished) {
-            channel.send_markers(ABORT);
+        if let (Ok(Channel { handle, id, .. }), false) = (self.channel.as_deref(), self.finished) {
+            handle.reactor.notify(|core| core.runner.shuffles(id.group).abort(&mut core.engine, &mut core.links, *id));
         }
     }
 }
@@ -159,35 +143,71 @@ impl Drop for ShuffleSender {
 #[must_use = "it has started, but only awaiting it holds a fast sender back and tells whether it succeeded"]
 pub struct ShuffleFuture {
     sends: Vec<SendFuture>,
-    channel: Result<Arc<Channel>>,
-    /// Polled only while a send waits: ranks that made another call would never make room.
-    check: Option<Check>,
+    /// `None` once it has resolved, so that a future that is kept does not keep the shuffle.
+    channel: Option<Result<Arc<Channel>>>,
+    check: Option<Awaited<Check>>,
     /// The rank that a message of the caller's goes to.
     to: Option<usize>,
 }
 
 impl ShuffleFuture {
-    fn start(channel: Result<Arc<Channel>>, to: Option<usize>, send: impl FnOnce(&Channel) -> Vec<SendFuture>) -> Self {
-        ShuffleFuture { sends: channel.as_deref().map(send).unwrap_or_default(), channel, check: None, to }
+    fn start(
+        channel: Result<Arc<Channel>>,
+        to: Option<usize>,
+        send: impl FnOnce(&Channel) -> Result<Vec<SendFuture>>,
+    ) -> ShuffleFuture {
+        let (sends, channel) = match channel.and_then(|channel| Ok((send(&channel)?, channel))) {
+            Ok((sends, channel)) => (sends, Ok(channel)),
+            Err(error) => (Vec::new(), Err(error)),
+        };
+        ShuffleFuture { sends, channel: Some(channel), check: None, to }
     }
 
     fn poll_sends(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        let channel = self.channel.as_ref().map_err(Error::clone)?;
+        let Some(channel) = &self.channel else { return Poll::Ready(Ok(())) };
+        let channel = channel.as_ref().map_err(Error::clone)?;
         while let Some(send) = self.sends.last_mut() {
+            let had_started = send.refusal().is_none();
             let Poll::Ready(result) = send.poll_unpin(cx) else {
-                match channel.check.peek() {
-                    Some(verdict) => verdict.clone()?,
-                    None => ready!(self.check.get_or_insert_with(|| channel.check.clone()).poll_unpin(cx))?,
-                }
+                // Ranks that made another call would never make room.
+                ready!(channel.poll_check(cx, &mut self.check))?;
                 return Poll::Pending;
             };
             self.sends.pop();
             if let Some(error) = result.err().filter(|error| !is_discard(error)) {
-                self.to.and_then(|to| channel.sent.get(to)).map(|sent| sent.fetch_sub(1, Relaxed));
+                if let Some(to) = self.to.filter(|_| had_started) {
+                    channel
+                        .handle
+                        .reactor
+                        .enter(|core| core.runner.shuffles(channel.id.group).uncount(channel.id, to))?;
+                }
                 return Poll::Ready(Err(error));
             }
         }
-        Poll::Ready(Ok(()))
+        if channel.id.is_far_ahead { channel.poll_check(cx, &mut self.check) } else { Poll::Ready(Ok(())) }
+    }
+
+    fn let_go(&mut self) {
+        let Some(Ok(channel)) = self.channel.take() else { return };
+        self.check.iter_mut().for_each(|check| channel.handle.stop_waiting(check));
+        if let Some(error) = self.sends.iter().filter_map(SendFuture::refusal).find(|error| !is_discard(error)) {
+            channel.unheard_failure.get_or_init(|| error.clone());
+        }
+        self.sends.clear();
+    }
+}
+
+impl Channel {
+    fn poll_check(&self, cx: &mut Context<'_>, check: &mut Option<Awaited<Check>>) -> Poll<Result<()>> {
+        if let Some(verdict) = self.check.get() {
+            return Poll::Ready(verdict.clone());
+        }
+        let check = check.get_or_insert_with(|| Awaited::new(Check(self.id)));
+        let verdict = ready!(self.handle.reactor.wait(cx, check, |check, core| {
+            check.stop_waiting(core);
+            core.runner.shuffles(self.id.group).check(self.id).expect("it is ready")
+        }))?;
+        Poll::Ready(self.check.get_or_init(|| verdict).clone())
     }
 }
 
@@ -195,16 +215,15 @@ impl Future for ShuffleFuture {
     type Output = Result<()>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        self.poll_sends(cx)
+        let result = ready!(self.poll_sends(cx));
+        self.let_go();
+        Poll::Ready(result)
     }
 }
 
 impl Drop for ShuffleFuture {
     fn drop(&mut self) {
-        let failure = self.sends.iter().filter_map(SendFuture::refusal).find(|error| !is_discard(error));
-        if let (Some(error), Ok(channel)) = (failure, &self.channel) {
-            channel.unheard_failure.get_or_init(|| error.clone());
-        }
+        self.let_go();
     }
 }
 
@@ -217,69 +236,42 @@ impl Drop for ShuffleFuture {
 pub struct ShuffleReceiver(Option<Result<Reading>>);
 
 struct Reading {
-    receive: Option<Receiving>,
-    /// `None` once it has passed.
-    check: Option<Check>,
-    /// How many messages each rank has sent so far; `None` once it has finished.
-    received: Vec<Option<u64>>,
-    unfinished: usize,
+    next: Awaited<Next>,
     channel: Arc<Channel>,
+}
+
+/// The stream's next item, once it has been taken from the core.
+struct Next(ShuffleId, Option<Result<Option<Delivery>>>);
+
+impl Operation for Next {
+    fn is_ready(&mut self, core: &mut Core) -> bool {
+        if self.1.is_none() {
+            self.1 = core.runner.shuffles(self.0.group).next(&mut core.engine, self.0);
+        }
+        self.1.is_some()
+    }
+
+    fn park(&mut self, core: &mut Core, waiter: WaiterId) {
+        core.runner.shuffles(self.0.group).park(&mut core.engine, self.0, waiter, true);
+    }
 }
 
 impl Reading {
     fn poll_message(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Message>>> {
-        if let Some(check) = &mut self.check {
-            ready!(check.poll_unpin(cx))?;
-            self.check = None;
-        }
-        let Channel { handle, scope, rank, .. } = &*self.channel;
-        while self.unfinished > 0 {
-            // An any-source receive fails once all other ranks have left, which they may when they have finished.
-            let from = match (self.unfinished, self.received[*rank]) {
-                (1, Some(_)) => Route::Member { scope: *scope, rank: *rank },
-                _ => Route::AnyMember { scope: *scope },
-            };
-            let receive =
-                self.receive.get_or_insert_with(|| Receiving::start(handle, from, TagFilter::ANY, Sink::Fresh));
-            let result = ready!(receive.poll(cx));
-            self.receive = None;
-            let delivery = match result {
-                Ok(delivery) => delivery,
-                // A rank whose every message is here is not missed.
-                Err(error)
-                    if error.kind() == ErrorKind::PeerLost
-                        && error.rank().is_some_and(|it| self.received[it].is_none()) =>
-                {
-                    continue;
-                }
-                Err(error) => return Poll::Ready(Err(error)),
-            };
-            match (delivery.aux, &mut self.received[delivery.source]) {
-                (DATA, Some(count)) => {
-                    *count += 1;
-                    return Poll::Ready(Ok(Some(delivery.into_message(Storage::into_aligned_bytes))));
-                }
-                (END, count) if *count == Some(delivery.tag) => (*count, self.unfinished) = (None, self.unfinished - 1),
-                _ => return Poll::Ready(Err(incomplete(&delivery))),
-            }
-        }
-        Poll::Ready(Ok(None))
+        let take = |next: &mut Awaited<Next>, core: &mut Core| next.stop_waiting(core).1.take().expect("it is ready");
+        let delivery = ready!(self.channel.handle.reactor.wait(cx, &mut self.next, take))??;
+        Poll::Ready(Ok(
+            delivery.map(|delivery| Message { tag: 0, ..delivery.into_message(Storage::into_aligned_bytes) })
+        ))
     }
-}
-
-#[cold]
-fn incomplete(&Delivery { aux, source, .. }: &Delivery) -> Error {
-    let why = match aux {
-        END => "finished, but not all of its messages could be delivered",
-        _ => "did not finish: it dropped its sender, or a send failed that it had not awaited",
-    };
-    Error::new(ErrorKind::PeerLost, format!("the shuffle is incomplete: rank {source} {why}")).with_rank(source)
 }
 
 impl Drop for Reading {
     fn drop(&mut self) {
-        self.receive = None;
-        let _ = self.channel.handle.reactor.enter(|core| core.engine.discard_incoming(self.channel.scope));
+        let _ = self.channel.handle.reactor.enter(|core| {
+            let id = self.next.stop_waiting(core).0;
+            core.runner.shuffles(id.group).stop_reading(&mut core.engine, id);
+        });
     }
 }
 

@@ -9,10 +9,11 @@ use futures::stream::FusedStream;
 use futures::{FutureExt, Stream};
 use pin_project::pin_project;
 
+use super::any_peer::Interest;
 use super::handle::Handle;
 use super::recv::Receiving;
 use crate::memory::Storage;
-use crate::proto::{Delivery, Route, Sink};
+use crate::proto::{Delivery, RecvTarget, Route};
 use crate::{ErrorKind, Group, Message, Payload, Peer, Result, SendFuture, Source, TagFilter};
 
 /// How many unfinished sends a sink or a byte stream holds before it waits for the oldest.
@@ -34,7 +35,7 @@ impl Receives {
     }
 
     pub fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<Delivery>> {
-        let start = || Receiving::start(&self.handle, self.from, self.filter, Sink::Fresh);
+        let start = || Receiving::start(&self.handle, self.from, self.filter, RecvTarget::Fresh);
         let result = ready!(self.current.get_or_insert_with(start).poll(cx));
         self.withdraw();
         Poll::Ready(result)
@@ -47,7 +48,7 @@ impl Receives {
         }
         let result = ready!(self.poll(cx));
         let Err(error) = &result else { return Poll::Ready(Some(result)) };
-        self.ended = !(error.kind() == ErrorKind::PeerLost && matches!(self.from, Route::AnyMember { .. }));
+        self.ended = !(error.kind() == ErrorKind::PeerLost && self.from.member.is_none());
         Poll::Ready((error.kind() != ErrorKind::Closed).then_some(result))
     }
 
@@ -102,11 +103,17 @@ impl InFlight {
 #[pin_project]
 pub struct MessageStream {
     receives: Receives,
+    _interest: Option<Interest>,
 }
 
 impl MessageStream {
-    pub(super) fn new(handle: Arc<Handle>, from: Route, filter: TagFilter) -> MessageStream {
-        MessageStream { receives: Receives::new(handle, from, filter) }
+    pub(super) fn new(
+        handle: Arc<Handle>,
+        from: Route,
+        filter: TagFilter,
+        interest: Option<Interest>,
+    ) -> MessageStream {
+        MessageStream { receives: Receives::new(handle, from, filter), _interest: interest }
     }
 }
 
@@ -171,7 +178,7 @@ impl<P: Into<Payload>> futures::Sink<P> for MessageSink<P> {
 impl Peer {
     /// [`recv`](Peer::recv) over and over, until either end closes.
     pub fn messages(&self, tag: impl Into<TagFilter>) -> MessageStream {
-        MessageStream::new(self.handle.clone(), self.route(), tag.into())
+        MessageStream::new(self.handle.clone(), self.route(), tag.into(), None)
     }
 
     /// [`send`](Peer::send) with `tag`, as a sink.
@@ -183,7 +190,7 @@ impl Peer {
 impl Group {
     /// [`recv`](Group::recv) over and over, until this rank, or each that it asks, has closed.
     pub fn messages(&self, from: impl Into<Source>, tag: impl Into<TagFilter>) -> MessageStream {
-        MessageStream::new(self.handle.clone(), self.route(from.into()), tag.into())
+        MessageStream::new(self.handle.clone(), self.route(from.into()), tag.into(), None)
     }
 
     /// [`send`](Group::send) to rank `to` with `tag`, as a sink.

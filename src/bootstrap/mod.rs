@@ -41,7 +41,7 @@ use crate::{
     Error, ErrorKind, Result,
     collectives::Member,
     config::Secret,
-    proto::ScopeId,
+    proto::GroupId,
     reactor::Reactor,
     setup::{
         codec::{Wire, malformed, wire},
@@ -64,9 +64,9 @@ wire!(struct Plan { job, one_machine });
 
 /// Joins the job that the environment describes. It must run on the set-up thread.
 ///
-/// `own` turns the job's scope into a handle as soon as there is one, so that a later failure, which drops the handle,
+/// `own` turns the job's world_id into a handle as soon as there is one, so that a later failure, which drops the handle,
 /// shows to the other ranks as a loss.
-pub(crate) async fn join<G>(reactor: Arc<Reactor>, own: impl FnOnce(ScopeId) -> G) -> Result<G> {
+pub(crate) async fn join<G>(reactor: Arc<Reactor>, own: impl FnOnce(GroupId) -> G) -> Result<G> {
     reactor.lock()?.engine.check_no_job()?;
     let config = reactor.config();
     let ancestors = ancestors::read();
@@ -136,7 +136,7 @@ async fn join_as<G>(
     launcher: Option<orphan::Launcher>,
     mut deadline: Deadline,
     reactor: &Arc<Reactor>,
-    own: impl FnOnce(ScopeId) -> G,
+    own: impl FnOnce(GroupId) -> G,
 ) -> Result<G> {
     let config = reactor.config();
     let spec = match launch {
@@ -165,7 +165,7 @@ async fn run_rounds<G>(
     bootstrap: &mut Bootstrap,
     reactor: &Arc<Reactor>,
     network: Network,
-    own: impl FnOnce(ScopeId) -> G,
+    own: impl FnOnce(GroupId) -> G,
 ) -> Result<G> {
     let (rank, size, place) = (bootstrap.rank, bootstrap.size, network.place());
     let Plan { job, one_machine } = bootstrap.exchange(Round::Places, &place).await?;
@@ -182,9 +182,9 @@ async fn run_rounds<G>(
     // Without a secret, the job's id has crossed only Unix sockets between one user's processes, and can serve as one.
     let secret = bootstrap.secret.clone().unwrap_or(Secret::from_key(job));
     let member = Member::new(rank, directory.layout());
-    let (mesh, scope) = Mesh::start(reactor.clone(), MeshSpec { rank, job, secret, directory, network }, listeners)?;
-    reactor.lock()?.runner.open(scope, member);
-    let group = own(scope);
+    let (mesh, world_id) = Mesh::start(reactor.clone(), MeshSpec { rank, job, secret, directory, network }, listeners)?;
+    reactor.lock()?.open_world(world_id, member);
+    let group = own(world_id);
     bootstrap.during(try_join_all(standing_dials(rank, size).map(|other| mesh.clone().connect(other)))).await?;
     bootstrap.exchange::<()>(Round::Ready, &()).await?;
     Ok(group)

@@ -16,7 +16,7 @@ use super::{
 use crate::{
     Element, Error, ErrorKind, Result,
     memory::{Payload, Storage},
-    proto::ScopeId,
+    proto::GroupId,
 };
 
 /// A rank's place in a group: all that preparing and planning its calls needs.
@@ -30,7 +30,7 @@ pub(crate) struct Member {
 pub(crate) struct Call {
     pub(super) signature: Signature,
     pub(super) algorithm: Algorithm,
-    /// While the call runs, the engine holds this.
+    /// While the call runs, the runner holds this.
     pub(super) vector: Option<Storage>,
     pub(super) reducer: Option<Reducer>,
     pub(super) element_bytes: u32,
@@ -39,8 +39,8 @@ pub(crate) struct Call {
     pub(super) parts: Option<Box<Parts>>,
     /// This rank's, in a split.
     pub(super) color: u64,
-    /// What a split or a duplicate has made.
-    pub(super) new_group: Option<ScopeId>,
+    /// What a split or a duplicate makes.
+    pub(super) new_group: Option<GroupId>,
 }
 
 impl Member {

@@ -133,16 +133,6 @@ impl Execution {
         self.in_flight > 0
     }
 
-    /// Whether [`Execution::advance`] would only say `Finished`. Most short calls end this way, without a port.
-    #[inline]
-    pub fn is_finished(&self, call: &Call) -> bool {
-        self.in_flight == 0
-            && self.next_step == self.plans.selected().steps.len()
-            && self.segment.end == self.vector_bytes
-            && self.staged.is_empty()
-            && !matches!(call.algorithm, Algorithm::Announce { .. })
-    }
-
     #[inline]
     fn post_round(&mut self, call: &mut Call, port: &mut impl Port) {
         let plan = self.plans.selected();

@@ -7,7 +7,7 @@
 //! - A group's calls run one after another, so messages between two ranks pair up by their order alone. Each carries
 //!   its call's `signature`, and is taken only by a call with the same one.
 //! - The order in which operands are combined depends on ranks, placement and length, never on timing.
-//! - No code of a user's runs here under the worker's lock: functions and destructors become [`Chore`]s.
+//! - No code of a user's runs here under the worker's lock: functions and destructors become [`DeferredWork`].
 
 mod call;
 mod execution;
@@ -17,6 +17,7 @@ mod plan;
 mod port;
 mod reduction;
 mod runner;
+mod shuffle;
 mod signature;
 mod split;
 #[cfg(test)]
@@ -27,5 +28,6 @@ pub(crate) use plan::Layout;
 #[cfg(test)]
 pub(crate) use plan::Tuning;
 pub use reduction::{Op, Reduction};
-pub(crate) use runner::{CallId, Chore, Computed, Runner};
+pub(crate) use runner::{CallId, Computed, DeferredWork, Runner};
+pub(crate) use shuffle::{ShuffleId, Shuffles};
 pub(crate) use signature::{Kind, Signature};

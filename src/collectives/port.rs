@@ -1,102 +1,98 @@
-//! Turns an execution's sends and receives into the engine's parts.
+//! Turns an execution's sends and receives into the engine's, which borrow their bytes from the call's vector.
 
-use super::{
-    execution::{Incoming, Outgoing, Port},
-    signature::Signature,
-};
-use crate::{
-    memory::Storage,
-    proto::{Body, Combine, Engine, Links, Range, Route, ScopeId, Target},
-};
+use std::ops::Range;
+use std::ptr::NonNull;
 
-/// Which step of which group's running call a part belongs to.
-pub(super) struct PartName {
-    pub scope: ScopeId,
-    pub step: u32,
-}
-
-impl From<u64> for PartName {
-    #[inline]
-    fn from(owner: u64) -> PartName {
-        PartName { scope: ScopeId::new((owner >> 32) as usize), step: owner as u32 }
-    }
-}
+use super::execution::{Incoming, Outgoing, Port};
+use super::signature::Signature;
+use crate::memory::{Loan, LoanMut, Storage};
+use crate::proto::{self, Body, Combine, ContextId, Deferred, Engine, Event, Filter, GroupId, Lent, Links, Owner};
+use crate::proto::{RecvTarget, Route, SendTicket, Wanted};
 
 pub(super) struct EnginePort<'a, L> {
-    engine: &'a mut Engine,
-    links: &'a mut L,
-    scope: ScopeId,
-    signature: Signature,
-    buffer: usize,
-    /// The engine has withdrawn the group's parts, and the runner is about to hear of it. A call that has all it needs
-    /// may still finish, but nothing new may refer to its vector.
-    broken: bool,
+    pub engine: &'a mut Engine,
+    pub links: &'a mut L,
+    pub group: GroupId,
+    pub context: ContextId,
+    pub signature: Signature,
+    /// The runner keeps it unchanged while any send or receive of the call is unfinished.
+    pub vector: &'a mut Option<Storage>,
+    /// The engine has withdrawn the group's sends and receives, and the runner is about to hear of it. A call that has
+    /// all it needs may still finish, but nothing new may borrow its vector.
+    pub is_revoked: bool,
 }
 
-impl<'a, L> EnginePort<'a, L> {
+impl<L> EnginePort<'_, L> {
     #[inline]
-    pub fn new(
-        engine: &'a mut Engine,
-        links: &'a mut L,
-        scope: ScopeId,
-        signature: Signature,
-        buffer: Option<usize>,
-    ) -> Self {
-        let broken = engine.collectives_are_broken(scope);
-        EnginePort { engine, links, scope, signature, buffer: buffer.unwrap_or(usize::MAX), broken }
-    }
-
-    #[inline]
-    fn range(&self, bytes: std::ops::Range<usize>) -> Range {
-        Range { buffer: self.buffer, offset: bytes.start, len: bytes.len() }
+    fn bytes(&self, range: Range<usize>) -> NonNull<[u8]> {
+        if range.is_empty() {
+            return NonNull::slice_from_raw_parts(NonNull::dangling(), 0);
+        }
+        let all = self.vector.as_ref().and_then(Storage::as_raw).expect("a call with spans has a vector");
+        assert!(range.end <= all.len(), "a span lies within its vector");
+        // SAFETY: the range was just seen to lie within the allocation.
+        NonNull::slice_from_raw_parts(unsafe { all.cast::<u8>().add(range.start) }, range.len())
     }
 
     #[inline]
     fn route(&self, rank: u32) -> Route {
-        Route::Member { scope: self.scope, rank: rank as usize }
+        Route { context: self.context, member: Some(rank as usize) }
     }
 
-    #[inline]
-    fn owner(&self, step: u32) -> u64 {
-        (self.scope.index() as u64) << 32 | u64::from(step)
+    #[cold]
+    fn fail(&mut self, error: crate::Error) {
+        self.engine.output_mut().events.push_back((self.group, Event::Failed(error)));
     }
 }
 
 impl<L: Links> Port for EnginePort<'_, L> {
     fn vector(&mut self) -> &mut Storage {
-        &mut self.engine.arena[self.buffer]
+        self.vector.as_mut().expect("the call has a vector")
     }
 
-    #[inline(always)]
+    #[inline]
     fn send(&mut self, to: u32, what: Outgoing) -> bool {
         let body = match what {
-            Outgoing::Payload(payload) if self.broken => {
-                self.engine.outbox.deferred.push(crate::proto::Deferred::DropPayload(payload));
-                return false;
-            }
-            Outgoing::Vector(_) if self.broken => return false,
             Outgoing::Payload(payload) => Body::Owned(payload),
-            Outgoing::Vector(bytes) => Body::Range(self.range(bytes)),
+            // SAFETY: the execution lets no receive write a span that an unfinished send reads, and touches the vector
+            // itself only with nothing in flight. The vector leaves the runner only when the engine has ended every
+            // send and receive of the call, or has withdrawn them all.
+            Outgoing::Vector(range) => Body::Lent(unsafe { Loan::new(self.bytes(range)) }),
         };
-        self.engine.send_part(self.links, self.scope, to as usize, self.signature.0, body, self.owner(0))
+        let [tag, aux] = self.signature.0;
+        let mut message = proto::Outgoing { tag, aux, sync: false, body };
+        let ticket = (!self.is_revoked)
+            .then(|| self.engine.send(self.links, self.route(to), &mut message, Owner::Collective(self.group, 0)));
+        if let Body::Owned(payload) = message.body {
+            self.engine.output_mut().deferred.push(Deferred::Drop(payload));
+        }
+        match ticket {
+            Some(SendTicket::Written { .. }) => return true,
+            Some(SendTicket::Failed(error)) => self.fail(error),
+            Some(SendTicket::Pending(_)) | None => {}
+        }
+        false
     }
 
-    #[inline(always)]
+    #[inline]
     fn receive(&mut self, from: u32, step: u32, into: Incoming) {
-        let target = match into {
-            _ if self.broken => return,
-            Incoming::Nothing => Target::Range(self.range(0..0), None),
-            Incoming::Fresh => Target::Fresh,
-            Incoming::Overwrite(bytes) => Target::Range(self.range(bytes), None),
+        let place = match into {
+            _ if self.is_revoked => return,
+            Incoming::Fresh => None,
+            Incoming::Nothing => Some((0..0, None)),
+            Incoming::Overwrite(range) => Some((range, None)),
             Incoming::Combine { range, element_bytes, kernel } => {
-                Target::Range(self.range(range), Some(Combine { unit: element_bytes, apply: kernel }))
+                Some((range, Some(Combine { unit: element_bytes, apply: kernel })))
             }
         };
-        if let Target::Range(range, combine) = target
-            && self.engine.express_recv_part(self.route(from), self.signature.0, (range, combine), self.owner(step))
-        {
-            return;
+        let target = place.map_or(RecvTarget::Fresh, |(range, combine)| {
+            // SAFETY: as in `send`. A span that anything else in its round uses is received into a fresh buffer.
+            RecvTarget::Lent(Lent { bytes: unsafe { LoanMut::new(self.bytes(range)) }, combine })
+        });
+        let [tag, aux] = self.signature.0;
+        let wanted = Wanted { filter: Filter::exact(tag), aux, owner: Owner::Collective(self.group, step) };
+        if let Err(error) = self.engine.recv(self.route(from), wanted, target) {
+            self.fail(error);
         }
-        self.engine.recv_part(self.scope, from as usize, self.signature.0, target, self.owner(step));
     }
 }

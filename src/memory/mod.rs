@@ -7,6 +7,7 @@ mod block;
 pub(crate) mod cache;
 mod copy;
 mod element;
+mod loan;
 mod payload;
 pub(crate) mod pool;
 mod segment;
@@ -14,7 +15,8 @@ mod storage;
 
 pub(crate) use copy::{copy, stream};
 pub use element::{Element, ElementType};
+pub(crate) use loan::{Loan, LoanMut};
 pub use payload::Payload;
 pub use pool::Buffer;
-pub use segment::Segment;
+pub use segment::{Segment, has_headroom};
 pub use storage::{RecvBuffer, Storage};

@@ -58,19 +58,8 @@ impl Payload {
         self.len() == 0
     }
 
-    /// All the bytes, if they lie in ordinary memory, in one piece.
-    #[inline(always)]
-    pub(crate) fn plain(&self) -> Option<&[u8]> {
-        match &self.0 {
-            Repr::Bytes(bytes) => Some(bytes),
-            Repr::Block(block) => Some(block.as_slice()),
-            Repr::Inline { len, words } => bytes_of(words).get(..*len),
-            _ => None,
-        }
-    }
-
     /// The contiguous bytes from `offset` on; empty only at the end.
-    #[inline]
+    #[inline(always)] // A call would cost a small message as much as the body does.
     pub(crate) fn run_at(&self, offset: usize) -> &[u8] {
         match &self.0 {
             Repr::Inline { len, words } => &bytes_of(words)[offset..*len],

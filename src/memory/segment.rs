@@ -86,3 +86,11 @@ fn size_that_the_heap_would_refuse_is_refused() {
     let mut heap = Vec::<u8>::new();
     assert_eq!(Segment::create(len).is_ok(), std::hint::black_box(&mut heap).try_reserve_exact(len).is_ok());
 }
+
+/// Whether the process could map `bytes` more, which a limit on its address space may forbid.
+pub fn has_headroom(bytes: usize) -> bool {
+    use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
+    let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::NORESERVE);
+    // SAFETY: the kernel chooses a free range, and nothing uses it before it is unmapped again.
+    unsafe { mmap_anonymous(std::ptr::null_mut(), bytes, access, flags).and_then(|start| munmap(start, bytes)).is_ok() }
+}

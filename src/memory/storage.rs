@@ -45,6 +45,14 @@ impl Storage {
         Some(Storage(Kind::Block(plain.or_else(|| Block::allocate(len, alignment(len), 1))?)))
     }
 
+    /// An aligned copy of `bytes`, or `None` if there is no memory for one.
+    #[inline]
+    pub(crate) fn copy_of(bytes: &[u8]) -> Option<Storage> {
+        let mut storage = Storage::allocate(bytes.len())?;
+        storage.extend(bytes);
+        Some(storage)
+    }
+
     /// Bytes that are already in place.
     pub(crate) fn view(bytes: Bytes) -> Storage {
         Storage(Kind::View(bytes))
@@ -83,9 +91,8 @@ impl Storage {
             return Bytes::from_static(bytemuck::cast_slice(&EMPTY));
         }
         if !bytes.as_ptr().addr().is_multiple_of(alignment(bytes.len()).into())
-            && let Some(mut aligned) = Storage::allocate(bytes.len())
+            && let Some(aligned) = Storage::copy_of(bytes)
         {
-            aligned.extend(bytes);
             return aligned.into_bytes();
         }
         self.into_bytes()
@@ -189,22 +196,16 @@ impl Storage {
         }
     }
 
-    /// Makes `bytes` the contents if they are whole elements that fit; otherwise at most empties the buffer.
-    #[inline(always)]
-    pub(crate) fn replace_in_place(&mut self, bytes: &[u8]) -> bool {
-        let Kind::Block(block) = &mut self.0 else { return self.replace_other(bytes) };
-        let fits = block.capacity() >= bytes.len() && bytes.len() & (block.unit() - 1) == 0;
-        if fits {
-            block.clear();
-            super::copy(&mut block.spare()[..bytes.len()], bytes);
-            // SAFETY: just written.
-            unsafe { block.advance(bytes.len()) };
-        }
-        fits
+    /// Makes `bytes` the contents, growing if need be; `false` if there is no such memory.
+    #[inline]
+    pub(crate) fn replace(&mut self, bytes: &[u8]) -> bool {
+        self.prepare(bytes.len()).then(|| self.extend(bytes)).is_some()
     }
 
-    fn replace_other(&mut self, bytes: &[u8]) -> bool {
-        self.clear_for(bytes.len()).then(|| self.extend(bytes)).is_some()
+    /// The filled part of a vector, without a reference that would end earlier loans of it.
+    #[inline]
+    pub(crate) fn as_raw(&self) -> Option<std::ptr::NonNull<[u8]>> {
+        if let Kind::Block(block) = &self.0 { Some(block.as_raw()) } else { None }
     }
 
     /// A copy of the whole elements. The buffer's own memory is freed.

@@ -14,10 +14,9 @@
 
 use std::{fmt, ops::RangeInclusive};
 
+use super::wire::Version;
 use crate::{ErrorKind, config::Secret};
 
-/// The wire versions that this build speaks. They cover set-up and frames alike.
-const VERSIONS: RangeInclusive<u16> = 1..=1;
 const MAGIC: &[u8; 8] = b"tagwire\0";
 const PREFIX_LEN: usize = 14;
 const BODY_LEN: usize = 49;
@@ -42,6 +41,16 @@ pub(crate) struct Service([u8; 16]);
 impl Service {
     pub const LISTENER: Service = Service([0; 16]);
 
+    /// The wire versions that this build speaks to the service, oldest first. They cover set-up and frames alike. The
+    /// ranks of a job must all have the newest.
+    fn versions(self) -> &'static [Version] {
+        if self == Service::LISTENER { &[Version::V1, Version::V2] } else { &[Version::V2] }
+    }
+
+    fn version_range(self) -> RangeInclusive<u16> {
+        self.versions()[0] as u16..=self.versions()[self.versions().len() - 1] as u16
+    }
+
     /// The service with this name, which the result does not reveal.
     pub fn named(name: &[u8]) -> Service {
         let hash = blake3::derive_key("tagwire 1 service", name);
@@ -53,7 +62,7 @@ impl Service {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Refusal {
     NotTagwire,
-    Version { theirs: RangeInclusive<u16> },
+    Version { ours: RangeInclusive<u16>, theirs: RangeInclusive<u16> },
     OtherService,
     SecretOnlyHere,
     SecretOnlyThere,
@@ -83,8 +92,8 @@ impl fmt::Display for Refusal {
         let same_secret = "give both the same TAGWIRE_SECRET";
         match self {
             Refusal::NotTagwire => write!(f, "the other end does not speak tagwire's protocol"),
-            Refusal::Version { theirs } => {
-                let (ours, theirs) = (show(&VERSIONS), show(theirs));
+            Refusal::Version { ours, theirs } => {
+                let (ours, theirs) = (show(ours), show(theirs));
                 write!(f, "this end speaks wire {ours} and the other {theirs}; upgrade the older tagwire")
             }
             Refusal::OtherService => write!(f, "the other end is another job, rank or listener than the one meant"),
@@ -106,7 +115,8 @@ pub(crate) struct Handshake {
 impl Handshake {
     /// `nonce` must be fresh and unpredictable.
     pub fn new(role: Role, service: Service, secret: Option<&Secret>, nonce: Nonce) -> Handshake {
-        let numbers = [*VERSIONS.start(), *VERSIONS.end(), BODY_LEN as u16].map(u16::to_le_bytes);
+        let versions = service.version_range();
+        let numbers = [*versions.start(), *versions.end(), BODY_LEN as u16].map(u16::to_le_bytes);
         let hello = [MAGIC, numbers.as_flattened(), &service.0, &[secret.is_some().into()], &nonce].concat();
         Handshake { role, service, secret: secret.cloned(), hello }
     }
@@ -134,9 +144,9 @@ impl Handshake {
             return Err(Refusal::NotTagwire);
         }
         let versions = number_at(theirs, 8)..=number_at(theirs, 10);
-        if !VERSIONS.into_iter().any(|version| versions.contains(&version)) {
-            return Err(Refusal::Version { theirs: versions });
-        }
+        let Some(&version) = self.service.versions().iter().rfind(|&&ours| versions.contains(&(ours as u16))) else {
+            return Err(Refusal::Version { ours: self.service.version_range(), theirs: versions });
+        };
         let body = theirs[PREFIX_LEN..].get(..BODY_LEN).ok_or(Refusal::NotTagwire)?;
         if body[..16] != self.service.0 {
             return Err(Refusal::OtherService);
@@ -152,12 +162,14 @@ impl Handshake {
             Role::Acceptor => (theirs, self.hello(), Role::Dialer),
         };
         let proof = |role| blake3::Hasher::new_keyed(key).update(&[role as u8]).update(first).update(second).finalize();
-        Ok(Proofs { ours: proof(self.role).into(), expected: proof(other) })
+        Ok(Proofs { version, ours: proof(self.role).into(), expected: proof(other) })
     }
 }
 
 /// What each end must show.
 pub(crate) struct Proofs {
+    /// The newest that both ends speak.
+    pub version: Version,
     pub ours: Proof,
     /// A `Hash`, since that compares in constant time.
     expected: blake3::Hash,
@@ -221,7 +233,7 @@ mod tests {
     #[test]
     fn ends_with_no_version_in_common_name_both() {
         let refusal = end(Role::Acceptor, None, 1).meet(b"tagwire\0\x07\0\x09\0\0\0").err().unwrap();
-        assert!(refusal.to_string().contains("wire version 1 and the other versions 7 to 9"), "{refusal}");
+        assert!(refusal.to_string().contains("wire versions 1 to 2 and the other versions 7 to 9"), "{refusal}");
     }
 
     #[test]

@@ -2,15 +2,15 @@
 
 use bytes::Bytes;
 
-use super::ConnId;
+use super::ids::ConnId;
 use super::wire::{Remote, ZeroCopy};
 use crate::memory::{Payload, Storage};
 
 /// The links of all connections, as the engine sees them.
 ///
 /// A link is an ordered, reliable stream of bytes with flow control of its own; it knows nothing of frames. Whoever
-/// holds the links feeds what arrives to [`Engine::receive`](super::Engine::receive), flushes after writes, and calls
-/// [`Engine::transmit`](super::Engine::transmit) again when a full link has room.
+/// holds the links feeds what arrives to [`Engine::handle_bytes`](super::Engine::handle_bytes), flushes after writes, and calls
+/// [`Engine::handle_room`](super::Engine::handle_room) when a full link has room.
 ///
 /// The methods with defaults move large messages without a copy. A link owns whatever memory its hardware may touch,
 /// so the engine hands buffers over and gets them back. Either end may decline; the message then travels as bytes.
@@ -40,7 +40,7 @@ pub trait Links {
     }
 
     /// Starts to read `len` registered bytes into the empty `storage`, which comes back through
-    /// [`Engine::fetched`](super::Engine::fetched).
+    /// [`Engine::handle_fetched`](super::Engine::handle_fetched).
     fn fetch(&mut self, _conn: ConnId, _id: u64, _at: Remote, _len: usize, storage: Storage) -> Result<(), Storage> {
         Err(storage)
     }

@@ -1,54 +1,47 @@
-//! The protocol: frames, tag matching, eager and rendezvous transfer, credits, closing and news of failures.
+//! The protocol: frames, tag matching, eager and rendezvous transfer, credit, closing, and failure notices.
 //!
-//! There is no I/O, clock or `unsafe` here. The [`Engine`] takes calls and incoming bytes, writes through [`Links`],
-//! and leaves all else that must happen in its [`Outbox`].
+//! There is no I/O, clock, waker or `unsafe` here. The [`Engine`] takes calls and incoming bytes, writes through
+//! [`Links`], and leaves all else that must happen in its [`Output`].
 //!
-//! A message goes through `send` and `transmit` on one side, and `parse`, `message` and `receive` on the other.
+//! Each module uses only those above it in this table.
+//!
+//! | module | owns |
+//! |---|---|
+//! | `ids`, `wire`, `link`, `output`, `timers` and other small ones | the words that the rest is written in |
+//! | `connection` | for each connection: the parser, the queues of sends, the credit, and the transfers under way |
+//! | `inbound` | for each context: the posted receives and the unexpected messages; and the budget |
+//! | `closing` | how a close makes sure of delivery |
+//! | `peers`, `job` | the handles and the health of peers, and of a job's ranks and groups |
+//! | `engine` | nothing: it routes calls and frames to the above |
 //!
 //! Invariants:
-//! - Messages of one lane of a connection are announced, and so matched, in call order.
-//! - A message belongs to the engine, not to its receive, until the receive's owner collects it.
+//! - Messages of one channel of a connection are announced, and so matched, in call order.
 //! - Every id that comes from the wire is looked up and its stage checked. What fails ends that one connection.
 #![forbid(unsafe_code)]
 
-#[cfg(any(test, fuzzing))]
-mod audit;
-mod budget;
-mod close;
-mod conn;
+mod closing;
+mod connection;
 mod engine;
-mod express;
+mod fault;
 pub mod handshake;
-mod inspect;
+mod ids;
+mod inbound;
+mod job;
 mod link;
-mod matching;
-mod message;
-mod news;
-mod outbox;
-mod parse;
-mod parts;
-mod queues;
-mod receive;
-mod rendezvous;
-mod scope;
-mod send;
-mod services;
-mod table;
-mod transmit;
+mod list;
+mod output;
+mod peers;
+mod stats;
+mod timers;
 pub mod wire;
 
-pub use close::Endpoint;
-pub use conn::ConnId;
-pub use engine::{Engine, Limits, Route};
-pub use inspect::{PeerStats, Traffic, Unfinished, WaitKind};
+pub use connection::{Agreement, Body, Outgoing, SendTicket};
+pub use engine::{Engine, Limits};
+pub use ids::{ConnId, ContextId, Endpoint, GroupId, RecvId, Route, WaiterId};
+pub use inbound::{Combine, Delivery, Filter, Lent, RecvTarget, Wanted};
 pub use link::{DirectTarget, Links};
-pub use outbox::{Deferred, Outbox, Owner, Request};
-pub use parts::{Combine, PartEvent, Range, Target};
-pub use receive::{Delivery, RecvId, Sink, Wanted};
-pub use scope::ScopeId;
-pub use send::{Body, Outbound, Ticket};
-pub use services::context;
-pub use table::Table;
+pub use output::{Deferred, Event, LinkAction, Owner};
+pub use stats::{PeerStats, Traffic, Unfinished, WaitKind};
 
 /// The same `cases` in every run.
 #[cfg(test)]

@@ -6,18 +6,18 @@ use std::time::Duration;
 use super::drive::Driven;
 use super::housekeeping::{Housekeeper, Round};
 use super::links::{Alarm, Link, LinkSet, Terms};
-use crate::collectives::{Call, CallId, Chore, Computed, Layout, Member, Runner};
+use super::waiters::{Waiters, WakerWork};
+use crate::collectives::{Call, CallId, Computed, DeferredWork, Layout, Member, Runner};
 use crate::config::Config;
 use crate::memory::Storage;
 use crate::memory::pool::Pool;
-use crate::proto::{
-    ConnId, Deferred, DirectTarget, Endpoint, Engine, Limits, Links, Outbound, Request, Route, ScopeId, Ticket,
-};
+use crate::proto::{Agreement, ConnId, Deferred, DirectTarget, Endpoint, Engine, GroupId, Limits, LinkAction, Links};
+use crate::proto::{Outgoing, Owner, Route, SendTicket};
 use crate::transport::{Job, Meter, Receiver, Turn};
 use crate::{Error, Result};
 
-/// How often a close that waits looks whether the link has delivered, or the deadline has passed.
-const DEADLINE_CHECK: Duration = Duration::from_millis(10);
+/// The longest wait for word that a rank which refuses connections has left in good order.
+const NEWS_PATIENCE: Duration = Duration::from_secs(3);
 
 struct Dialer(Box<dyn Fn(usize) + Send + Sync>);
 
@@ -34,42 +34,44 @@ pub struct Core {
     pub links: LinkSet,
     pub runner: Runner,
     pub pool: Pool,
+    pub(super) waiters: Waiters,
     housekeeper: Housekeeper,
     jobs: Vec<Job>,
     dialer: Option<Dialer>,
     /// This rank's connection to itself.
-    local: ConnId,
-    /// Swapped with the engine's list of dirty connections.
-    transmitting: Vec<ConnId>,
+    local: Option<ConnId>,
+    calls_started: u64,
 }
 
 impl Core {
     pub(super) fn new(config: &Config) -> Result<Core> {
-        let eager_bytes = config.eager_limit();
         let pool = Pool::default();
         Ok(Core {
             engine: Engine::new(Limits {
-                eager_bytes,
+                eager_bytes: config.eager_limit(),
                 budget_bytes: config.receive_budget,
                 close_timeout: config.close_timeout(),
+                news_patience: config.peer_timeout.min(NEWS_PATIENCE),
             }),
             links: LinkSet::new(config.io)?,
             runner: Runner::default(),
             housekeeper: Housekeeper::new(pool.clone()),
             pool,
+            waiters: Waiters::default(),
             jobs: Vec::new(),
             dialer: None,
-            local: ConnId::ANY,
-            transmitting: Vec::new(),
+            local: None,
+            calls_started: 0,
         })
     }
 
-    pub(super) fn add_peer(&mut self, link: Link, terms: Terms, label: String) -> Result<ConnId> {
-        self.serve_requests();
-        let conn = self.engine.add_peer(label, terms.max_message_size);
+    pub(super) fn add_peer(&mut self, link: Link, terms: Terms, address: String) -> Result<ConnId> {
+        self.act_on_links();
+        let agreement = Agreement { version: terms.version, max_message_bytes: terms.max_message_size };
+        let conn = self.engine.add_peer(address, agreement);
         self.links.add(conn, link.on_terms(terms)).map(|()| conn).map_err(|cause| {
-            self.engine.link_ended(conn, "its socket cannot be watched");
-            self.engine.release_handle(Endpoint::Peer(conn));
+            self.engine.handle_link_end(conn, "its socket cannot be watched");
+            self.release(Endpoint::Peer(conn));
             Error::io("cannot watch a new connection", cause)
         })
     }
@@ -80,44 +82,76 @@ impl Core {
         size: usize,
         max_message_size: u64,
         dial: Box<dyn Fn(usize) + Send + Sync>,
-    ) -> Result<ScopeId> {
-        self.serve_requests();
-        let (scope, local) = self.engine.start_job(rank, size, max_message_size)?;
-        (self.dialer, self.local) = (Some(Dialer(dial)), local);
-        self.runner.open(scope, Member::new(rank, Layout::new(vec![0; size], false)));
+    ) -> Result<GroupId> {
+        self.act_on_links();
+        let (world, local) = self.engine.start_job(rank, size, max_message_size)?;
+        (self.dialer, self.local) = (Some(Dialer(dial)), Some(local));
+        self.open_world(world, Member::new(rank, Layout::new(vec![0; size], false)));
         self.links.add(local, Link::loopback())?;
-        Ok(scope)
+        Ok(world)
+    }
+
+    /// Sets the layout that the collectives of the job's own group go by.
+    pub fn open_world(&mut self, world: GroupId, member: Member) {
+        self.runner.open(&self.engine, world, member);
     }
 
     pub(super) fn attach_rank(&mut self, rank: usize, link: Link, terms: Terms) {
-        self.serve_requests();
+        self.act_on_links();
         if let Some(conn) = self.engine.attach_rank(rank, terms.max_message_size)
             && let Err(cause) = self.links.add(conn, link.on_terms(terms))
         {
-            self.engine.link_ended(conn, &format!("its socket cannot be watched: {cause}"));
+            self.engine.handle_link_end(conn, &format!("its socket cannot be watched: {cause}"));
         }
     }
 
+    /// A handle of `endpoint` is gone.
+    pub fn release(&mut self, endpoint: Endpoint) {
+        self.engine.release(&mut self.links, endpoint);
+    }
+
+    /// Starts to close, unless that has happened.
+    pub fn close(&mut self, endpoint: Endpoint) {
+        // An end that is known to have left needs no farewell.
+        self.look_everywhere();
+        if let Endpoint::Group(group) = endpoint {
+            self.runner.shuffles(group).prepare_close(&mut self.engine, &mut self.links);
+        }
+        self.engine.close(&mut self.links, endpoint);
+        self.settle();
+    }
+
+    /// A number that no other call of this worker has.
+    #[inline]
+    pub fn number_call(&mut self) -> u64 {
+        self.calls_started += 1;
+        self.calls_started
+    }
+
     /// Starts a send.
-    #[inline(always)]
-    pub fn send(&mut self, to: Route, message: &mut Outbound) -> Ticket {
-        let ticket = self.engine.send(&mut self.links, to, message);
-        // A message to oneself is there at once, or a receive might conclude that nobody is left to send one.
-        if let Route::Member { scope, rank } = to
-            && rank == self.engine.place_in(scope).0
-        {
-            self.engine.transmit(&mut self.links, self.local);
-            self.links.read(&mut self.engine, self.local, Turn::Full);
+    #[inline(always)] // See `Engine::send`.
+    pub fn send(&mut self, to: Route, message: &mut Outgoing) -> SendTicket {
+        let ticket = self.engine.send(&mut self.links, to, message, Owner::Future);
+        let conn = if let SendTicket::Written { conn, .. } = ticket { Some(conn) } else { self.engine.conn_on(to) };
+        if let Some(local) = self.local.filter(|&local| conn == Some(local)) {
+            self.deliver_locally(local);
         }
         ticket
     }
 
+    /// A message to oneself is there at once, or a receive might conclude that nobody is left to send one.
+    #[inline(never)]
+    fn deliver_locally(&mut self, local: ConnId) {
+        self.engine.handle_room(&mut self.links, local);
+        self.links.read(&mut self.engine, local, Turn::Full);
+    }
+
     /// Starts a collective, or fails it on every rank if its arguments were wrong.
     #[inline(always)]
-    pub fn start_collective(&mut self, scope: ScopeId, call: Result<Call>) -> Result<CallId> {
+    pub fn start_collective(&mut self, group: GroupId, call: Result<Call>) -> Result<CallId> {
         let started = match call {
-            Ok(call) => self.runner.start(&mut self.engine, &mut self.links, scope, call),
-            Err(error) => Err(self.runner.refuse(&mut self.engine, scope, error)),
+            Ok(call) => self.runner.start(&mut self.engine, &mut self.links, group, call),
+            Err(error) => Err(self.runner.refuse(&mut self.engine, group, error)),
         };
         if started.is_err() {
             // The caller may end at once, and the others should learn why.
@@ -126,30 +160,28 @@ impl Core {
         started
     }
 
-    fn transmit(&mut self) {
-        std::mem::swap(&mut self.transmitting, &mut self.engine.outbox.dirty);
-        for conn in self.transmitting.drain(..) {
-            self.engine.transmit(&mut self.links, conn);
+    fn act_on_links(&mut self) {
+        while let Some(action) = self.engine.output_mut().actions.pop_front() {
+            match (action, &self.dialer) {
+                (LinkAction::HangUp(conn), _) => {
+                    self.engine.output_mut().deferred.extend(self.links.remove(conn).into_iter().map(Deferred::Drop));
+                }
+                (LinkAction::Dial(rank), Some(Dialer(dial))) => dial(rank),
+                (LinkAction::Dial(_), None) => {}
+            }
         }
     }
 
-    fn serve_requests(&mut self) {
-        while let Some(request) = self.engine.outbox.requests.pop_front() {
-            match (request, &self.dialer) {
-                (Request::HangUp(conn), _) => {
-                    self.engine.outbox.deferred.extend(self.links.remove(conn).into_iter().map(Deferred::DropPayload));
-                }
-                (Request::Dial(rank), Some(Dialer(dial))) => dial(rank),
-                (Request::Dial(_), None) => {}
-            }
-        }
+    fn collect_wakers(&mut self) {
+        self.engine.output_mut().woken.drain(..).for_each(|waiter| self.waiters.wake(waiter));
     }
 }
 
 /// Work that must wait until the lock is free.
 pub enum Work {
     Engine(Deferred),
-    Collective(Chore),
+    Collective(DeferredWork),
+    Waker(WakerWork),
     Links(Job),
 }
 
@@ -205,50 +237,53 @@ impl Driven for Core {
 
     #[inline]
     fn has_deadlines(&self) -> bool {
-        self.engine.has_deadlines()
+        self.engine.is_closing()
     }
 
     #[inline]
     fn parked(&self) -> usize {
-        self.engine.outbox.parked
+        self.waiters.parked
     }
 
     #[inline]
     fn woken(&self) -> usize {
-        self.engine.outbox.woken
+        self.waiters.woken + self.engine.output().woken.len()
     }
 
     #[inline]
     fn forget_woken(&mut self) {
-        self.engine.outbox.woken = 0;
+        self.collect_wakers();
+        self.waiters.woken = 0;
     }
 
     #[inline]
     fn take_came_back(&mut self) -> bool {
-        std::mem::take(&mut self.engine.outbox.one_came_back)
+        std::mem::take(&mut self.waiters.one_came_back)
     }
 
     #[inline]
     fn has_deferred(&self) -> bool {
-        !(self.engine.outbox.deferred.is_empty() && self.runner.chores.is_empty() && self.jobs.is_empty())
+        let output = self.engine.output();
+        let deferred =
+            [output.deferred.len(), self.runner.deferred.len(), self.waiters.deferred.len(), self.jobs.len()];
+        deferred.into_iter().fold(output.woken.len(), |any, count| any | count) != 0
     }
 
     #[inline]
     fn has_output(&self) -> bool {
-        let outbox = &self.engine.outbox;
-        !(outbox.dirty.is_empty() && outbox.requests.is_empty() && outbox.parts.is_empty())
-            || self.links.has_unflushed()
+        let output = self.engine.output();
+        self.engine.wants_transmit() || output.actions.len() | output.events.len() != 0 || self.links.has_unflushed()
     }
 
     #[inline]
     fn push(&mut self) {
         self.runner.drain(&mut self.engine, &mut self.links);
-        if !self.engine.outbox.dirty.is_empty() {
-            self.transmit();
+        if self.engine.wants_transmit() {
+            self.engine.transmit(&mut self.links);
         }
         self.links.flush(&mut self.engine);
-        if !self.engine.outbox.requests.is_empty() {
-            self.serve_requests();
+        if !self.engine.output().actions.is_empty() {
+            self.act_on_links();
         }
     }
 
@@ -257,40 +292,43 @@ impl Driven for Core {
             self.housekeeper.handle_alarm(&self.links);
             self.settle();
         }
-        self.serve_requests();
+        self.act_on_links();
     }
 
     fn settle(&mut self) {
         let now = self.housekeeper.now();
         self.push();
-        self.engine.settle(&mut self.links, now);
+        self.engine.handle_time(&mut self.links, now);
         if self.housekeeper.keep_house(now, &mut self.links, &mut self.engine) == Round::Idle {
             self.engine.trim();
         }
         self.push();
-        self.housekeeper.set_alarm(now, &self.links, self.engine.has_deadlines().then(|| now + DEADLINE_CHECK));
+        self.housekeeper.set_alarm(now, &self.links, self.engine.next_deadline());
         self.jobs.extend(self.links.take_jobs());
     }
 
     fn drop_links(&mut self) {
-        self.engine.outbox.deferred.extend(self.links.remove_all().into_iter().map(Deferred::DropPayload));
+        self.engine.output_mut().deferred.extend(self.links.remove_all().into_iter().map(Deferred::Drop));
     }
 
     fn wake_all(&mut self) {
-        self.engine.wake_all();
-        self.runner.wake_all(&mut self.engine);
+        self.waiters.wake_all();
     }
 
     fn take_deferred(&mut self, into: &mut Vec<Work>) {
-        into.extend(self.engine.outbox.deferred.drain(..).map(Work::Engine));
-        into.extend(self.runner.chores.drain(..).map(Work::Collective));
+        self.collect_wakers();
+        into.extend(self.engine.output_mut().deferred.drain(..).map(Work::Engine));
+        into.extend(self.runner.deferred.drain(..).map(Work::Collective));
+        into.extend(self.waiters.deferred.drain(..).map(Work::Waker));
         into.extend(self.jobs.drain(..).map(Work::Links));
     }
 
     fn run_deferred(work: Work) -> Option<Computed> {
         match work {
             Work::Engine(deferred) => deferred.run(),
-            Work::Collective(chore) => return chore.run(),
+            Work::Collective(work) => return work.run(),
+            Work::Waker(WakerWork::Wake(waker)) => waker.wake(),
+            Work::Waker(WakerWork::Drop(waker)) => drop(waker),
             Work::Links(job) => job.run(),
         }
         None
@@ -304,7 +342,7 @@ impl Driven for Core {
 impl Receiver for Engine {
     #[inline]
     fn handle_bytes(&mut self, conn: ConnId, bytes: &[u8]) {
-        self.receive(conn, bytes);
+        Engine::handle_bytes(self, conn, bytes);
     }
 
     #[inline]
@@ -319,12 +357,12 @@ impl Receiver for Engine {
 
     #[inline]
     fn handle_fetched(&mut self, conn: ConnId, id: u64, storage: Storage) {
-        self.fetched(conn, id, storage);
+        Engine::handle_fetched(self, conn, id, storage);
     }
 
     #[inline]
     fn handle_link_end(&mut self, conn: ConnId, cause: &str) {
-        self.link_ended(conn, cause);
+        Engine::handle_link_end(self, conn, cause);
     }
 
     #[inline]
@@ -334,16 +372,16 @@ impl Receiver for Engine {
 
     #[inline]
     fn handle_room(&mut self, links: &mut impl Links, conn: ConnId) {
-        self.transmit(links, conn);
+        Engine::handle_room(self, links, conn);
     }
 
     #[inline]
     fn handle_flushed(&mut self, links: &impl Links, conn: ConnId) {
-        self.flushed(links, conn);
+        Engine::handle_flushed(self, links, conn);
     }
 
     #[inline]
     fn woken(&self) -> usize {
-        self.outbox.woken
+        self.output().woken.len()
     }
 }

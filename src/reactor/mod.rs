@@ -4,7 +4,8 @@
 //! |---|---|
 //! | `links` | all of a worker's links, hot and cold |
 //! | `housekeeping` | the alarm, and giving memory back |
-//! | `core` | joins the engine to those two; it is what the lock guards |
+//! | `waiters` | the wakers of parked futures |
+//! | `core` | joins the engine to those three; it is what the lock guards |
 //! | `drive` | the lock, and who polls when |
 //! | `system`, `gate`, `budget`, `signals` | the kernel and tokio, as `drive` needs them |
 
@@ -18,17 +19,19 @@ mod signals;
 mod system;
 #[cfg(test)]
 mod tests;
+mod waiters;
 
 use std::sync::Arc;
 
 pub use self::core::Core;
 pub use budget::poll_charge;
-pub use drive::{Driven, Poisoned, Wait};
+pub use drive::{Driven, Poisoned};
 pub use links::{Link, Terms};
 pub use signals::spawn_without_signals;
+pub use waiters::{Awaited, Operation};
 
 use crate::config::Config;
-use crate::proto::{ConnId, ScopeId};
+use crate::proto::{ConnId, GroupId};
 use crate::{Error, ErrorKind, Result};
 use drive::Drivers;
 use system::System;
@@ -70,7 +73,7 @@ impl Reactor {
     }
 
     /// Makes this worker a rank of a job. `dial` is called with the lock held, at most once for each rank.
-    pub fn start_job(&self, rank: usize, size: usize, dial: Box<dyn Fn(usize) + Send + Sync>) -> Result<ScopeId> {
+    pub fn start_job(&self, rank: usize, size: usize, dial: Box<dyn Fn(usize) + Send + Sync>) -> Result<GroupId> {
         let max_message_size = self.config().message_size_limit(true);
         self.enter_and_settle(|core| core.start_job(rank, size, max_message_size, dial))?
     }
@@ -80,9 +83,9 @@ impl Reactor {
         self.notify(|core| core.attach_rank(rank, link, terms));
     }
 
-    /// Nobody listens where `rank` did.
-    pub fn rank_absent(&self, rank: usize) {
-        self.notify(|core| core.engine.rank_absent(rank));
+    /// Nobody listens where `rank` did. `error` is for the case that it has not left in good order.
+    pub fn rank_refused(&self, rank: usize, error: Error) {
+        self.notify(|core| core.engine.rank_refused(rank, error));
     }
 
     /// No link to `rank` can be made. With `PeerLost`, the other ranks are told.

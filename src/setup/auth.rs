@@ -24,6 +24,7 @@ impl Authenticator {
         let handshake = self.start(Role::Dialer, socket)?;
         socket.write_all(handshake.hello()).await?;
         let proofs = handshake.meet(&read_hello(socket).await?)?;
+        socket.set_wire_version(proofs.version);
         socket.write_all(&proofs.ours).await?;
         let mut theirs = NO_PROOF;
         socket.read_exact(&mut theirs).await?;
@@ -36,6 +37,7 @@ impl Authenticator {
         // Our hello goes out even if we then refuse, so that the dialer can work out why.
         socket.write_all(handshake.hello()).await?;
         let proofs = handshake.meet(&hello)?;
+        socket.set_wire_version(proofs.version);
         let mut theirs = NO_PROOF;
         socket.read_exact(&mut theirs).await?;
         let verdict = proofs.check(&theirs);

@@ -28,7 +28,7 @@ use super::{
 use crate::{
     Error, ErrorKind, Result,
     config::Secret,
-    proto::{ScopeId, handshake::Service},
+    proto::{GroupId, handshake::Service},
     reactor::Reactor,
 };
 
@@ -57,8 +57,10 @@ pub(crate) struct Mesh {
 struct Pair {
     dialling: bool,
     accepting: bool,
-    /// Set once, together with the one call that tells the reactor.
+    /// Set together with the call that tells the reactor.
     settled: Option<Result<()>>,
+    /// It was settled by a refusal. That may be a firewall's, so the other's own dial is still welcome.
+    refused: bool,
 }
 
 /// Why a rank got no link.
@@ -70,9 +72,9 @@ enum Failure {
 
 impl Mesh {
     /// Starts the job in the reactor. From now on this rank answers on `listeners`, and dials when the reactor asks.
-    pub fn start(reactor: Arc<Reactor>, me: MeshSpec, listeners: Vec<Socket>) -> Result<(Arc<Mesh>, ScopeId)> {
+    pub fn start(reactor: Arc<Reactor>, me: MeshSpec, listeners: Vec<Socket>) -> Result<(Arc<Mesh>, GroupId)> {
         let (want, mut wanted) = mpsc::unbounded_channel();
-        let scope = reactor.start_job(me.rank, me.directory.size(), Box::new(move |rank| _ = want.send(rank)))?;
+        let world = reactor.start_job(me.rank, me.directory.size(), Box::new(move |rank| _ = want.send(rank)))?;
         let mesh = Arc::new(Mesh { reactor, me, pairs: Mutex::default(), routes: Mutex::default() });
 
         let acceptor = mesh.clone();
@@ -83,7 +85,7 @@ impl Mesh {
                 tokio::spawn(dialer.clone().connect(rank));
             }
         });
-        Ok((mesh, scope))
+        Ok((mesh, world))
     }
 
     /// Waits until the pair with `rank` is settled, and dials it unless that is already being done.
@@ -160,7 +162,8 @@ impl Mesh {
         let pair = self.pair(rank);
         let (settled, crossed) = {
             let pair = pair.borrow();
-            (pair.settled.clone(), pair.accepting || (pair.dialling && self.me.rank < rank))
+            let wins = pair.dialling && !pair.refused && self.me.rank < rank;
+            (pair.settled.clone().filter(|_| !pair.refused), pair.accepting || wins)
         };
         if let Some(settled) = settled {
             let spent = Error::new(ErrorKind::PeerLost, "their one connection was made and has broken");
@@ -192,16 +195,17 @@ impl Mesh {
 
     fn settle(&self, rank: usize, outcome: Result<Negotiated, Failure>) {
         let pair = self.pair(rank);
-        if pair.borrow().settled.is_some() {
+        if pair.borrow().settled.is_some() && !(pair.borrow().refused && outcome.is_ok()) {
             return;
         }
+        let refused = matches!(outcome, Err(Failure::Absent(_)));
         let settled = match outcome {
             Ok(Negotiated { link, terms }) => {
                 self.reactor.attach_rank(rank, link, terms);
                 Ok(())
             }
             Err(Failure::Absent(error)) => {
-                self.reactor.rank_absent(rank);
+                self.reactor.rank_refused(rank, error.with_rank(rank));
                 Err(error.with_rank(rank))
             }
             Err(Failure::Unreachable(error)) => {
@@ -209,7 +213,7 @@ impl Mesh {
                 Err(error.with_rank(rank))
             }
         };
-        pair.send_modify(|pair| pair.settled = Some(settled));
+        pair.send_modify(|pair| (pair.settled, pair.refused) = (Some(settled), refused));
     }
 
     fn pair(&self, rank: usize) -> watch::Sender<Pair> {

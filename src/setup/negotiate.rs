@@ -110,7 +110,7 @@ async fn choose(
     theirs: &Offer,
 ) -> Result<Negotiated, Fault> {
     let max_message_size = ours.max_message_size.min(theirs.max_message_size);
-    let terms = Terms { max_message_size, views: ours.views && theirs.views };
+    let terms = Terms { version: socket.wire_version(), max_message_size, views: ours.views && theirs.views };
     let mut reasons = Vec::new();
     for transport in Transport::BY_PREFERENCE {
         let tried = match (ours.obstacle(transport), theirs.obstacle(transport), transport) {

@@ -38,7 +38,7 @@ impl Unclaimed {
 impl Drop for Unclaimed {
     fn drop(&mut self) {
         if let Some((reactor, id)) = self.0.take() {
-            reactor.notify(|core| core.engine.release_handle(Endpoint::Peer(id)));
+            reactor.notify(|core| core.release(Endpoint::Peer(id)));
         }
     }
 }

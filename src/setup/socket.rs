@@ -8,6 +8,7 @@ use std::{
         fd::{AsRawFd, OwnedFd},
         unix::ffi::OsStrExt,
     },
+    sync::OnceLock,
     task::{Context, Poll, ready},
     time::Duration,
 };
@@ -23,6 +24,8 @@ use super::{
     Fault,
     codec::{Wire, malformed},
 };
+
+use crate::proto::wire::Version;
 
 /// Ample for every set-up message but a job's directory.
 const SMALL_MESSAGE_BYTES: usize = 8 << 10;
@@ -69,12 +72,21 @@ impl fmt::Display for Address {
 }
 
 #[derive(Debug)]
-pub(crate) struct Socket(AsyncFd<socket2::Socket>);
+pub(crate) struct Socket(AsyncFd<socket2::Socket>, OnceLock<Version>);
 
 impl Socket {
     /// Registers a non-blocking socket with the current runtime.
     pub fn new(socket: socket2::Socket) -> io::Result<Socket> {
-        register(socket).map(Socket)
+        register(socket).map(|socket| Socket(socket, OnceLock::new()))
+    }
+
+    /// Records the wire version that the handshake has settled on.
+    pub fn set_wire_version(&self, version: Version) {
+        self.1.get_or_init(|| version);
+    }
+
+    pub fn wire_version(&self) -> Version {
+        *self.1.get().expect("the handshake comes first")
     }
 
     pub async fn connect(address: &Address) -> io::Result<Socket> {

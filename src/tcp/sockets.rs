@@ -48,7 +48,7 @@ impl Sockets {
             scratch: Vec::new(),
             readable: Vec::new(),
             unflushed: Vec::new(),
-            streak: (ConnId::ANY, 0),
+            streak: (ConnId::new(0), 0),
             hot: None,
             busy_ticks: 0,
         })

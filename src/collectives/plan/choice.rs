@@ -20,6 +20,8 @@ pub(crate) struct Tuning {
     pub window: usize,
     /// Parts below this length travel in bundles. At most 1 KiB, from where on payloads need a wider alignment.
     pub bundled_bytes: usize,
+    /// In a shuffle of up to this many ranks, every rank tells every other of its end. Larger ones use a relay.
+    pub marker_ranks: usize,
 }
 
 impl Tuning {
@@ -30,6 +32,7 @@ impl Tuning {
         block_bytes: 128 << 10,
         window: 16,
         bundled_bytes: 512,
+        marker_ranks: 8,
     };
 
     /// Whether a group of `size` ranks routes its small parts in bundles.

@@ -17,8 +17,15 @@ use crate::{
 };
 
 /// Limits so low that vectors of a few hundred bytes reach every algorithm.
-pub const TINY: Tuning =
-    Tuning { short_bytes: 16, min_block_bytes: 8, ring_block_bytes: 24, block_bytes: 24, window: 4, bundled_bytes: 12 };
+pub const TINY: Tuning = Tuning {
+    short_bytes: 16,
+    min_block_bytes: 8,
+    ring_block_bytes: 24,
+    block_bytes: 24,
+    window: 4,
+    bundled_bytes: 12,
+    marker_ranks: 3,
+};
 
 pub fn members(hosts: &[usize], crowded: bool, tuning: &'static Tuning) -> Vec<Member> {
     let layout = Arc::new(Layout::new(hosts, crowded));

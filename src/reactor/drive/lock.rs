@@ -181,7 +181,7 @@ impl<C: Driven, P: Platform> Locked<'_, C, P> {
     }
 
     /// Counts a call, and says whether a poll after it would have nothing to do: no output, and no clock to read.
-    #[inline]
+    #[inline(always)] // A call would cost a small message as much as the body does.
     pub fn needs_no_poll(&mut self) -> bool {
         !self.has_output() && !self.state().step(Stride::Working)
     }

@@ -123,7 +123,7 @@ impl<C: Driven, P: Platform> Shared<C, P> {
         if stop == Stop::Park { self.park(locked, operation, waker) } else { Ok((locked, stop)) }
     }
 
-    #[inline]
+    #[inline(always)] // A call would cost a small message as much as the body does.
     fn take_over(&self, state: &mut State<C, P>, operation: &impl Wait<C>) {
         if state.progress.owner() != Owner::Task {
             state.claim(self.platform(), Owner::Caller);

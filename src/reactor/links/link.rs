@@ -1,11 +1,13 @@
 //! A link of any kind.
 
+use crate::proto::wire::Version;
 use crate::transport::{Context, Loopback, Polling, Transport};
 use crate::{shm, tcp, verbs};
 
 /// What the two ends of a connection have agreed on.
 #[derive(Clone, Copy, Debug)]
 pub struct Terms {
+    pub version: Version,
     pub max_message_size: u64,
     /// Pool buffers may be handed over as views.
     pub views: bool,

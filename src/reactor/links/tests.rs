@@ -55,7 +55,16 @@ fn shared_memory() -> (LinkSet, ConnId) {
     let (near, memfd) = shm::Link::create(near).unwrap();
     let mut links = LinkSet::new(None).unwrap();
     for (index, end) in [near, shm::Link::open(far, memfd).unwrap()].into_iter().enumerate() {
-        links.add(ConnId::new(index), Link::Shm(end).on_terms(Terms { max_message_size: 0, views: true })).unwrap();
+        links
+            .add(
+                ConnId::new(index),
+                Link::Shm(end).on_terms(Terms {
+                    version: crate::proto::wire::Version::V2,
+                    max_message_size: 0,
+                    views: true,
+                }),
+            )
+            .unwrap();
     }
     (links, ConnId::new(0))
 }

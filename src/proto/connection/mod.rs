@@ -1,0 +1,438 @@
+//! Connections. Each owns its parser, its queues of sends, its credit in both directions, and its transfers under way,
+//! so that ending one touches nothing of another's.
+
+mod parser;
+mod queues;
+mod send;
+mod sender;
+mod tickets;
+mod window;
+
+use std::ops::{Index, IndexMut, RangeInclusive};
+
+use foldhash::HashMap;
+use slab::Slab;
+
+pub use self::send::{Body, Outgoing, SendTicket};
+use self::{
+    parser::Parser,
+    sender::{Sender, Shared},
+    window::Window,
+};
+use super::fault::Fault;
+use super::ids::{ConnId, InboxId, MessageId};
+use super::link::Links;
+use super::output::{LinkAction, Output, Owner};
+use super::stats::{PeerStats, Traffic};
+use super::wire::{Frame, Lane, Version};
+use crate::{Error, ErrorKind, Result};
+
+/// More unwritten control frames than honest traffic can cause: the other end provokes answers and reads none.
+pub const MAX_CONTROL_BACKLOG_BYTES: usize = 16 << 20;
+
+/// Who is at the other end.
+#[derive(Debug)]
+pub enum Remote {
+    /// With its id, and its address for errors.
+    Peer(usize, String),
+    Rank(u32),
+}
+
+#[derive(Debug)]
+pub enum Phase {
+    /// A rank's link is being made; sends queue.
+    Dialing,
+    Open,
+    /// A rank's link broke before the rank took it into use. Sends queue until it is known what became of that rank.
+    Broken,
+    Ended(Error),
+}
+
+/// What the two ends have agreed on.
+#[derive(Clone, Copy, Debug)]
+pub struct Agreement {
+    pub version: Version,
+    pub max_message_bytes: u64,
+}
+
+#[derive(Debug)]
+pub struct Connection {
+    remote: Remote,
+    phase: Phase,
+    agreement: Agreement,
+    sender: Sender,
+    pub parser: Parser,
+    /// By lane.
+    windows: [Window; 2],
+    /// The inboxes for what comes in, by the context on the wire, and for each lane the one that was used last.
+    inboxes: HashMap<u64, InboxId>,
+    recent_inboxes: [(u64, InboxId); 2],
+    /// Incoming messages whose offers are open, by the id on the wire.
+    pub offers: HashMap<u64, MessageId>,
+    /// Incoming calls that no receive has taken, by their number.
+    pub calls: HashMap<u64, MessageId>,
+    pub received: Traffic,
+    /// Somebody has tried to send on it.
+    has_sent: bool,
+}
+
+/// No frame of a lane has the other's context.
+const NO_RECENT_INBOXES: [u64; 2] = [1, 0];
+
+impl Connection {
+    pub fn remote(&self) -> &Remote {
+        &self.remote
+    }
+
+    /// The peer's id, or the rank in the job.
+    pub fn name(&self) -> usize {
+        match self.remote {
+            Remote::Peer(id, _) => id,
+            Remote::Rank(rank) => rank as usize,
+        }
+    }
+
+    /// The rank in the job, unless the other end is a peer.
+    pub fn rank(&self) -> Option<u32> {
+        if let Remote::Rank(rank) = self.remote { Some(rank) } else { None }
+    }
+
+    pub fn closed_by_other_end(&self) -> Error {
+        Error::new(ErrorKind::Closed, format!("{} has closed the connection", self.title()))
+    }
+
+    /// The other end, as errors name it.
+    pub fn title(&self) -> String {
+        match &self.remote {
+            Remote::Peer(id, address) => format!("peer {id} ({address})"),
+            Remote::Rank(rank) => format!("rank {rank}"),
+        }
+    }
+
+    pub fn phase(&self) -> &Phase {
+        &self.phase
+    }
+
+    #[inline]
+    pub fn is_open(&self) -> bool {
+        matches!(self.phase, Phase::Open)
+    }
+
+    pub fn has_ended(&self) -> bool {
+        matches!(self.phase, Phase::Ended(_))
+    }
+
+    #[inline]
+    pub fn agreement(&self) -> Agreement {
+        self.agreement
+    }
+
+    pub fn has_sent(&self) -> bool {
+        self.has_sent || self.sender.stats().0.messages > 0
+    }
+
+    #[inline]
+    pub fn is_blocked(&self) -> bool {
+        self.sender.is_blocked()
+    }
+
+    /// All but the share of the budget.
+    pub fn stats(&self) -> PeerStats {
+        let (sent, stalls) = self.sender.stats();
+        PeerStats { sent, received: self.received, stalls, budget_bytes: 0 }
+    }
+
+    #[inline]
+    pub fn window(&mut self, lane: Lane) -> &mut Window {
+        &mut self.windows[lane as usize]
+    }
+
+    #[cfg(any(test, fuzzing))]
+    pub fn held_bytes(&self, lane: Lane) -> usize {
+        self.windows[lane as usize].held_bytes()
+    }
+
+    /// The inbox for a context on the wire, if it has been made.
+    #[inline]
+    pub fn inbox(&mut self, context: u64) -> Option<InboxId> {
+        let recent = &mut self.recent_inboxes[Lane::of(context) as usize];
+        if recent.0 != context {
+            *recent = (context, *self.inboxes.get(&context)?);
+        }
+        Some(recent.1)
+    }
+
+    pub fn inboxes(&self) -> Vec<InboxId> {
+        let mut inboxes: Vec<_> = self.inboxes.values().copied().collect();
+        inboxes.sort_unstable();
+        inboxes
+    }
+
+    pub fn set_inbox(&mut self, context: u64, inbox: Option<InboxId>) {
+        self.recent_inboxes = NO_RECENT_INBOXES.map(|context| (context, InboxId::default()));
+        match inbox {
+            Some(inbox) => self.inboxes.insert(context, inbox),
+            None => self.inboxes.remove(&context),
+        };
+    }
+
+    pub fn has_queued(&self, contexts: &RangeInclusive<u64>) -> bool {
+        self.sender.queues().has_queued(contexts)
+    }
+
+    pub fn has_unfinished(&self, contexts: &RangeInclusive<u64>) -> bool {
+        self.sender.queues().has_unfinished(contexts)
+    }
+
+    /// A number that changes whenever a send in these contexts moves.
+    pub fn progress(&self, contexts: &RangeInclusive<u64>) -> u64 {
+        self.sender.queues().progress(contexts)
+    }
+
+    #[cold]
+    fn too_large(remote: &str, len: usize, limit: u64) -> Error {
+        let text = format!(
+            "a message of {len} bytes to {remote} exceeds the limit of {limit} bytes; raise TAGWIRE_MAX_MESSAGE_SIZE \
+             at both ends"
+        );
+        Error::new(ErrorKind::TooLarge, text)
+    }
+}
+
+/// All of a worker's connections, with the sends that are queued on them.
+#[derive(Debug)]
+pub struct Connections {
+    all: Slab<Connection>,
+    shared: Shared,
+    eager_bytes: usize,
+}
+
+impl Index<ConnId> for Connections {
+    type Output = Connection;
+
+    #[inline]
+    fn index(&self, id: ConnId) -> &Connection {
+        &self.all[id.index()]
+    }
+}
+
+impl IndexMut<ConnId> for Connections {
+    #[inline]
+    fn index_mut(&mut self, id: ConnId) -> &mut Connection {
+        &mut self.all[id.index()]
+    }
+}
+
+impl Connections {
+    pub fn new(eager_bytes: usize) -> Connections {
+        Connections { all: Slab::new(), shared: Shared::default(), eager_bytes }
+    }
+
+    #[inline]
+    pub fn output(&self) -> &Output {
+        &self.shared.out
+    }
+
+    #[inline]
+    pub fn out(&mut self) -> &mut Output {
+        &mut self.shared.out
+    }
+
+    #[inline]
+    pub fn get(&self, id: ConnId) -> Option<&Connection> {
+        self.all.get(id.index())
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (ConnId, &Connection)> {
+        self.all.iter().map(|(index, conn)| (ConnId::new(index), conn))
+    }
+
+    #[inline]
+    fn sender(&mut self, id: ConnId) -> (&mut Sender, &mut Shared) {
+        (&mut self.all[id.index()].sender, &mut self.shared)
+    }
+
+    pub fn add(&mut self, remote: Remote, phase: Phase, agreement: Agreement) -> ConnId {
+        let id = ConnId::new(self.all.vacant_key());
+        self.all.insert(Connection {
+            remote,
+            phase,
+            agreement,
+            sender: Sender::new(id, agreement.version, self.eager_bytes),
+            parser: Parser::default(),
+            windows: Default::default(),
+            inboxes: HashMap::default(),
+            recent_inboxes: NO_RECENT_INBOXES.map(|context| (context, InboxId::default())),
+            offers: HashMap::default(),
+            calls: HashMap::default(),
+            received: Traffic::default(),
+            has_sent: false,
+        });
+        id
+    }
+
+    /// A dialled connection has its link. The limit on messages may have come down meanwhile.
+    pub fn open(&mut self, id: ConnId, limit: u64) {
+        let conn = &mut self.all[id.index()];
+        (conn.phase, conn.agreement.max_message_bytes) = (Phase::Open, limit);
+        let title = conn.title();
+        let check = |len| if len as u64 <= limit { Ok(()) } else { Err(Connection::too_large(&title, len, limit)) };
+        conn.sender.check_queued(&mut self.shared, check);
+        conn.sender.mark_dirty(&mut self.shared.out);
+    }
+
+    /// Drops the link, if there is one.
+    pub fn hang_up(&mut self, id: ConnId, phase: Phase) {
+        if let Phase::Open = std::mem::replace(&mut self[id].phase, phase) {
+            self.shared.out.actions.push_back(LinkAction::HangUp(id));
+        }
+    }
+
+    /// Fails every send of an ended connection, with the error for its context.
+    pub fn fail_all(&mut self, id: ConnId, error_in: impl Fn(u64) -> Error) {
+        let conn = &mut self.all[id.index()];
+        conn.parser = Parser::default();
+        conn.sender.fail_all(&mut self.shared, error_in);
+    }
+
+    pub fn remove(&mut self, id: ConnId) -> PeerStats {
+        self.all.remove(id.index()).stats()
+    }
+
+    /// Queues a frame that carries no message bytes, unless it could never be written.
+    pub fn post(&mut self, id: ConnId, frame: &Frame) {
+        let conn = &mut self.all[id.index()];
+        if matches!(conn.phase, Phase::Open | Phase::Dialing) {
+            conn.sender.post(&mut self.shared.out, frame);
+        }
+    }
+
+    /// Gives credit back, if the sender may be waiting for it.
+    pub fn report_credit(&mut self, id: ConnId, lane: Lane) {
+        let window = self[id].window(lane);
+        if window.must_report() {
+            let credit = window.report(lane);
+            self.post(id, &credit);
+        }
+    }
+
+    /// Starts a send.
+    #[inline(always)] // See `Sender::send`.
+    pub fn send(
+        &mut self,
+        links: &mut impl Links,
+        (id, context): (ConnId, u64),
+        message: &mut Outgoing,
+        owner: Owner,
+    ) -> SendTicket {
+        let conn = &mut self.all[id.index()];
+        let (len, limit) = (message.body.len(), conn.agreement.max_message_bytes);
+        if len as u64 > limit {
+            return SendTicket::Failed(Connection::too_large(&conn.title(), len, limit));
+        }
+        let is_ready = conn.is_open() && !conn.windows[Lane::of(context) as usize].may_report();
+        let ticket = conn.sender.send(&mut self.shared, links, (context, is_ready), (message, len), owner);
+        if let SendTicket::Pending(_) = ticket {
+            conn.has_sent = true;
+        }
+        ticket
+    }
+
+    /// The next connection that may have something to transmit.
+    pub fn pop_dirty(&mut self) -> Option<ConnId> {
+        let id = self.shared.out.dirty.pop_front()?;
+        self.all.get_mut(id.index()).into_iter().for_each(|conn| conn.sender.mark_clean());
+        Some(id)
+    }
+
+    /// Writes what the connection has to say, for one turn.
+    pub fn transmit(&mut self, links: &mut impl Links, id: ConnId) -> Result<(), Fault> {
+        let Some(conn) = self.all.get_mut(id.index()).filter(|conn| conn.is_open()) else { return Ok(()) };
+        if conn.sender.control_bytes() > MAX_CONTROL_BACKLOG_BYTES {
+            return Err("requests without reading the answers".to_owned().into());
+        }
+        for (lane, window) in [Lane::Messages, Lane::Collectives].into_iter().zip(&mut conn.windows) {
+            if window.may_report() {
+                conn.sender.post(&mut self.shared.out, &window.report(lane));
+            }
+        }
+        conn.sender.transmit(&mut self.shared, links);
+        Ok(())
+    }
+
+    /// How many bytes of what was posted or written would not reach the other end if this process ended now.
+    pub fn undelivered(&mut self, links: &mut impl Links, id: ConnId) -> usize {
+        // A fault here shows again when the connection, which stays dirty, has its turn.
+        let _ = self.transmit(links, id);
+        self[id].sender.control_bytes() + links.undelivered(id)
+    }
+
+    #[inline]
+    pub fn on_flushed(&mut self, links: &impl Links, id: ConnId) {
+        if let Some(conn) = self.all.get_mut(id.index()).filter(|conn| conn.sender.is_draining()) {
+            conn.sender.on_flushed(&mut self.shared, links);
+        }
+    }
+
+    pub fn on_credit(&mut self, id: ConnId, lane: Lane, bytes: u64, full: bool) -> Result<(), Fault> {
+        let (sender, shared) = self.sender(id);
+        Ok(sender.on_credit(shared, lane, bytes, full)?)
+    }
+
+    pub fn on_accepted(&mut self, id: ConnId, tag: u64) {
+        let (sender, shared) = self.sender(id);
+        sender.on_accepted(shared, tag);
+    }
+
+    pub fn on_pull(&mut self, id: ConnId, offer: u64, registered: bool, keep: bool) -> Result<(), Fault> {
+        let (sender, shared) = self.sender(id);
+        sender.on_pull(shared, offer, registered, keep)
+    }
+
+    pub fn on_done(&mut self, id: ConnId, offer: u64) -> Result<(), Fault> {
+        let (sender, shared) = self.sender(id);
+        sender.on_done(shared, offer)
+    }
+
+    pub fn on_refuse(&mut self, id: ConnId, offer: u64, result: impl FnOnce(u64) -> Result<()>) -> Result<(), Fault> {
+        let (sender, shared) = self.sender(id);
+        sender.on_refuse(shared, offer, result)
+    }
+
+    /// Fails the sends in these contexts of which nothing has left.
+    pub fn fail_queued(&mut self, id: ConnId, contexts: &RangeInclusive<u64>, error: &Error) {
+        let (sender, shared) = self.sender(id);
+        sender.fail_queued(shared, contexts, error);
+    }
+
+    /// Withdraws the sends in these contexts, as far as they are not under way, and ends their use of loans.
+    pub fn withdraw_all(&mut self, id: ConnId, contexts: &RangeInclusive<u64>, error: &Error) {
+        let (sender, shared) = self.sender(id);
+        sender.withdraw_all(shared, contexts, error);
+    }
+
+    /// Frees the table that a past burst left empty.
+    pub fn trim(&mut self) {
+        if self.shared.sends.is_empty() {
+            self.shared.sends = Default::default();
+        }
+    }
+
+    /// Whether any send, or any record of one, is left.
+    #[cfg(any(test, fuzzing))]
+    pub fn has_sends(&self) -> bool {
+        !self.shared.sends.is_empty() || self.iter().any(|(_, conn)| !conn.sender.queues().is_empty())
+    }
+
+    /// For each lane: the credit that this end has, and what it has of the other end's.
+    #[cfg(test)]
+    pub fn credit(&self, id: ConnId) -> [(usize, usize); 2] {
+        let conn = &self[id];
+        [Lane::Messages, Lane::Collectives].map(|it| (conn.sender.credit(it), conn.windows[it as usize].used_bytes()))
+    }
+
+    #[cfg(test)]
+    pub fn wind_forward(&mut self, id: ConnId, bytes_left: u64, offers_left: u64) {
+        self[id].sender.wind_forward(bytes_left, offers_left);
+    }
+}

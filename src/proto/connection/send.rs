@@ -1,0 +1,160 @@
+//! One send.
+//!
+//! ```text
+//!            credit            written            the link has passed it on
+//! Queued ------------> Writing -------> Draining ---------------------------> Done
+//!    |                                     ^                                   ^
+//!    | offer            pull               | written                           |
+//!    +------> Offered <========> Pulled ---+                                   |
+//!              |  ^    written,    ^                                           |
+//!              |  |    and kept    | pull of a copy                            |
+//!              |  +--- Registering-+-> Registered ------------- done ----------+
+//!              +---------------------- refusal, or done if kept ---------------+
+//! ```
+//!
+//! A send that the link takes whole within its call never gets here.
+
+use slotmap::SlotMap;
+
+use crate::Error;
+use crate::memory::{Loan, Payload};
+use crate::proto::ids::{ConnId, SendId};
+use crate::proto::list::{Neighbours, linked_through};
+use crate::proto::output::Owner;
+use crate::proto::wire::Envelope;
+
+pub type Sends = SlotMap<SendId, Send>;
+
+/// The bytes of a send.
+#[derive(Debug)]
+pub enum Body {
+    Owned(Payload),
+    Lent(Loan),
+}
+
+impl Body {
+    #[inline]
+    pub fn len(&self) -> usize {
+        match self {
+            Body::Owned(payload) => payload.len(),
+            Body::Lent(loan) => loan.len(),
+        }
+    }
+
+    /// The contiguous bytes from `offset` on.
+    #[inline]
+    pub fn run_at(&self, offset: usize) -> &[u8] {
+        match self {
+            Body::Owned(payload) => payload.run_at(offset),
+            Body::Lent(loan) => &loan[offset..],
+        }
+    }
+}
+
+impl Default for Body {
+    fn default() -> Body {
+        Body::Owned(Payload::default())
+    }
+}
+
+/// A message to send.
+#[derive(Debug)]
+pub struct Outgoing {
+    pub tag: u64,
+    pub aux: u64,
+    /// Wait for a receive to match it.
+    pub sync: bool,
+    /// Left in place if the link takes it all at once, for the caller to drop after unlocking.
+    pub body: Body,
+}
+
+/// What a send's future holds.
+#[derive(Debug)]
+pub enum SendTicket {
+    /// The link took it all. It has ended once the link has passed on the first `mark` bytes of the connection.
+    Written {
+        conn: ConnId,
+        context: u64,
+        mark: u64,
+    },
+    Pending(SendId),
+    Failed(Error),
+}
+
+#[derive(Debug)]
+pub enum SendState {
+    /// Nothing has left.
+    Queued,
+    /// An eager frame is partly written.
+    Writing,
+    Offered,
+    /// Its data frames wait for their turn, or are being written.
+    Pulled,
+    /// The link is about to be given the payload, or to give it back.
+    Registering,
+    Registered,
+    /// Written, but still in the link's backlog.
+    Draining {
+        mark: u64,
+    },
+    Done(Result<(), Error>),
+}
+
+/// The kind of list that holds a channel's sends, and the kind that holds calls in their order.
+pub const IN_CHANNEL: usize = 0;
+pub const IN_CALL_ORDER: usize = 1;
+
+#[derive(Debug)]
+pub struct Send {
+    pub conn: ConnId,
+    pub envelope: Envelope,
+    pub body: Body,
+    pub len: usize,
+    /// Message bytes that the link has taken.
+    pub sent: usize,
+    pub sync: bool,
+    /// Its place among the connection's sends.
+    pub sequence: u64,
+    /// The id on the wire, while the offer is open.
+    pub offer: Option<u64>,
+    /// The receiver has asked for it to be kept until it says `Done`.
+    pub kept: bool,
+    pub state: SendState,
+    pub owner: Owner,
+    in_channel: Neighbours<SendId>,
+    in_call_order: Neighbours<SendId>,
+    /// Whether it is in the latter list.
+    pub has_call_order: bool,
+}
+
+linked_through!(Send, SendId, IN_CHANNEL, in_channel);
+linked_through!(Send, SendId, IN_CALL_ORDER, in_call_order);
+
+impl Send {
+    pub fn new(conn: ConnId, envelope: Envelope, body: Body, state: SendState, owner: Owner) -> Send {
+        Send {
+            conn,
+            envelope,
+            len: body.len(),
+            body,
+            sent: 0,
+            sync: false,
+            sequence: 0,
+            offer: None,
+            kept: false,
+            state,
+            owner,
+            in_channel: Neighbours::default(),
+            in_call_order: Neighbours::default(),
+            has_call_order: false,
+        }
+    }
+
+    pub fn is_queued(&self) -> bool {
+        matches!(self.state, SendState::Queued)
+    }
+
+    pub fn is_done(&self) -> bool {
+        matches!(self.state, SendState::Done(_))
+    }
+}

@@ -1,0 +1,154 @@
+//! One turn of writing: control frames first, then envelopes and data.
+
+use super::{OpenOffer, PartialFrame, Sender, Shared};
+use crate::proto::connection::send::{Body, Send, SendState, Sends};
+use crate::proto::ids::SendId;
+use crate::proto::link::Links;
+use crate::proto::output::Owner;
+use crate::proto::wire::{Frame, HEADER_BYTES, Header, Lane, Offer, Version, ZeroCopy};
+use crate::proto::wire::{MAX_DATA_BYTES, OVERHEAD_BYTES};
+
+/// One turn writes about this much at most, so that receiving and other connections get theirs.
+const TURN_BYTES: u64 = 128 << 10;
+
+impl Sender {
+    /// Writes for one turn. The connection is dirty afterwards if the turn ended before the work did.
+    pub fn transmit(&mut self, shared: &mut Shared, links: &mut impl Links) {
+        // Whatever comes up meanwhile is seen by this very loop.
+        let (start, was_dirty) = (self.written, std::mem::replace(&mut self.dirty, true));
+        self.blocked = false;
+        self.run_link_work(shared, links);
+        let mut moved = true;
+        while moved && self.written.wrapping_sub(start) < TURN_BYTES {
+            moved = if self.partial.is_some() {
+                self.write_partial(shared, links)
+            } else if !self.control.is_empty() {
+                self.write_control(links)
+            } else {
+                self.start_frame(shared, links)
+            };
+        }
+        self.dirty = was_dirty;
+        if moved {
+            self.mark_dirty(&mut shared.out);
+        }
+    }
+
+    fn write(&mut self, links: &mut impl Links, head: &[u8], body: &[u8]) -> usize {
+        let taken = links.write(self.conn, head, body);
+        (self.written, self.blocked) = (self.written.wrapping_add(taken as u64), taken == 0);
+        taken
+    }
+
+    fn write_control(&mut self, links: &mut impl Links) -> bool {
+        let mut control = std::mem::take(&mut self.control);
+        let taken = self.write(links, &[], &control);
+        control.drain(..taken);
+        self.control = control;
+        !self.blocked
+    }
+
+    fn write_partial(&mut self, shared: &mut Shared, links: &mut impl Links) -> bool {
+        let Some(mut frame) = self.partial.take() else { return false };
+        let (id, send) = (frame.send, &mut shared.sends[frame.send]);
+        let (head, run) = (&frame.head[frame.head_sent..], send.body.run_at(send.sent));
+        let taken = self.write(links, head, &run[..run.len().min(frame.end - send.sent)]);
+        send.sent += taken.saturating_sub(head.len());
+        frame.head_sent += taken.min(head.len());
+        if shared.out.closes > 0 && taken > 0 {
+            self.queues.note_progress(&send.envelope);
+        }
+        if frame.head_sent < HEADER_BYTES || send.sent < frame.end {
+            self.partial = Some(frame);
+            return !self.blocked;
+        }
+        if send.sent < send.len {
+            self.requeue(&shared.sends, id);
+        } else if send.kept {
+            (send.state, send.sent) = (SendState::Offered, 0);
+        } else if links.backlog(self.conn) == 0 || matches!(send.owner, Owner::Collective(..) | Owner::Nobody) {
+            self.finish(shared, id, Ok(()));
+        } else {
+            self.retire(shared, id);
+            self.await_draining(&mut shared.sends, id, self.written);
+        }
+        true
+    }
+
+    /// A long message goes on at once, which suits the caches, unless another channel is waiting behind it.
+    fn requeue(&mut self, sends: &Sends, id: SendId) {
+        let channel = |id: SendId| self.queues.key(&sends[id].envelope);
+        match self.bulk.front() {
+            Some(&next) if channel(next) != channel(id) => self.bulk.push_back(id),
+            _ => self.bulk.push_front(id),
+        }
+    }
+
+    /// Chooses the next frame; `false` if there is none.
+    fn start_frame(&mut self, shared: &mut Shared, links: &impl Links) -> bool {
+        if let Some(call) = self.queues.pop_call_in_turn(&mut shared.sends) {
+            shared.sends[call].offer.into_iter().for_each(|id| self.post(&mut shared.out, &Frame::InTurn { id }));
+            return true;
+        }
+        (self.since_bulk_bytes >= MAX_DATA_BYTES && self.start_data(&shared.sends))
+            || self.announce(shared, links, Lane::Collectives)
+            || self.announce(shared, links, Lane::Messages)
+            || self.start_data(&shared.sends)
+    }
+
+    fn start_data(&mut self, sends: &Sends) -> bool {
+        self.since_bulk_bytes = 0;
+        let Some(id) = self.bulk.pop_front() else { return false };
+        let send = &sends[id];
+        let offset = if self.version >= Version::V2 { send.sent as u64 } else { 0 };
+        let len = MAX_DATA_BYTES.min(send.len - send.sent);
+        let head = Header::data(send.offer.expect("a pulled send has an offer"), offset, len).encode();
+        self.partial = Some(PartialFrame { send: id, head, head_sent: 0, end: send.sent + len });
+        true
+    }
+
+    /// Starts the lane's next send, eagerly or as an offer, or finds its channel blocked. `false` means that the lane
+    /// has nothing to start, or must wait for credit.
+    fn announce(&mut self, shared: &mut Shared, links: &impl Links, lane: Lane) -> bool {
+        let Some(id) = self.queues.next(lane) else { return false };
+        let Send { envelope, len, sync, .. } = shared.sends[id];
+        let out_of_turn = self.queues.is_out_of_turn(&shared.sends, id);
+        let (is_small, has_credit) = (self.is_small(len, sync) && !out_of_turn, self.has_credit(lane, len));
+        if is_small && !has_credit {
+            let credit = &mut self.credit[lane as usize];
+            self.stalls += u64::from(!std::mem::replace(&mut credit.stalled, true));
+            if !credit.full {
+                return false;
+            }
+        }
+        let channel = self.queues.key(&envelope);
+        let state = if is_small && has_credit {
+            self.spend_credit(lane, len);
+            self.since_bulk_bytes += len + OVERHEAD_BYTES;
+            let head = Header::eager(envelope, len).encode();
+            self.partial = Some(PartialFrame { send: id, head, head_sent: 0, end: len });
+            SendState::Writing
+        } else if self.queues.open_offer(channel) {
+            let zero_copy = match &shared.sends[id].body {
+                Body::Owned(payload) if len > 0 => links.zero_copy(self.conn, payload),
+                _ => ZeroCopy::None,
+            };
+            let offer = Offer { id: self.next_offer, sync, zero_copy, out_of_turn };
+            self.next_offer = offer.id.wrapping_add(1);
+            self.offers.insert(offer.id, OpenOffer { send: Some(id), channel });
+            shared.sends[id].offer = Some(offer.id);
+            self.traffic.count(len);
+            self.traffic.rendezvous += 1;
+            self.post(&mut shared.out, &Frame::Offer { envelope, len: len as u64, offer });
+            SendState::Offered
+        } else {
+            return true;
+        };
+        self.credit[lane as usize].stalled = false;
+        if self.queues.start(&mut shared.sends, id) {
+            self.note_drained(&mut shared.out, envelope.context);
+        }
+        shared.sends[id].state = state;
+        true
+    }
+}

@@ -1,0 +1,96 @@
+//! What collectives and shuffles need of a group, besides sends and receives.
+
+use super::Engine;
+use crate::proto::ids::{ConnId, ContextId, GroupId};
+use crate::proto::job::Job;
+use crate::{Error, Result};
+
+impl Engine {
+    #[inline]
+    pub(super) fn job(&self) -> &Job {
+        self.job.as_ref().expect("groups exist only in a job")
+    }
+
+    /// This rank's number in the group, and the group's size.
+    pub fn place_in(&self, id: GroupId) -> (usize, usize) {
+        (self.job().group(id).rank, self.job().group(id).members.len())
+    }
+
+    /// The contexts of the group's messages and of its collectives.
+    pub fn contexts_of(&self, id: GroupId) -> (ContextId, ContextId) {
+        let group = self.job().group(id);
+        (group.messages, group.collectives().expect("users get no sub-groups"))
+    }
+
+    /// The connection to a member, if it was ever needed.
+    pub fn existing_conn(&self, id: GroupId, rank: usize) -> Option<ConnId> {
+        let members = &self.job().group(id).members;
+        (rank < members.len()).then(|| self.job().membership().existing_conn(members.job_rank(rank)))?
+    }
+
+    /// Begins a group that is made from `parent`. Its members must all pass the same `name`, which no other group made
+    /// from `parent` may have, and none may open it before all have begun it. It must be released in the end.
+    pub fn begin_group(&mut self, parent: GroupId, name: [u64; 2]) -> GroupId {
+        self.with_job(|job, lower| job.begin_group(lower, parent, name))
+    }
+
+    /// Opens a group that was begun, with the given `ranks` of its parent, or with all.
+    pub fn open_group(&mut self, id: GroupId, ranks: Option<&[usize]>) {
+        self.with_job(|job, lower| job.open_group(lower, id, ranks));
+    }
+
+    /// Counts a collective and returns its number. The caller later calls [`Engine::end_collective`], in order.
+    #[inline]
+    pub fn begin_collective(&mut self, id: GroupId) -> Result<u64> {
+        self.job.as_mut().expect("groups exist only in a job").begin_call(id)
+    }
+
+    /// The oldest running collective has ended. If that puts a revocation in force, an event follows.
+    #[inline]
+    pub fn end_collective(&mut self, id: GroupId, succeeded: bool) {
+        self.with_job(|job, lower| job.end_call(lower, id, succeeded));
+    }
+
+    /// How many collectives have been called, and how many have ended.
+    pub fn collective_counts(&self, id: GroupId) -> (u64, u64) {
+        (self.job().group(id).calls_started, self.job().group(id).calls_finished)
+    }
+
+    /// Whether a revocation is in force, so that the running collective may start no more sends or receives.
+    #[inline]
+    pub fn is_revoked(&self, id: GroupId) -> bool {
+        self.job().group(id).revocation_in_force().is_some()
+    }
+
+    /// Fails the group's collectives from number `call` on, on every member. An earlier or equal revocation stands.
+    #[cold]
+    pub fn revoke(&mut self, id: GroupId, call: u64, error: Error) {
+        self.with_job(|job, lower| job.revoke(lower, id, call, error));
+    }
+
+    /// Keeps the context of an open group's shuffles open, even past the group's close, until
+    /// [`Engine::release_shuffles`].
+    pub fn hold_shuffles(&mut self, id: GroupId) -> ContextId {
+        self.with_job(|job, lower| job.hold_shuffles(lower, id))
+    }
+
+    pub fn release_shuffles(&mut self, id: GroupId) {
+        self.with_job(|job, lower| job.release_shuffles(lower, id));
+    }
+
+    /// That context, while it is open.
+    pub fn shuffle_context(&self, id: GroupId) -> Option<ContextId> {
+        Some(self.job().group(self.job().open_shuffles(id)?).messages)
+    }
+
+    /// Why nothing new will come from `rank` in the group's shuffles, if that is so.
+    pub fn shuffle_departure(&self, id: GroupId, rank: usize) -> Option<Error> {
+        let group = self.job().group(self.job().open_shuffles(id)?);
+        group.departure_error(group.members.job_rank(rank))
+    }
+
+    /// Makes sure of an event when `rank` departs from the group's shuffles, and sends it the `note`, if there is one.
+    pub fn contact(&mut self, id: GroupId, rank: usize, note: Option<([u64; 2], &[u8])>) {
+        self.with_job(|job, lower| job.open_shuffles(id).map(|shuffles| job.contact(lower, shuffles, rank, note)));
+    }
+}

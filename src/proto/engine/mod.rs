@@ -1,0 +1,322 @@
+//! The engine routes: users' operations in `operations`, `endpoints` and `groups`, and here whatever comes from the
+//! links and the clock.
+
+mod endpoints;
+mod groups;
+mod inspect;
+mod operations;
+
+use std::time::Duration;
+
+use super::connection::{Connections, Remote};
+use super::fault::Fault;
+use super::ids::{ConnId, Endpoint, InboxId};
+use super::inbound::{Inbound, free_window};
+use super::job::{Job, Lower, Membership};
+use super::link::{DirectTarget, Links};
+use super::output::{Notice, Output};
+use super::peers::Peers;
+use super::timers::Timer;
+use super::wire::{Envelope, Frame, Header, Lane, MAX_EAGER_BYTES, Refusal};
+use crate::memory::Storage;
+use crate::{Error, ErrorKind};
+
+/// The settings that the engine obeys.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub eager_bytes: usize,
+    pub budget_bytes: usize,
+    pub close_timeout: Duration,
+    /// How long a rank that refuses connections is given for its leave record to turn up.
+    pub news_patience: Duration,
+}
+
+/// The protocol state of one worker.
+#[derive(Debug)]
+pub struct Engine {
+    conns: Connections,
+    inbound: Inbound,
+    peers: Peers,
+    job: Option<Job>,
+    limits: Limits,
+}
+
+impl Engine {
+    pub fn new(limits: Limits) -> Engine {
+        let (mut conns, mut inbound) =
+            (Connections::new(limits.eager_bytes.min(MAX_EAGER_BYTES)), Inbound::new(limits.budget_bytes));
+        let peers = Peers::new(&mut conns, &mut inbound, limits.close_timeout);
+        Engine { conns, inbound, peers, job: None, limits }
+    }
+
+    #[inline]
+    pub fn output(&self) -> &Output {
+        self.conns.output()
+    }
+
+    #[inline]
+    pub fn output_mut(&mut self) -> &mut Output {
+        self.conns.out()
+    }
+
+    /// Acts on the job, and then does the matching that this calls for.
+    #[inline]
+    fn with_job<T>(&mut self, action: impl FnOnce(&mut Job, &mut Lower<'_>) -> T) -> T {
+        let job = self.job.as_mut().expect("ranks and groups exist only in a job");
+        let result = action(job, &mut Lower { conns: &mut self.conns, inbound: &mut self.inbound });
+        self.inbound.serve(&mut self.conns);
+        result
+    }
+
+    fn with_membership<T>(&mut self, action: impl FnOnce(&mut Membership, &mut Connections) -> T) -> T {
+        self.with_job(|job, lower| job.with_membership(lower, action))
+    }
+
+    /// Takes the next bytes that arrived on `conn`.
+    #[inline]
+    pub fn handle_bytes(&mut self, conn: ConnId, mut bytes: &[u8]) {
+        while !bytes.is_empty() && self.conns.get(conn).is_some_and(|conn| conn.is_open()) {
+            let taken = if self.conns[conn].parser.is_between_frames()
+                && let Some((header, rest)) = bytes.split_first_chunk()
+                && let Some((envelope, len)) = Header::decode(header).as_eager()
+            {
+                bytes = rest;
+                self.on_eager(conn, envelope, len, &mut bytes)
+            } else {
+                self.take_piece(conn, &mut bytes)
+            };
+            if let Err(fault) = taken {
+                return self.end_for(conn, fault);
+            }
+        }
+    }
+
+    /// Takes the next part of a body, or of a frame that has to be gathered first.
+    #[inline(never)]
+    fn take_piece(&mut self, conn: ConnId, bytes: &mut &[u8]) -> Result<(), Fault> {
+        if self.conns[conn].parser.body().is_some() {
+            self.inbound.on_body(&mut self.conns, conn, bytes);
+            return Ok(());
+        }
+        let version = self.conns[conn].agreement().version;
+        let Some(frame) = self.conns[conn].parser.next_frame(bytes, version)? else { return Ok(()) };
+        self.on_frame(conn, frame, bytes)?;
+        self.inbound.serve(&mut self.conns);
+        Ok(())
+    }
+
+    #[inline(always)] // Keeps the envelope in registers.
+    fn on_eager(&mut self, conn: ConnId, envelope: Envelope, len: usize, rest: &mut &[u8]) -> Result<(), Fault> {
+        let lane = Lane::of(envelope.context);
+        if !self.conns[conn].window(lane).covers(len) {
+            return Err(format!("an eager message of {len} bytes without the credit for it").into());
+        }
+        match self.admit(conn, envelope.context, len as u64)? {
+            Ok(inbox) => self.inbound.on_eager(&mut self.conns, (conn, inbox), envelope, len, rest),
+            Err(_) => {
+                self.conns[conn].parser.expect_body(Default::default(), len);
+                free_window(&mut self.conns, conn, lane, len);
+                Ok(())
+            }
+        }
+    }
+
+    /// Checks and counts a new message. Returns its inbox, or the answer to it if its group is gone.
+    #[inline(always)] // A call would cost a small message as much as the body does.
+    fn admit(&mut self, id: ConnId, context: u64, len: u64) -> Result<Result<InboxId, Refusal>, Fault> {
+        let conn = &mut self.conns[id];
+        let limit = conn.agreement().max_message_bytes;
+        if len > limit {
+            return Err(format!("a message of {len} bytes, where {limit} may").into());
+        }
+        conn.received.count(len as usize);
+        conn.inbox(context).map_or_else(|| self.first_inbox(id, context), |inbox| Ok(Ok(inbox)))
+    }
+
+    #[cold]
+    fn first_inbox(&mut self, conn: ConnId, context: u64) -> Result<Result<InboxId, Refusal>, Fault> {
+        match *self.conns[conn].remote() {
+            Remote::Peer(..) => self.peers.inbox_for(&mut self.conns, &mut self.inbound, conn, context).map(Ok),
+            Remote::Rank(rank) => self.with_job(|job, lower| job.inbox_for(lower, rank, context)),
+        }
+    }
+
+    fn on_frame(&mut self, conn: ConnId, frame: Frame, rest: &mut &[u8]) -> Result<(), Fault> {
+        let Engine { conns, inbound, peers, job, .. } = self;
+        match frame {
+            Frame::Eager { envelope, len } => self.on_eager(conn, envelope, len, rest)?,
+            Frame::Offer { envelope, len, offer } => {
+                conns[conn].received.rendezvous += 1;
+                let admitted = self.admit(conn, envelope.context, len)?;
+                let len = usize::try_from(len).map_err(|_| Fault::NoMemory(usize::MAX))?;
+                match admitted {
+                    Ok(inbox) => self.inbound.on_offer(&mut self.conns, (conn, inbox), envelope, len, offer)?,
+                    Err(why) => self.conns.post(conn, &Frame::Refuse { id: offer.id, why }),
+                }
+            }
+            Frame::Data { id, offset, len } => inbound.on_data(conns, conn, id, offset, len)?,
+            Frame::Registered { id, remote } => inbound.on_registered(conns, conn, id, remote)?,
+            Frame::Withdraw { id } => inbound.on_withdraw(conns, conn, id),
+            Frame::InTurn { id } => inbound.on_in_turn(conns, conn, id),
+            Frame::Cancel { call } => inbound.on_cancel(conns, conn, call),
+            Frame::Pull { id, registered, keep } => conns.on_pull(conn, id, registered, keep)?,
+            Frame::Done { id } => conns.on_done(conn, id)?,
+            Frame::Refuse { id, why: Refusal::Discarded } => conns.on_refuse(conn, id, |_| Ok(()))?,
+            Frame::Refuse { id, why } => {
+                let (rank, closed) = (conns[conn].rank(), conns[conn].closed_by_other_end());
+                let error_in =
+                    |wire| job.as_ref().zip(rank).map_or(closed, |(job, rank)| job.send_error(rank, wire, why));
+                conns.on_refuse(conn, id, |wire| Err(error_in(wire)))?;
+            }
+            Frame::Credit { lane, bytes, full } => conns.on_credit(conn, lane, bytes, full)?,
+            Frame::Accepted { tag } => conns.on_accepted(conn, tag),
+            other => match conns[conn].rank() {
+                None => peers.on_frame(conns, inbound, conn, other)?,
+                Some(rank) => self.with_job(|job, lower| job.on_frame(lower, (conn, rank), other))?,
+            },
+        }
+        Ok(())
+    }
+
+    /// Where the next bytes of `conn` belong, if at least `worthwhile` of them can go there as they are.
+    pub fn direct_target(&mut self, conn: ConnId, worthwhile: usize) -> Option<DirectTarget<'_>> {
+        self.inbound.direct_target(&self.conns, conn, worthwhile)
+    }
+
+    /// `count` bytes were put where [`Engine::direct_target`] said.
+    pub fn handle_direct(&mut self, conn: ConnId, count: usize) {
+        self.inbound.on_direct(&mut self.conns, conn, count);
+    }
+
+    /// A read has ended. Storage that is still empty means that it failed.
+    pub fn handle_fetched(&mut self, conn: ConnId, id: u64, storage: Storage) {
+        let outcome = self.inbound.on_fetched(&mut self.conns, conn, id, storage);
+        self.end_on_fault(conn, outcome);
+    }
+
+    /// The link has ended, and all that it carried was received. `cause` completes "… was lost: ".
+    pub fn handle_link_end(&mut self, conn: ConnId, cause: &str) {
+        if let Some(title) = self.conns.get(conn).filter(|conn| conn.is_open()).map(|conn| conn.title()) {
+            self.end(conn, Error::new(ErrorKind::PeerLost, format!("{title} was lost: {cause}")));
+        }
+    }
+
+    fn end_on_fault(&mut self, conn: ConnId, outcome: Result<(), Fault>) {
+        match outcome {
+            Ok(()) => self.inbound.serve(&mut self.conns),
+            Err(fault) => self.end_for(conn, fault),
+        }
+    }
+
+    #[cold]
+    fn end_for(&mut self, conn: ConnId, fault: Fault) {
+        self.end(conn, fault.into_error(&self.conns[conn].title()));
+    }
+
+    fn end(&mut self, conn: ConnId, error: Error) {
+        match self.conns[conn].rank() {
+            None => self.peers.end(&mut self.conns, &mut self.inbound, conn, error),
+            Some(rank) => self.with_membership(|membership, conns| membership.on_link_end(conns, rank, error)),
+        }
+        self.inbound.serve(&mut self.conns);
+    }
+
+    /// Whether `conn` waits for room in its link.
+    #[inline]
+    pub fn is_blocked(&self, conn: ConnId) -> bool {
+        self.conns.get(conn).is_some_and(|conn| conn.is_blocked())
+    }
+
+    /// Writes what `conn` has to say, for one turn.
+    pub fn handle_room(&mut self, links: &mut impl Links, conn: ConnId) {
+        let outcome = self.conns.transmit(links, conn);
+        self.end_on_fault(conn, outcome);
+    }
+
+    /// The link has passed some of its backlog on.
+    #[inline]
+    pub fn handle_flushed(&mut self, links: &impl Links, conn: ConnId) {
+        self.conns.on_flushed(links, conn);
+    }
+
+    /// Whether [`Engine::transmit`] has something to do.
+    #[inline]
+    pub fn wants_transmit(&self) -> bool {
+        !(self.output().dirty.is_empty() && self.output().notices.is_empty())
+    }
+
+    /// Does what needs the links: gives each connection that has something to say one turn, and advances closes.
+    pub fn transmit(&mut self, links: &mut impl Links) {
+        self.serve_notices(links);
+        for _ in 0..self.output().dirty.len() {
+            self.conns.pop_dirty().into_iter().for_each(|conn| self.handle_room(links, conn));
+        }
+        self.serve_notices(links);
+    }
+
+    fn serve_notices(&mut self, links: &mut impl Links) {
+        while let Some(notice) = self.conns.out().notices.pop_front() {
+            let Engine { conns, inbound, peers, job, .. } = self;
+            match notice {
+                Notice::Fetch(conn, offer, remote) => {
+                    let outcome = inbound.fetch(conns, links, (conn, offer), remote);
+                    self.end_on_fault(conn, outcome);
+                }
+                Notice::SendFailed { context, error, awaited } => {
+                    job.iter_mut().for_each(|job| job.on_send_failed(context, error.clone(), awaited));
+                }
+                Notice::Drained(conn, wire) if wire < super::wire::context::WORLD => {
+                    peers.advance_close(conns, inbound, links, conn);
+                }
+                Notice::Drained(conn, wire) => self.with_job(|job, lower| job.on_drained(lower, links, conn, wire)),
+                Notice::Closing(group) => self.with_job(|job, lower| job.advance_close(lower, links, group)),
+                Notice::Handover => self.with_job(|job, lower| job.advance_handover(lower, links, None)),
+            }
+        }
+    }
+
+    /// Whether [`Engine::handle_time`] has something to do that no deadline would bring up.
+    #[inline]
+    pub fn wants_settling(&self) -> bool {
+        self.inbound.wants_admission()
+    }
+
+    /// When [`Engine::handle_time`] must be called, even if nothing happens.
+    pub fn next_deadline(&self) -> Option<Duration> {
+        self.output().timers.next_deadline()
+    }
+
+    /// Whether any close has begun and not ended.
+    #[inline]
+    pub fn is_closing(&self) -> bool {
+        self.output().closes > 0
+    }
+
+    /// Does what is due, and what is best left until the rush is over. `now` counts from any fixed moment.
+    pub fn handle_time(&mut self, links: &mut impl Links, now: Duration) {
+        self.inbound.admit(&mut self.conns);
+        self.inbound.serve(&mut self.conns);
+        while let Some(timer) = self.conns.out().timers.pop_expired(now) {
+            let Engine { conns, inbound, peers, .. } = self;
+            match timer {
+                Timer::Close(Endpoint::Peer(conn)) => peers.check_close(conns, inbound, links, conn, now),
+                Timer::SlowSenders(context) => inbound.pass_over_slow_senders(conns, context),
+                Timer::Leftovers => peers.expire_leftovers(conns, inbound),
+                Timer::Close(Endpoint::Group(id)) => self.with_job(|job, lower| job.check_close(lower, links, id, now)),
+                Timer::Handover => self.with_job(|job, lower| job.advance_handover(lower, links, Some(now))),
+                Timer::Verdict(rank) => {
+                    self.with_membership(|membership, conns| membership.on_verdict_due(conns, rank))
+                }
+                Timer::Gossip => self.with_membership(Membership::gossip),
+                Timer::RingRepair => self.with_membership(Membership::repair_ring),
+            }
+            self.inbound.serve(&mut self.conns);
+        }
+    }
+
+    /// Frees the tables that a past burst left empty.
+    pub fn trim(&mut self) {
+        self.conns.trim();
+        self.inbound.trim(&self.conns);
+    }
+}

@@ -1,0 +1,196 @@
+//! One receive or probe.
+//!
+//! ```text
+//!              no message yet              a message that is still arriving
+//! Unlisted ----------------> Posted --------------------------------------> Bound
+//!   | ^                        |                                             | |
+//!   | +------------------------|--------------- it will never arrive --------+ |
+//!   +--------------------------+----------> Done or Failed <-------------------+
+//! ```
+
+use slotmap::SlotMap;
+
+use crate::Error;
+use crate::memory::{LoanMut, Storage};
+use crate::proto::ids::{ContextId, InboxId, MessageId, RecvId};
+use crate::proto::list::{Neighbours, linked_through};
+use crate::proto::output::Owner;
+
+pub type Receives = SlotMap<RecvId, Receive>;
+
+/// The tags that equal `tag` in the bits of `mask`. `tag` has no other bits set.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Filter {
+    pub tag: u64,
+    pub mask: u64,
+}
+
+impl Filter {
+    pub const ANY: Filter = Filter { tag: 0, mask: 0 };
+
+    #[inline]
+    pub fn new(tag: u64, mask: u64) -> Filter {
+        Filter { tag: tag & mask, mask }
+    }
+
+    #[inline]
+    pub fn exact(tag: u64) -> Filter {
+        Filter { tag, mask: u64::MAX }
+    }
+
+    #[inline]
+    pub fn matches(self, tag: u64) -> bool {
+        tag & self.mask == self.tag
+    }
+}
+
+/// A reduction that runs on bytes where they arrive.
+#[derive(Clone, Copy, Debug)]
+pub struct Combine {
+    /// The size of an element: at most 16.
+    pub unit: usize,
+    /// Folds the second slice, which may be unaligned, into the first. Both hold the same whole number of elements.
+    pub apply: fn(&mut [u8], &[u8]),
+}
+
+/// Memory of a fixed size that the caller only lends, and how the message enters it.
+#[derive(Debug)]
+pub struct Lent {
+    pub bytes: LoanMut,
+    /// `None` overwrites.
+    pub combine: Option<Combine>,
+}
+
+impl Lent {
+    /// Writes or combines `bytes`, whole elements, at `offset`.
+    #[inline]
+    pub fn put(&mut self, offset: usize, bytes: &[u8]) {
+        let into = &mut self.bytes[offset..][..bytes.len()];
+        match self.combine {
+            _ if bytes.is_empty() => {}
+            Some(combine) => (combine.apply)(into, bytes),
+            None => into.copy_from_slice(bytes),
+        }
+    }
+}
+
+/// Where a receive wants its bytes, and in the end has them.
+#[derive(Debug)]
+pub enum RecvTarget {
+    /// In memory that the library allocates.
+    Fresh,
+    Buffer(Storage),
+    /// The matched message is filling the caller's buffer; this empty one remembers its type.
+    Filling(Storage),
+    /// The message is in the second buffer, and is long. The first is the caller's, and has room for it.
+    ToCopy(Box<[Storage; 2]>),
+    Lent(Lent),
+    /// Nowhere: a probe only learns the length.
+    Probe(usize),
+}
+
+impl RecvTarget {
+    /// Takes a whole message; `false` without memory.
+    #[inline(always)] // A call would cost a small message as much as the body does.
+    pub fn fill(&mut self, bytes: &[u8]) -> bool {
+        match self {
+            RecvTarget::Buffer(storage) => storage.replace(bytes),
+            RecvTarget::Lent(lent) => {
+                lent.put(0, bytes);
+                true
+            }
+            _ => Storage::copy_of(bytes).map(|storage| *self = RecvTarget::Buffer(storage)).is_some(),
+        }
+    }
+
+    #[inline]
+    pub fn take(&mut self) -> RecvTarget {
+        std::mem::replace(self, RecvTarget::Fresh)
+    }
+
+    /// The buffer of a receive that has ended. This may be a long copy, so the worker should be unlocked.
+    #[inline(always)] // A call would cost a small message as much as the body does.
+    pub fn into_storage(self) -> Storage {
+        match self {
+            RecvTarget::Buffer(storage) => storage,
+            RecvTarget::ToCopy(buffers) => {
+                let [mut into, from] = *buffers;
+                into.extend(from.as_slice());
+                into
+            }
+            _ => unreachable!("a receive that owns its memory ends with a buffer"),
+        }
+    }
+}
+
+/// How a receive is matched, and so which queue it waits in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Matching {
+    /// It takes the oldest message that its filter fits.
+    ByTag,
+    /// It allocates and takes any source, so it can afford to take only a message that is whole. Until one is, it
+    /// belongs to none, and so a sender that has stopped halfway does not hold it up.
+    FirstWhole,
+    Probe,
+    /// It takes the next message of its source, whose tag and `aux` must be the receive's.
+    InOrder,
+}
+
+/// A death that an any-source receive is to report.
+#[derive(Clone, Debug)]
+pub struct Death {
+    /// Its place among the arrivals.
+    pub order: u64,
+    pub member: usize,
+    pub error: Error,
+}
+
+#[derive(Debug)]
+pub enum RecvState {
+    /// In no queue, and about to be matched.
+    Unlisted,
+    Posted,
+    /// Matched by this message, which is still arriving.
+    Bound(MessageId),
+    /// The target has the message. The receive's `filter.tag`, `aux`, `order` and `inbox` are now the message's.
+    Done {
+        source: usize,
+    },
+    Failed(Error),
+    /// It is the one receive that tells its group of this death.
+    Reporting(Box<Death>),
+}
+
+#[derive(Debug)]
+pub struct Receive {
+    pub filter: Filter,
+    pub aux: u64,
+    pub order: u64,
+    pub context: ContextId,
+    /// Null for any source.
+    pub inbox: InboxId,
+    pub matching: Matching,
+    pub target: RecvTarget,
+    pub state: RecvState,
+    pub owner: Owner,
+    pub neighbours: Neighbours<RecvId>,
+}
+
+linked_through!(Receive, RecvId, 0, neighbours);
+
+impl Receive {
+    #[inline]
+    pub fn has_ended(&self) -> bool {
+        matches!(self.state, RecvState::Done { .. } | RecvState::Failed(_) | RecvState::Reporting(_))
+    }
+}
+
+/// A received message, or for a probe its envelope.
+#[derive(Debug)]
+pub struct Delivery {
+    pub tag: u64,
+    pub aux: u64,
+    /// The rank in the group, or the peer's id.
+    pub source: usize,
+    pub contents: RecvTarget,
+}

@@ -1,0 +1,105 @@
+//! A call is a posted receive for its reply, and then the send of its request. A reply that finds no receive is thrown
+//! away, so a call that was given up leaves nothing behind.
+
+use crate::proto::wire::context;
+use crate::proto::{Body, ConnId, Delivery, Engine, Filter, Links, Outgoing, Owner, RecvId, RecvTarget, Route};
+use crate::proto::{SendTicket, WaiterId, Wanted};
+use crate::{Error, ErrorKind, Payload, Result};
+
+/// What a reply's `aux` word says.
+#[derive(Clone, Copy, Debug)]
+pub enum Outcome {
+    Answered = 0,
+    Dropped = 1,
+    TooLarge = 2,
+}
+
+/// A request or a reply. For a request, `tag` is the method; for a reply, the call's number.
+pub fn message(tag: u64, aux: u64, payload: Payload) -> Outgoing {
+    Outgoing { tag, aux, sync: false, body: Body::Owned(payload) }
+}
+
+/// A call that has started.
+#[derive(Debug)]
+pub struct PendingCall {
+    conn: ConnId,
+    number: u64,
+    method: u64,
+    /// `None` once it has been sent.
+    request: Option<SendTicket>,
+    reply: RecvId,
+}
+
+impl PendingCall {
+    /// The `aux` word of `request` is the call's number, which no other call on the connection may have.
+    #[inline]
+    pub fn start(
+        engine: &mut Engine,
+        links: &mut impl Links,
+        conn: ConnId,
+        request: &mut Outgoing,
+    ) -> Result<PendingCall> {
+        let (number, method) = (request.aux, request.tag);
+        let wanted = Wanted { filter: Filter::exact(number), aux: 0, owner: Owner::Future };
+        let reply = engine.recv(Route::peer(Some(conn), context::REPLY), wanted, RecvTarget::Fresh)?;
+        let request = Some(engine.send(links, Route::peer(Some(conn), context::REQUEST), request, Owner::Future));
+        Ok(PendingCall { conn, number, method, request, reply })
+    }
+
+    pub fn conn(&self) -> ConnId {
+        self.conn
+    }
+
+    /// Whether [`PendingCall::collect`] may be called.
+    #[inline]
+    pub fn has_ended(&mut self, engine: &mut Engine, links: &impl Links) -> bool {
+        // A request that is only in the link's backlog ends with the reply, or with the connection.
+        if let Some(ticket @ SendTicket::Pending(_)) = &mut self.request
+            && engine.is_sent(links, ticket)
+        {
+            self.request = engine.collect_send(ticket).err().map(SendTicket::Failed);
+        }
+        matches!(self.request, Some(SendTicket::Failed(_))) || engine.is_received(self.reply)
+    }
+
+    /// Has `waiter` woken when the call has got further.
+    pub fn park(&mut self, engine: &mut Engine, waiter: WaiterId) {
+        if let Some(ticket @ SendTicket::Pending(_)) = &mut self.request {
+            engine.park_send(ticket, waiter);
+        }
+        engine.park_recv(self.reply, waiter);
+    }
+
+    /// The reply of a call that has ended, which spends it.
+    #[inline]
+    pub fn collect(&self, engine: &mut Engine) -> Result<Delivery> {
+        if let Some(SendTicket::Failed(error)) = &self.request {
+            engine.cancel_recv(self.reply);
+            return Err(error.clone());
+        }
+        self.request.iter().for_each(|ticket| engine.abandon_send(ticket));
+        let reply = engine.collect_recv(self.reply)?;
+        if reply.aux == Outcome::Answered as u64 { Ok(reply) } else { Err(failure(self.method, &reply)) }
+    }
+
+    /// Gives the call up, which spends it.
+    pub fn cancel(&self, engine: &mut Engine) {
+        match (engine.is_received(self.reply), &self.request) {
+            (true, request) => request.iter().for_each(|ticket| _ = engine.cancel_send(ticket)),
+            (false, request) => engine.cancel_request(self.conn, self.number, request.as_ref()),
+        }
+        engine.cancel_recv(self.reply);
+    }
+}
+
+#[cold]
+fn failure(method: u64, reply: &Delivery) -> Error {
+    let (kind, what) = match reply.aux {
+        aux if aux == Outcome::Dropped as u64 => (ErrorKind::Unavailable, "dropped the request without answering it"),
+        aux if aux == Outcome::TooLarge as u64 => {
+            (ErrorKind::TooLarge, "has a reply that is too large; raise TAGWIRE_MAX_MESSAGE_SIZE at both ends")
+        }
+        _ => (ErrorKind::Protocol, "sent a reply of an unknown kind"),
+    };
+    Error::new(kind, format!("a call of method {method} failed: peer {} {what}", reply.source))
+}
