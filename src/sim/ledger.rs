@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use bytes::Bytes;
 
-use crate::proto::{Delivery, Endpoint, Sink};
+use crate::proto::{Delivery, Endpoint, RecvTarget};
 use crate::{Error, ErrorKind};
 
 pub const LONGEST_BYTES: usize = 3 << 20;
@@ -39,6 +39,8 @@ pub struct End {
     pub endpoint: Option<Endpoint>,
     pub standing: Standing,
     pub killed: bool,
+    /// Its process has ended in good order.
+    pub exited: bool,
     /// Its close has returned `Ok`.
     pub closed_well: bool,
     /// The close timeout passed while it was leaving.
@@ -82,7 +84,7 @@ pub struct Asked {
 }
 
 impl Asked {
-    fn matches(&self, sent: &Sent) -> bool {
+    pub fn matches(&self, sent: &Sent) -> bool {
         self.end == sent.to && self.from.is_none_or(|from| from == sent.from) && (self.tag ^ sent.tag) & self.mask == 0
     }
 }
@@ -94,24 +96,39 @@ pub struct Ledger {
     pub sent: Vec<Sent>,
     pub asked: Vec<Asked>,
     pub max_message_bytes: usize,
+    /// Two nodes whose ranks cannot connect.
+    pub firewall: Option<[usize; 2]>,
+    pub has_had_stall: bool,
 }
 
 impl Ledger {
-    pub fn received(&mut self, receive: usize, delivery: &Delivery) {
+    /// Whether the firewall stands between two ends.
+    pub fn is_cut(&self, one: usize, other: usize) -> bool {
+        let (a, b) = (self.ends[one].node, self.ends[other].node);
+        !self.ends[one].is_peer && [Some([a, b]), Some([b, a])].contains(&self.firewall)
+    }
+
+    /// Whether it stands between any two ends of this one's group.
+    pub fn is_split(&self, end: usize) -> bool {
+        let fellows = &self.ends[end].fellows;
+        fellows.clone().any(|one| fellows.clone().any(|other| self.is_cut(one, other)))
+    }
+
+    pub fn received(&mut self, receive: usize, delivery: Delivery) {
         let (id, asked) = (delivery.aux as usize, &self.asked[receive]);
         let sent = &mut self.sent[id];
         assert!(asked.matches(sent) && delivery.tag == sent.tag, "{asked:?} got {sent:?}");
         assert!(!sent.void, "{sent:?} arrived, though its sender was told that it would not");
         let from = &self.ends[sent.from];
         assert!(from.is_peer || delivery.source == sent.from - from.fellows.start, "the source is wrong");
-        match &delivery.contents {
-            Sink::Probe(len) => assert!(asked.is_probe && *len == sent.len),
-            Sink::Buffer(storage) => {
+        match delivery.contents {
+            RecvTarget::Probe(len) => assert!(asked.is_probe && len == sent.len),
+            target => {
+                let storage = target.into_storage();
                 assert!(storage.as_slice() == contents(id, sent.len), "{sent:?} arrived with other bytes");
                 assert!(sent.len.is_multiple_of(asked.unit), "{asked:?} got part of an element");
                 assert_eq!(sent.receive.replace(receive), None, "{sent:?} arrived twice");
             }
-            other => panic!("a receive ended with {other:?}"),
         }
     }
 
@@ -121,13 +138,15 @@ impl Ledger {
         let justified = match (error.kind(), asked.from) {
             (ErrorKind::Mismatch, _) => self.sent.iter().any(|it| asked.matches(it) && it.len % asked.unit != 0),
             (ErrorKind::Closed, _) if !own.stays() => true,
-            (_, Some(from)) => self.explains(from, error),
-            (ErrorKind::Closed, None) => own.fellows.clone().all(|end| end == asked.end || !self.ends[end].stays()),
+            (_, Some(from)) => self.explains(asked.end, from, error),
+            (ErrorKind::Closed, None) => {
+                own.fellows.clone().all(|end| end == asked.end || !self.can_send(end, asked.end))
+            }
             (_, None) => {
                 let lost = own.fellows.start + error.rank().expect("a loss names its rank");
                 assert!(asked.is_probe || !own.reported.contains(&lost), "a loss was reported twice: {error}");
                 self.ends[asked.end].reported.extend((!asked.is_probe).then_some(lost));
-                self.explains(lost, error)
+                self.explains(asked.end, lost, error)
             }
         };
         assert!(justified, "{asked:?} failed with {error:?}");
@@ -147,40 +166,59 @@ impl Ledger {
             ErrorKind::TooLarge => sent.len > self.max_message_bytes,
             ErrorKind::TimedOut => own.expired,
             ErrorKind::Closed if !own.stays() => true,
-            _ => self.explains(sent.to, error),
+            _ => self.explains(sent.from, sent.to, error),
         };
         assert!(justified, "{sent:?} failed with {error:?}");
         self.sent[id].failed = true;
         self.sent[id].void |= error.kind() == ErrorKind::TooLarge;
     }
 
-    /// Whether what became of the end `about` accounts for `error`.
-    fn explains(&self, about: usize, error: &Error) -> bool {
+    /// Whether what became of the end `about` accounts for `error` at the end `own`.
+    fn explains(&self, own: usize, about: usize, error: &Error) -> bool {
         let end = &self.ends[about];
         let named = end.is_peer || error.rank() == Some(about - end.fellows.start);
         named
             && match error.kind() {
-                // A rank whose death nobody saw passes for closed.
-                ErrorKind::Closed => !end.stays() && (!end.is_peer || end.standing != Standing::Open),
+                // A peer closes when it is dropped; a group does not.
+                ErrorKind::Closed => {
+                    end.standing == Standing::Closed || (end.is_peer && end.standing != Standing::Open)
+                }
+                ErrorKind::PeerLost if self.is_cut(own, about) => true,
+                ErrorKind::PeerLost if self.may_pass_for_lost(about, own) => true,
                 ErrorKind::PeerLost if end.closed_well => false,
                 ErrorKind::PeerLost => end.killed || end.expired || (!end.is_peer && end.standing == Standing::Dropped),
                 _ => false,
             }
     }
 
+    /// Whether `own` may never learn that the rank `about` had closed before its process ended. If the two have not
+    /// talked, that depends on a leave record, which needs living ranks to carry it and names only the job's own group.
+    pub fn may_pass_for_lost(&self, about: usize, own: usize) -> bool {
+        let end = &self.ends[about];
+        let lacks_carrier = self.firewall.is_some() || self.has_had_stall || self.ends.iter().any(|end| end.killed);
+        let have_talked = self.sent.iter().any(|sent| (sent.from, sent.to) == (about, own) && sent.receive.is_some());
+        !end.is_peer && (end.killed || end.exited) && lacks_carrier && !have_talked
+    }
+
+    pub fn can_send(&self, from: usize, to: usize) -> bool {
+        self.ends[from].stays() && !self.is_cut(from, to)
+    }
+
     /// Whether a message could still come for the receive.
     pub fn may_wait(&self, receive: usize) -> bool {
         let asked = &self.asked[receive];
         let own = &self.ends[asked.end];
-        let could_send = |end: usize| self.ends[end].stays() && (end != asked.end || own.fellows.len() == 1);
-        own.stays() && asked.from.map_or_else(|| own.fellows.clone().any(could_send), |from| self.ends[from].stays())
+        let could_send = |end: usize| self.can_send(end, asked.end) && (end != asked.end || own.fellows.len() == 1);
+        own.stays()
+            && asked.from.map_or_else(|| own.fellows.clone().any(could_send), |from| self.can_send(from, asked.end))
     }
 
-    /// Once every end that stays has read all it can: nothing is missing that was promised.
-    pub fn check_delivery(&self) {
-        for sent in self.sent.iter().filter(|sent| sent.receive.is_none() && !sent.void && !sent.failed) {
+    /// Once every end that stays has read all it can: none of the `chosen` messages is missing that was promised.
+    pub fn check_delivery(&self, chosen: impl Fn(&Sent) -> bool) {
+        for sent in self.sent.iter().filter(|sent| sent.receive.is_none() && !sent.void && !sent.failed && chosen(sent))
+        {
             let from = &self.ends[sent.from];
-            let promised = from.closed_well || !(from.killed || from.expired);
+            let promised = from.closed_well || !(from.killed || from.expired || self.is_cut(sent.from, sent.to));
             let fits = sent.len <= self.max_message_bytes;
             assert!(!(promised && fits && self.ends[sent.to].stays()), "{sent:?} was lost; its sender is {from:?}");
         }

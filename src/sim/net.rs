@@ -20,7 +20,7 @@ pub struct Style {
     /// A hang-up may lose what the other end has not read.
     pub resets: bool,
     pub zero_copy: ZeroCopy,
-    /// Either end turns some exposures down.
+    /// Either end turns some registrations down.
     pub declines: bool,
 }
 
@@ -74,7 +74,7 @@ impl Pipe {
     /// The bytes at `remote`, which only a hang-up may have taken away.
     pub fn look_at(&self, remote: Remote) -> Option<Bytes> {
         let bytes = self.registered.get(&remote.address).cloned();
-        assert!(bytes.is_some() || self.ended, "an zero_copy ended before it was used");
+        assert!(bytes.is_some() || self.ended, "a registration ended before it was used");
         bytes
     }
 }
@@ -98,14 +98,28 @@ pub struct Net {
     pub pipes: Vec<Pipe>,
     /// By node and connection.
     slots: Vec<Vec<Slot>>,
-    /// By node.
+    /// By node, like the next two.
     pub written_bytes: Vec<usize>,
+    pub read_bytes: Vec<usize>,
+    pub dials: Vec<usize>,
     random: Random,
 }
 
 impl Net {
     pub fn new(nodes: usize, seed: u64) -> Net {
-        Net { pipes: Vec::new(), slots: vec![Vec::new(); nodes], written_bytes: vec![0; nodes], random: Random(seed) }
+        let [written_bytes, read_bytes, dials] = [(); 3].map(|()| vec![0; nodes]);
+        Net {
+            pipes: Vec::new(),
+            slots: vec![Vec::new(); nodes],
+            written_bytes,
+            read_bytes,
+            dials,
+            random: Random(seed),
+        }
+    }
+
+    pub fn reset_counts(&mut self) {
+        [&mut self.written_bytes, &mut self.read_bytes, &mut self.dials].into_iter().for_each(|counts| counts.fill(0));
     }
 
     fn add_pipe(&mut self, style: Style) -> usize {

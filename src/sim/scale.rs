@@ -1,12 +1,9 @@
 //! Collectives on 1,024 ranks, against the lower bounds on rounds and bytes. `--nocapture` shows the table.
 
-use std::time::Duration;
-
-use super::cluster::Cluster;
+use super::cluster::{Cluster, limits};
 use super::random::Random;
 use super::script::Step;
 use crate::collectives::{Kind, Layout, Member, Tuning};
-use crate::proto::Limits;
 
 const RANKS: usize = 1024;
 /// What one rank knows can at most double in a round.
@@ -14,7 +11,7 @@ const LEAST_ROUNDS: usize = RANKS.ilog2() as usize;
 
 /// Runs `step` on every rank. Returns the rounds until the last has ended, and the most bytes that one rank wrote.
 fn measure(cluster: &mut Cluster, step: Step) -> (usize, usize) {
-    cluster.net.written_bytes.fill(0);
+    cluster.net.reset_counts();
     let start = |rank| {
         let call = step.call(&Member { rank, layout: cluster.layout.clone(), tuning: &Tuning::DEFAULT });
         let node = &mut cluster.nodes[rank];
@@ -29,7 +26,7 @@ fn measure(cluster: &mut Cluster, step: Step) -> (usize, usize) {
         rounds += 1;
     }
     for (rank, (node, call)) in cluster.nodes.iter_mut().zip(calls).enumerate() {
-        let call = node.runner.collect(&mut node.engine, call).unwrap();
+        let call = node.runner.collect(call).unwrap();
         assert!(rank != RANKS / 3 || step.is_right(call, rank, RANKS), "{step:?} is wrong on rank {rank}");
     }
     cluster.run_dry();
@@ -38,14 +35,14 @@ fn measure(cluster: &mut Cluster, step: Step) -> (usize, usize) {
 
 #[test]
 fn collectives_on_1024_ranks_stay_near_the_lower_bounds() {
-    let limits = Limits { eager_bytes: 128 << 10, budget_bytes: 256 << 20, close_timeout: Duration::MAX };
+    let limits = limits(128 << 10, 256 << 20);
     let layout = Layout::new(0..RANKS, false);
     let mut cluster = Cluster::new(Random(0), &[limits; RANKS], layout, &Tuning::DEFAULT, 1 << 30, None);
     // These two make all the connections that the others need.
     for kind in [Kind::Barrier, Kind::AllReduce] {
         measure(&mut cluster, Step { kind, root: 0, len: 1, custom: false });
     }
-    // Kind and elements; the bytes that some rank must send; the factors by which rounds and bytes may exceed the bounds.
+    // Kind and elements; the bytes some rank must send; by what factors rounds and bytes may exceed the bounds.
     let cases = [
         (Kind::Barrier, 0, 0, 1, None),
         (Kind::AllReduce, 2, 2 * 8 * (RANKS - 1) / RANKS, 1, None),

@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use super::Run;
+use super::cluster::Node;
 use super::ledger::{Standing, contents};
 use super::random::Random;
 use super::users::Operation;
 use crate::collectives::{Call, Kind, Member, Op, Reduction};
 use crate::memory::Storage;
 use crate::proto::Endpoint;
-use crate::{ErrorKind, Result};
+use crate::{Error, ErrorKind, Result};
 
 const KINDS: [Kind; 7] =
     [Kind::Barrier, Kind::AllReduce, Kind::Reduce, Kind::Broadcast, Kind::AllGather, Kind::Gather, Kind::AllToAll];
@@ -75,10 +76,16 @@ pub struct Script {
 }
 
 impl Script {
+    /// Whether the ranks differ in this call, or in an earlier one.
+    fn differs_by(&self, number: usize) -> bool {
+        self.blunder.is_some_and(|(call, _)| call <= number)
+    }
+
     pub fn any(random: &mut Random, size: usize, longest_bytes: usize) -> Script {
         let count = random.pick(&[0, 0, 1, 3, 6]);
+        let shuffles = random.one_in(2);
         let step = |_| Step {
-            kind: random.pick(&KINDS),
+            kind: if shuffles && random.one_in(2) { Kind::Shuffle } else { random.pick(&KINDS) },
             root: random.below(size),
             len: random.some_of(longest_bytes / 4 + 1) - 1,
             custom: random.one_in(4),
@@ -105,7 +112,7 @@ impl Run {
     /// Makes the end's next call, if it has one to make.
     pub fn call_collective(&mut self, end: usize) -> bool {
         let (own, role) = (&self.ledger.ends[end], &mut self.roles[end]);
-        let (Some(Endpoint::Scope(scope)), Standing::Open, Some(me)) = (own.endpoint, own.standing, &role.member)
+        let (Some(Endpoint::Group(group)), Standing::Open, Some(me)) = (own.endpoint, own.standing, &role.member)
         else {
             return false;
         };
@@ -116,13 +123,17 @@ impl Run {
             let others: Vec<_> = KINDS.into_iter().filter(|&kind| kind != step.kind).collect();
             step.kind = self.cluster.random.pick(&others);
         }
-        let node = &mut self.cluster.nodes[own.node];
-        match node.runner.start(&mut node.engine, &mut self.cluster.net.of(own.node), scope, step.call(me)) {
-            Ok(call) => self.hold(end, Operation::Collective(call, number)),
-            Err(error) => {
-                self.cluster.tidy(own.node);
-                self.collective_ended(end, number, Err(error));
+        let (home, call) = (own.node, (step.kind != Kind::Shuffle).then(|| step.call(me)));
+        let (Node { engine, runner, .. }, links) = (&mut self.cluster.nodes[home], &mut self.cluster.net.of(home));
+        let started = match call {
+            Some(call) => {
+                runner.start(engine, links, group, call).map(|id| self.hold(end, Operation::Collective(id, number)))
             }
+            None => runner.start_shuffle(engine, links, group).map(|id| self.add_shuffle(end, number, id)),
+        };
+        if let Err(error) = started {
+            self.cluster.tidy(home);
+            self.collective_ended(end, number, Err(error));
         }
         true
     }
@@ -130,28 +141,33 @@ impl Run {
     pub fn collective_ended(&mut self, end: usize, number: usize, result: Result<Call>) {
         let (fellows, script) = (self.ledger.ends[end].fellows.clone(), self.roles[end].script.clone());
         let step = script.steps[number];
-        let differs = script.blunder.is_some_and(|(call, _)| call <= number);
-        let deserted = fellows.clone().any(|fellow| {
-            let (end, role) = (&self.ledger.ends[fellow], &self.roles[fellow]);
-            let reached = if end.standing == Standing::Dropped { role.finished } else { role.started };
-            end.killed || end.expired || (!end.stays() && reached <= number)
-        });
         match result {
             Ok(call) => {
-                assert!(!differs, "call {number} of {script:?} succeeded");
+                assert!(!script.differs_by(number), "call {number} of {script:?} succeeded");
                 assert!(step.is_right(call, end - fellows.start, fellows.len()), "{step:?} gave a wrong result");
                 self.roles[end].finished = self.roles[end].finished.max(number + 1);
             }
             Err(error) => {
-                let justified = match error.kind() {
-                    ErrorKind::Mismatch => differs,
-                    ErrorKind::Closed | ErrorKind::PeerLost | ErrorKind::TimedOut => {
-                        deserted || (differs && fellows.clone().any(|fellow| !self.ledger.ends[fellow].stays()))
-                    }
-                    _ => false,
-                };
+                let justified = self.may_fail(end, number, &error);
                 assert!(justified, "call {number} of {script:?} failed with {error:?} at end {end}");
             }
+        }
+    }
+
+    /// Whether what the members have done accounts for `error` in the end's call with this number.
+    pub fn may_fail(&self, end: usize, number: usize, error: &Error) -> bool {
+        let (fellows, differs) = (&self.ledger.ends[end].fellows, self.roles[end].script.differs_by(number));
+        let has_deserted = |fellow: usize| {
+            let (end, role) = (&self.ledger.ends[fellow], &self.roles[fellow]);
+            let reached = if end.standing == Standing::Dropped { role.finished } else { role.started };
+            end.killed || end.expired || (!end.stays() && (differs || reached <= number))
+        };
+        let seems_lost = |fellow| self.ledger.may_pass_for_lost(fellow, end);
+        match error.kind() {
+            ErrorKind::Mismatch => differs,
+            ErrorKind::PeerLost if self.ledger.is_split(end) || fellows.clone().any(seems_lost) => true,
+            ErrorKind::Closed | ErrorKind::PeerLost | ErrorKind::TimedOut => fellows.clone().any(has_deserted),
+            _ => false,
         }
     }
 }

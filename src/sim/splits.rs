@@ -1,16 +1,13 @@
 //! A death can fail a split on some ranks after it has succeeded on others.
 
-use std::time::Duration;
-
-use super::cluster::Cluster;
+use super::cluster::{Cluster, limits};
 use super::random::Random;
 use crate::ErrorKind;
 use crate::collectives::{Kind, Layout, Member, Tuning};
-use crate::proto::Limits;
 
 /// Ranks 0 and 1 make a group while rank 2 dies. Says whether only one of them got it.
 fn split_during_a_death(seed: u64) -> bool {
-    let limits = Limits { eager_bytes: 1000, budget_bytes: 1000, close_timeout: Duration::MAX };
+    let limits = limits(1000, 1000);
     let mut cluster =
         Cluster::new(Random(seed), &[limits; 3], Layout::new(0..3, false), &Tuning::DEFAULT, 1000, Some(0));
     cluster.run_dry();
@@ -26,7 +23,7 @@ fn split_during_a_death(seed: u64) -> bool {
     let groups = [0, 1].map(|rank| {
         let node = &mut cluster.nodes[rank];
         assert!(node.runner.has_ended(calls[rank]));
-        node.runner.collect(&mut node.engine, calls[rank]).ok().map(|call| (rank, call.into_group()))
+        node.runner.collect(calls[rank]).ok().map(|call| (rank, call.into_group()))
     });
     let ([Some((rank, group)), None] | [None, Some((rank, group))]) = groups else { return false };
     let node = &mut cluster.nodes[rank];
@@ -36,7 +33,7 @@ fn split_during_a_death(seed: u64) -> bool {
     let node = &mut cluster.nodes[rank];
     let result = started.and_then(|call| {
         assert!(node.runner.has_ended(call), "seed {seed}: rank {rank} waits for a rank that never got the group");
-        node.runner.collect(&mut node.engine, call)
+        node.runner.collect(call)
     });
     assert_eq!(result.err().map(|error| (error.kind(), error.rank())), Some((ErrorKind::PeerLost, Some(1 - rank))));
     true

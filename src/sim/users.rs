@@ -1,33 +1,23 @@
 //! Simulated users: they start, poll, cancel and drop operations as the public futures do, and tell the ledger.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::task::{Wake, Waker};
-
 use super::Run;
 use super::ledger::{Asked, LONGEST_BYTES, Sent, Standing, contents};
 use crate::collectives::CallId;
 use crate::memory::{Payload, Storage};
-use crate::proto::wire::OVERHEAD_BYTES;
-use crate::proto::{Body, Endpoint, Outbound, RecvId, Route, Sink, Ticket, Wanted};
+use crate::proto::wire::{OVERHEAD_BYTES, context};
+use crate::proto::{Body, Endpoint, Filter, Outgoing, Owner, RecvId, RecvTarget, Route, SendTicket, WaiterId, Wanted};
 
 #[derive(Debug)]
 pub enum Operation {
     /// With its number in the ledger.
-    Send(Ticket, usize),
+    Send(SendTicket, usize),
     Receive(RecvId, usize),
     /// With its number in the group.
     Collective(CallId, usize),
+    /// With the shuffle's index; for a user's message also its receiver, and its number among those for that rank.
+    ShuffleSend(SendTicket, usize, Option<[usize; 2]>),
+    ShuffleNext(usize),
     Close,
-}
-
-#[derive(Debug, Default)]
-struct Woken(AtomicBool);
-
-impl Wake for Woken {
-    fn wake(self: Arc<Self>) {
-        self.0.store(true, Relaxed);
-    }
 }
 
 /// A future.
@@ -35,21 +25,23 @@ impl Wake for Woken {
 pub struct Pending {
     pub operation: Operation,
     /// Set once it has been polled.
-    woken: Option<Arc<Woken>>,
+    waiter: Option<WaiterId>,
 }
 
 impl Run {
     pub fn hold(&mut self, end: usize, operation: Operation) {
-        self.pending[end].push(Pending { operation, woken: None });
+        self.pending[end].push(Pending { operation, waiter: None });
         self.cluster.tidy(self.ledger.ends[end].node);
     }
 
     fn route(&self, end: usize, other: Option<usize>) -> Route {
         let own = &self.ledger.ends[end];
-        match (own.endpoint.expect("the handle is held"), other) {
-            (Endpoint::Peer(conn), _) => Route::Peer { conn, context: 0 },
-            (Endpoint::Scope(scope), Some(other)) => Route::Member { scope, rank: other - own.fellows.start },
-            (Endpoint::Scope(scope), None) => Route::AnyMember { scope },
+        match own.endpoint.expect("the handle is held") {
+            Endpoint::Peer(conn) => Route::peer(Some(conn), context::PLAIN),
+            Endpoint::Group(group) => Route {
+                context: self.cluster.nodes[own.node].engine.contexts_of(group).0,
+                member: other.map(|other| other - own.fellows.start),
+            },
         }
     }
 
@@ -71,6 +63,10 @@ impl Run {
         len.min(self.longest_bytes).min(LONGEST_BYTES) & if random.one_in(4) { !0 } else { !3 }
     }
 
+    pub fn note_cost(&mut self, len: usize) {
+        self.largest_cost = self.largest_cost.max(len + len / 8 + OVERHEAD_BYTES);
+    }
+
     pub fn send(&mut self, end: usize, to: usize, tag: u64, len: usize, sync: bool) {
         let (id, node, route) = (self.ledger.sent.len(), self.ledger.ends[end].node, self.route(end, Some(to)));
         let bytes = contents(id, len);
@@ -79,25 +75,21 @@ impl Run {
             _ => bytes.into(),
         };
         let (engine, links) = (&mut self.cluster.nodes[node].engine, &mut self.cluster.net.of(node));
-        let mut message = Outbound { tag, aux: id as u64, sync, body: Body::Owned(payload) };
-        let ticket = engine.send(links, route, &mut message);
-        if to == end {
-            let local = self.cluster.nodes[node].local;
-            self.cluster.nodes[node].engine.transmit(&mut self.cluster.net.of(node), local);
-            while self.cluster.read(node, local, usize::MAX).is_some() {}
-        }
-        let void = matches!(ticket, Ticket::Failed(_));
+        let mut message = Outgoing { tag, aux: id as u64, sync, body: Body::Owned(payload) };
+        let ticket = engine.send(links, route, &mut message, Owner::Future);
+        let void = matches!(ticket, SendTicket::Failed(_));
         self.ledger.sent.push(Sent { from: end, to, tag, len, sync, void, failed: false, receive: None });
-        self.largest_cost = self.largest_cost.max(len + len / 8 + OVERHEAD_BYTES);
+        self.note_cost(len);
         self.hold(end, Operation::Send(ticket, id));
     }
 
-    pub fn receive(&mut self, end: usize, from: Option<usize>, [tag, mask]: [u64; 2], sink: Sink) {
-        let unit = if let Sink::Buffer(storage) = &sink { storage.unit() } else { 1 };
-        let (id, is_probe) = (self.ledger.asked.len(), matches!(sink, Sink::Probe(_)));
+    pub fn receive(&mut self, end: usize, from: Option<usize>, [tag, mask]: [u64; 2], target: RecvTarget) {
+        let unit = if let RecvTarget::Buffer(storage) = &target { storage.unit() } else { 1 };
+        let (id, is_probe) = (self.ledger.asked.len(), matches!(target, RecvTarget::Probe(_)));
         self.ledger.asked.push(Asked { end, from, tag, mask, unit, is_probe, cancelled_at: None });
-        let wanted = Wanted { from: self.route(end, from), tag, mask };
-        match self.cluster.nodes[self.ledger.ends[end].node].engine.recv(wanted, sink) {
+        let (route, wanted) =
+            (self.route(end, from), Wanted { filter: Filter::new(tag, mask), aux: 0, owner: Owner::Future });
+        match self.cluster.nodes[self.ledger.ends[end].node].engine.recv(route, wanted, target) {
             Ok(receive) => self.hold(end, Operation::Receive(receive, id)),
             Err(error) => self.ledger.receive_failed(id, &error),
         }
@@ -108,13 +100,13 @@ impl Run {
             Some(self.some_fellow(end)).filter(|_| self.ledger.ends[end].is_peer || self.cluster.random.one_in(2));
         let random = &mut self.cluster.random;
         let filter = [random.next() % 3, random.pick(&[u64::MAX, u64::MAX, 0, 0, 1])];
-        let sink = match random.below(8) {
-            0 => Sink::Probe(0),
-            1 => Sink::Buffer(Storage::from_vec(Vec::<u32>::with_capacity(random.some_of(4096)))),
-            2 => Sink::Buffer(Storage::from_vec(Vec::<u8>::with_capacity(random.some_of(self.longest_bytes)))),
-            _ => Sink::Fresh,
+        let target = match random.below(8) {
+            0 => RecvTarget::Probe(0),
+            1 => RecvTarget::Buffer(Storage::from_vec(Vec::<u32>::with_capacity(random.some_of(4096)))),
+            2 => RecvTarget::Buffer(Storage::from_vec(Vec::<u8>::with_capacity(random.some_of(self.longest_bytes)))),
+            _ => RecvTarget::Fresh,
         };
-        self.receive(end, from, filter, sink);
+        self.receive(end, from, filter, target);
     }
 
     /// Polls each of the end's futures, and says whether any resolved.
@@ -122,27 +114,33 @@ impl Run {
         let mut futures = std::mem::take(&mut self.pending[end]);
         let before = futures.len();
         futures.retain_mut(|future| {
-            let asleep = future.woken.as_ref().is_some_and(|woken| !woken.0.load(Relaxed));
+            self.cluster.wake(self.ledger.ends[end].node);
+            let asleep = future.waiter.is_some_and(|waiter| !self.cluster.waiters[waiter]);
             let resolved = self.try_collect(end, &mut future.operation);
             assert!(!(resolved && asleep), "{:?} ended, and its task was not woken", future.operation);
             if !resolved && !asleep {
-                self.park(end, &future.operation, &future.woken.insert(Arc::default()).clone().into());
+                let waiter = *future.waiter.insert(self.cluster.waiters.insert(false));
+                self.park(end, &mut future.operation, waiter);
             }
             !resolved
         });
-        self.pending[end] = futures;
+        let any_resolved = futures.len() < before;
+        // One that resolves may start another.
+        self.pending[end].splice(..0, futures);
         self.cluster.tidy(self.ledger.ends[end].node);
-        self.pending[end].len() < before
+        any_resolved
     }
 
-    fn park(&mut self, end: usize, operation: &Operation, waker: &Waker) {
+    fn park(&mut self, end: usize, operation: &mut Operation, waiter: WaiterId) {
         let own = &self.ledger.ends[end];
         let node = &mut self.cluster.nodes[own.node];
         match operation {
-            Operation::Send(ticket, _) => node.engine.park_send(ticket, waker.clone()),
-            Operation::Receive(receive, _) => node.engine.park_recv(*receive, waker.clone()),
-            Operation::Collective(call, _) => node.runner.park(&mut node.engine, *call, waker.clone()),
-            Operation::Close => node.engine.park_close(own.endpoint.expect("a future holds its handle"), waker.clone()),
+            Operation::Send(ticket, _) => node.engine.park_send(ticket, waiter),
+            Operation::Receive(receive, _) => node.engine.park_recv(*receive, waiter),
+            Operation::Collective(call, _) => node.runner.park(*call, waiter),
+            Operation::ShuffleSend(ticket, at, _) => self.park_in_shuffle(*at, Some(ticket), waiter),
+            Operation::ShuffleNext(at) => self.park_in_shuffle(*at, None, waiter),
+            Operation::Close => node.engine.park_close(own.endpoint.expect("a future holds its handle"), waiter),
         }
     }
 
@@ -158,14 +156,16 @@ impl Run {
             }
             Operation::Receive(receive, _) if !node.engine.is_received(*receive) => return false,
             Operation::Receive(receive, id) => match node.engine.collect_recv(*receive) {
-                Ok(delivery) => self.ledger.received(*id, &delivery),
+                Ok(delivery) => self.ledger.received(*id, delivery),
                 Err(error) => self.ledger.receive_failed(*id, &error),
             },
             Operation::Collective(call, _) if !node.runner.has_ended(*call) => return false,
             Operation::Collective(call, number) => {
-                let result = node.runner.collect(&mut node.engine, *call);
+                let result = node.runner.collect(*call);
                 self.collective_ended(end, *number, result);
             }
+            Operation::ShuffleSend(ticket, at, place) => return self.poll_shuffle_send(*at, ticket, *place),
+            Operation::ShuffleNext(at) => return self.poll_shuffle_next(*at),
             Operation::Close => {
                 let Some(result) = node.engine.close_result(own.endpoint.expect("a future holds its handle")) else {
                     return false;
@@ -183,14 +183,16 @@ impl Run {
         let home = self.ledger.ends[end].node;
         let node = &mut self.cluster.nodes[home];
         match self.pending[end].swap_remove(index).operation {
-            Operation::Send(ticket, _) if self.cluster.random.one_in(2) => node.engine.abandon_send(ticket),
-            Operation::Send(ticket, id) => self.ledger.sent[id].void = node.engine.cancel_send(ticket),
+            Operation::Send(ticket, _) if self.cluster.random.one_in(2) => node.engine.abandon_send(&ticket),
+            Operation::Send(ticket, id) => self.ledger.sent[id].void = node.engine.cancel_send(&ticket),
             Operation::Receive(receive, id) => {
                 node.engine.cancel_recv(receive);
                 self.ledger.asked[id].cancelled_at = Some(self.ledger.asked.len());
                 self.overdrafts[home] += self.largest_cost;
             }
             Operation::Collective(call, _) => node.runner.abandon(&mut node.engine, call),
+            Operation::ShuffleSend(ticket, at, _) => self.give_up_in_shuffle(at, Some(&ticket)),
+            Operation::ShuffleNext(at) => self.give_up_in_shuffle(at, None),
             Operation::Close => {}
         }
         self.cluster.tidy(home);
@@ -200,21 +202,28 @@ impl Run {
         self.open_groups_of(self.ledger.ends[end].node);
         let own = &mut self.ledger.ends[end];
         own.standing = Standing::Closed;
-        self.cluster.nodes[own.node].engine.close(own.endpoint.expect("the handle is held"));
+        let (node, links) = (&mut self.cluster.nodes[own.node], &mut self.cluster.net.of(own.node));
+        let endpoint = own.endpoint.expect("the handle is held");
+        if let Endpoint::Group(group) = endpoint {
+            node.runner.shuffles(group).prepare_close(&mut node.engine, links);
+        }
+        node.engine.close(links, endpoint);
         self.hold(end, Operation::Close);
     }
 
-    /// Drops the handle, and the futures that share it.
+    /// Drops the handle, and the futures and shuffles that share it.
     pub fn release(&mut self, end: usize) {
         self.open_groups_of(self.ledger.ends[end].node);
         while !self.pending[end].is_empty() {
             self.give_up(end, 0);
         }
+        self.drop_shuffles(end);
         let own = &mut self.ledger.ends[end];
         if own.standing == Standing::Open {
             own.standing = Standing::Dropped;
         }
-        self.cluster.nodes[own.node].engine.release_handle(own.endpoint.take().expect("the handle is held"));
-        self.cluster.settle(own.node);
+        let links = &mut self.cluster.net.of(own.node);
+        self.cluster.nodes[own.node].engine.release(links, own.endpoint.take().expect("the handle is held"));
+        self.cluster.tidy(own.node);
     }
 }

@@ -2,37 +2,44 @@
 //!
 //! It calls an engine only when the reactor would have a reason to, so a forgotten reason shows as a hang.
 
+mod setup;
+
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::net::{Net, Port, Style};
+use slotmap::SlotMap;
+
+use self::setup::Setup;
+use super::net::Net;
 use super::random::Random;
-use crate::collectives::{Layout, Member, Runner, Tuning};
-use crate::proto::{ConnId, Deferred, DirectTarget, Engine, Limits, Request, ScopeId};
+use crate::collectives::{Call, Layout, Member, Runner, Tuning};
+use crate::proto::{ConnId, Deferred, DirectTarget, Engine, GroupId, Limits, LinkAction, WaiterId};
+
+/// Longer than any run lasts, unless it moves the clock by this much on purpose.
+pub const CLOSE_TIMEOUT: Duration = Duration::from_secs(100_000_000);
+pub const NEWS_PATIENCE: Duration = Duration::from_secs(1000);
+
+pub fn limits(eager_bytes: usize, budget_bytes: usize) -> Limits {
+    Limits { eager_bytes, budget_bytes, close_timeout: CLOSE_TIMEOUT, news_patience: NEWS_PATIENCE }
+}
 
 /// One process.
 pub struct Node {
     pub engine: Engine,
     pub runner: Runner,
-    pub world: ScopeId,
-    /// Its connection to itself.
-    pub local: ConnId,
+    pub world: GroupId,
     pub running: bool,
 }
 
-/// A step of connection set-up that has yet to happen.
-enum Setup {
-    Dial {
-        from: usize,
-        to: usize,
-    },
-    /// The other end has attached the link already.
-    Attach {
-        node: usize,
-        rank: usize,
-        port: Port,
-    },
+impl Node {
+    /// Panics unless the engine has nothing left, as it must once all handles are released and all closes have ended.
+    pub fn audit_idle(&self) {
+        self.engine.audit(0);
+        assert!(!self.engine.has_operations() && !self.engine.is_closing(), "{:?}", self.engine.unfinished());
+        assert_eq!(self.engine.census(), [0; 5], "groups, contexts, inboxes, messages or peers are left");
+        assert_eq!(self.engine.next_deadline(), None, "a timer is left");
+    }
 }
 
 pub struct Cluster {
@@ -42,7 +49,14 @@ pub struct Cluster {
     pub now: Duration,
     pub layout: Arc<Layout>,
     pub max_message_bytes: u64,
+    /// Whether each parked future has been woken.
+    pub waiters: SlotMap<WaiterId, bool>,
+    /// Nodes may put off what follows a call on the engine.
     pub dawdles: bool,
+    /// This node keeps its links, but does nothing.
+    pub stalled: Option<usize>,
+    /// These two ranks refuse each other's dials.
+    pub firewall: Option<[usize; 2]>,
     /// Links get styles of at least this capacity; `None` makes them perfect.
     least_capacity: Option<usize>,
     setups: Vec<Setup>,
@@ -62,66 +76,75 @@ impl Cluster {
         let start = |(rank, &own_limits)| {
             let (mut engine, mut runner) = (Engine::new(own_limits), Runner::default());
             let (world, local) = engine.start_job(rank, limits.len(), u64::MAX >> 16).unwrap();
-            runner.open(world, Member { rank, layout: layout.clone(), tuning });
+            runner.open(&engine, world, Member { rank, layout: layout.clone(), tuning });
             let port = net.loopback();
             net.attach(rank, local, port);
-            Node { engine, runner, world, local, running: true }
+            Node { engine, runner, world, running: true }
         };
         let nodes = limits.iter().enumerate().map(start).collect();
-        let (now, dawdles, setups, linked) = Default::default();
-        let mut cluster =
-            Cluster { nodes, net, random, now, layout, max_message_bytes, dawdles, least_capacity, setups, linked };
+        let (now, waiters, dawdles, stalled, firewall, setups, linked) = Default::default();
+        let mut cluster = Cluster {
+            nodes,
+            net,
+            random,
+            now,
+            layout,
+            max_message_bytes,
+            waiters,
+            dawdles,
+            stalled,
+            firewall,
+            least_capacity,
+            setups,
+            linked,
+        };
         (0..limits.len()).for_each(|node| cluster.tidy(node));
         cluster
     }
 
-    fn link(&mut self) -> [Port; 2] {
-        let style = self.least_capacity.map_or(Style::PERFECT, |least| Style::any(&mut self.random, least));
-        self.net.link(style)
-    }
-
-    fn plug_in(&mut self, node: usize, conn: ConnId, port: Port) {
-        if self.random.one_in(2) {
-            self.nodes[node].engine.wind_forward(conn, self.random.some_of(1 << 20) as u64, self.random.next() % 4);
-        }
-        self.net.attach(node, conn, port);
-    }
-
-    /// Connects two nodes as peers.
-    pub fn connect(&mut self, nodes: [usize; 2]) -> [ConnId; 2] {
-        let ports = self.link();
-        [0, 1].map(|side| {
-            self.catch_up(nodes[side]);
-            let conn = self.nodes[nodes[side]].engine.add_peer(String::new(), self.max_message_bytes);
-            self.plug_in(nodes[side], conn, ports[side]);
-            conn
-        })
+    pub fn is_active(&self, node: usize) -> bool {
+        self.nodes[node].running && self.stalled != Some(node)
     }
 
     /// Does what follows any call on a node's engine, but for transmitting; or leaves that for later, as a reactor may.
     pub fn tidy(&mut self, node: usize) {
-        self.nodes[node].engine.outbox.deferred.drain(..).for_each(Deferred::run);
+        self.wake(node);
         if !(self.dawdles && self.random.one_in(2)) {
             self.catch_up(node);
         }
     }
 
+    /// Marks the futures that the engine has woken, and runs what it has deferred.
+    pub fn wake(&mut self, node: usize) {
+        let output = self.nodes[node].engine.output_mut();
+        output.deferred.drain(..).for_each(Deferred::run);
+        for waiter in output.woken.drain(..) {
+            self.waiters.get_mut(waiter).into_iter().for_each(|woken| *woken = true);
+        }
+    }
+
     fn catch_up(&mut self, node: usize) {
-        let Node { engine, runner, running: true, .. } = &mut self.nodes[node] else { return };
+        if !self.is_active(node) {
+            return;
+        }
+        let Node { engine, runner, .. } = &mut self.nodes[node];
         loop {
             runner.drain(engine, &mut self.net.of(node));
-            let Some(chore) = runner.chores.pop() else { break };
-            if let Some(computed) = chore.run() {
+            let Some(work) = runner.deferred.pop() else { break };
+            if let Some(computed) = work.run() {
                 runner.resume(engine, &mut self.net.of(node), computed);
             }
         }
-        engine.outbox.deferred.drain(..).for_each(Deferred::run);
-        while let Some(request) = engine.outbox.requests.pop_front() {
-            match request {
-                Request::Dial(to) => self.setups.push(Setup::Dial { from: node, to }),
-                Request::HangUp(conn) => self.net.hang_up(node, conn),
+        while let Some(action) = engine.output_mut().actions.pop_front() {
+            match action {
+                LinkAction::Dial(to) => {
+                    self.net.dials[node] += 1;
+                    self.setups.push(Setup::Dial { from: node, to });
+                }
+                LinkAction::HangUp(conn) => self.net.hang_up(node, conn),
             }
         }
+        self.wake(node);
     }
 
     /// The process ends at once.
@@ -130,40 +153,15 @@ impl Cluster {
         self.net.conns(node).for_each(|conn| self.net.hang_up(node, conn));
     }
 
-    fn set_up(&mut self, index: usize) {
-        match self.setups.swap_remove(index) {
-            Setup::Dial { from, to } if !self.nodes[from].running || self.linked.contains(&(to, from)) => {}
-            Setup::Dial { from, to } if !self.nodes[to].running => {
-                self.nodes[from].engine.rank_absent(to);
-                self.tidy(from);
-            }
-            Setup::Dial { from, to } => {
-                self.linked.insert((from, to));
-                let [port, accepted] = self.link();
-                self.attach(to, from, accepted);
-                self.setups.push(Setup::Attach { node: from, rank: to, port });
-            }
-            Setup::Attach { node, rank, port } => self.attach(node, rank, port),
-        }
-    }
-
-    fn attach(&mut self, node: usize, rank: usize, port: Port) {
-        self.catch_up(node);
-        let Node { engine, running, .. } = &mut self.nodes[node];
-        match running.then(|| engine.attach_rank(rank, self.max_message_bytes)).flatten() {
-            Some(conn) => self.plug_in(node, conn, port),
-            None => self.net.abandon(port),
-        }
-    }
-
-    /// Gives each dirty connection a turn.
+    /// Gives each connection that has something to say a turn, and says whether there was any.
     pub fn transmit(&mut self, node: usize) -> bool {
         self.catch_up(node);
-        let engine = &mut self.nodes[node].engine;
-        let dirty = std::mem::take(&mut engine.outbox.dirty);
-        dirty.iter().for_each(|&conn| engine.transmit(&mut self.net.of(node), conn));
+        if !self.nodes[node].engine.wants_transmit() {
+            return false;
+        }
+        self.nodes[node].engine.transmit(&mut self.net.of(node));
         self.tidy(node);
-        !dirty.is_empty()
+        true
     }
 
     /// Passes on up to `most` bytes of a link's backlog, and lets a blocked connection use the room that it has.
@@ -175,9 +173,9 @@ impl Cluster {
             return false;
         }
         pipe.backlog -= count;
-        engine.flushed(&self.net.of(node), conn);
+        engine.handle_flushed(&self.net.of(node), conn);
         if unblocked {
-            engine.transmit(&mut self.net.of(node), conn);
+            engine.handle_room(&mut self.net.of(node), conn);
         }
         self.tidy(node);
         true
@@ -192,8 +190,9 @@ impl Cluster {
             let direct = pipe.style.resets && self.random.one_in(2);
             count = feed(engine, conn, &pipe.bytes.as_slices().0[..count], direct);
             pipe.bytes.drain(..count);
+            self.net.read_bytes[node] += count;
         } else if pipe.ended && pipe.bytes.is_empty() {
-            engine.link_ended(conn, "it hung up");
+            engine.handle_link_end(conn, "it hung up");
         } else {
             return None;
         }
@@ -211,30 +210,30 @@ impl Cluster {
         let (id, remote, mut storage) = pipe.fetches.swap_remove(self.random.below(pipe.fetches.len()));
         if let Some(bytes) = pipe.look_at(remote) {
             storage.extend(&bytes);
-            self.nodes[node].engine.fetched(conn, id, storage);
+            self.nodes[node].engine.handle_fetched(conn, id, storage);
             self.tidy(node);
         }
         true
     }
 
-    /// Says whether that gave the node something to write.
+    /// Tells the engine the time, if it asks for that. Says whether that left the node something to do.
     pub fn settle(&mut self, node: usize) -> bool {
         self.catch_up(node);
-        let engine = &mut self.nodes[node].engine;
-        if !engine.wants_settling() && !engine.has_deadlines() {
+        let (engine, now) = (&mut self.nodes[node].engine, self.now);
+        let is_due = |engine: &Engine| engine.wants_settling() || engine.next_deadline().is_some_and(|at| at <= now);
+        if !is_due(engine) {
             return false;
         }
-        let (before, had_deadlines) = (self.net.written_bytes[node], engine.has_deadlines());
-        engine.settle(&mut self.net.of(node), self.now);
-        let outbox = &engine.outbox;
-        let busy = !(outbox.dirty.is_empty() && outbox.requests.is_empty() && outbox.parts.is_empty())
-            || engine.wants_settling()
-            || had_deadlines != engine.has_deadlines();
+        let before = self.net.written_bytes[node];
+        engine.handle_time(&mut self.net.of(node), now);
+        let output = engine.output();
+        let is_quiet = output.actions.is_empty() && output.events.is_empty() && output.woken.is_empty();
+        let busy = !is_quiet || engine.wants_transmit() || is_due(engine);
         self.catch_up(node);
         busy || self.net.written_bytes[node] != before
     }
 
-    /// One small thing happens on a running node, or in set-up.
+    /// One small thing happens on an active node, or in set-up.
     pub fn stir(&mut self, node: usize) {
         self.now += Duration::from_micros(1);
         let conn = ConnId::new(self.random.below(self.net.conns(node).len()));
@@ -247,19 +246,17 @@ impl Cluster {
             _ if self.setups.is_empty() => false,
             _ => {
                 let index = self.random.below(self.setups.len());
-                self.set_up(index);
-                true
+                self.set_up(index)
             }
         };
     }
 
     /// Every node takes what was on its way when the round began, and answers. Says whether anything happened.
     pub fn round(&mut self) -> bool {
-        let mut busy = !self.setups.is_empty();
-        (0..self.setups.len()).rev().for_each(|index| self.set_up(index));
+        let mut busy = (0..self.setups.len()).rev().fold(false, |any, index| self.set_up(index) | any);
         let under_way: Vec<usize> = self.net.pipes.iter().map(|pipe| pipe.readable()).collect();
         for node in 0..self.nodes.len() {
-            if !self.nodes[node].running {
+            if !self.is_active(node) {
                 continue;
             }
             for conn in self.net.conns(node) {
@@ -284,12 +281,37 @@ impl Cluster {
         self.dawdles = dawdles;
         rounds
     }
+
+    /// Runs a collective that must succeed in the job's own group, and returns each rank's finished call.
+    pub fn on_all(&mut self, call: impl Fn(&Member) -> Call) -> Vec<Call> {
+        let start = |(rank, node): (usize, &mut Node)| {
+            let call = call(node.runner.member(node.world));
+            node.runner.start(&mut node.engine, &mut self.net.of(rank), node.world, call).unwrap()
+        };
+        let calls: Vec<_> = self.nodes.iter_mut().enumerate().map(start).collect();
+        self.run_dry();
+        assert!(self.nodes.iter().zip(&calls).all(|(node, &call)| node.runner.has_ended(call)), "it is stuck");
+        self.nodes.iter_mut().zip(calls).map(|(node, call)| node.runner.collect(call).unwrap()).collect()
+    }
+
+    /// Moves the clock on to the next deadline, but by `least` to `most`. Returns by how much, if there is a deadline.
+    pub fn wait(&mut self, least: Duration, most: Duration) -> Option<Duration> {
+        let active = (0..self.nodes.len()).filter(|&node| self.is_active(node));
+        let step = active
+            .filter_map(|node| self.nodes[node].engine.next_deadline())
+            .min()?
+            .saturating_sub(self.now)
+            .max(least)
+            .min(most);
+        self.now += step;
+        Some(step)
+    }
 }
 
 /// Hands `bytes` to the engine, or if `direct` as many as it has a place for. Returns how many it took.
 pub fn feed(engine: &mut Engine, conn: ConnId, bytes: &[u8], direct: bool) -> usize {
     let Some(target) = engine.direct_target(conn, 1).filter(|_| direct) else {
-        engine.receive(conn, bytes);
+        engine.handle_bytes(conn, bytes);
         return bytes.len();
     };
     let bytes = &bytes[..target.len().min(bytes.len())];
