@@ -1,223 +1,154 @@
-//! An engine between a user who does anything and another end that says anything.
+//! An engine between a user who does anything and other ends that say anything.
 
 use std::time::Duration;
 
-use bytes::Bytes;
-
 use super::Input;
-use crate::ErrorKind;
-use crate::memory::{Payload, Storage};
-use crate::proto::wire::{FIRST_GROUP_CONTEXT, Frame, Label, MAX_DATA_BYTES, Refusal, Remote, ZeroCopy};
-use crate::proto::{
-    Body, ConnId, Deferred, Endpoint, Engine, Limits, Links, Outbound, RecvId, Route, Sink, Ticket, Wanted,
-};
+use super::link::{MAX_MESSAGE_BYTES, ZEROS};
+use super::user::CHILD_CONTEXT;
+use super::victim::{OtherEnds, Victim};
+use crate::proto::wire::{Envelope, Frame, MAX_DATA_BYTES, Refusal, Remote, Version, context};
 
-const MAX_MESSAGE_BYTES: usize = 2 * MAX_DATA_BYTES;
-static ZEROS: [u8; MAX_MESSAGE_BYTES] = [0; MAX_MESSAGE_BYTES];
+/// Offers have ids below this, so that frames often name one that is open.
+const IDS: usize = 32;
 
-/// A link that throws away what it has room for.
-#[derive(Debug, Default)]
-pub struct Drain {
-    pub room_bytes: usize,
-    /// It offers and takes part in transfers without a copy.
-    pub registers: bool,
-    registered: Vec<(u64, Payload)>,
-    fetching: Vec<(u64, usize, Storage)>,
+/// Turns the fuzzer's bytes into steps.
+struct Player<'a> {
+    input: Input<'a>,
+    victim: Victim,
+    /// The length of the last offer with each id.
+    offered_bytes: [usize; IDS],
 }
 
-impl Links for Drain {
-    fn write(&mut self, _: ConnId, head: &[u8], body: &[u8]) -> usize {
-        let count = self.room_bytes.min(head.len() + body.len());
-        self.room_bytes -= count;
-        count
-    }
-
-    fn backlog(&self, _: ConnId) -> usize {
-        0
-    }
-
-    fn undelivered(&mut self, _: ConnId) -> usize {
-        usize::from(self.room_bytes == 0)
-    }
-
-    fn zero_copy(&self, _: ConnId, _: &Payload) -> ZeroCopy {
-        if self.registers { ZeroCopy::Read } else { ZeroCopy::None }
-    }
-
-    fn register(&mut self, _: ConnId, id: u64, payload: Payload) -> Result<Remote, Payload> {
-        if !self.registers {
-            return Err(payload);
-        }
-        self.registered.push((id, payload));
-        Ok(Remote { address: id, key: 0 })
-    }
-
-    fn deregister(&mut self, _: ConnId, id: u64, _: bool) -> Option<Payload> {
-        self.registered.extract_if(.., |registered| registered.0 == id).next().map(|registered| registered.1)
-    }
-
-    fn fetch(&mut self, _: ConnId, id: u64, _: Remote, len: usize, storage: Storage) -> Result<(), Storage> {
-        if !self.registers {
-            return Err(storage);
-        }
-        self.fetching.push((id, len, storage));
-        Ok(())
-    }
-
-    fn view(&mut self, _: ConnId, _: Remote, len: usize) -> Option<Bytes> {
-        self.registers.then(|| Bytes::from_static(&ZEROS[..len]))
-    }
-}
-
-/// An engine with one connection: to a peer, or to rank 1 of three.
-#[derive(Debug)]
-pub struct Victim {
-    pub engine: Engine,
-    pub link: Drain,
-    pub conn: ConnId,
-    pub route: Route,
-    endpoint: Endpoint,
-    context: u64,
-    now: Duration,
-    receives: Vec<RecvId>,
-    sends: Vec<Ticket>,
-    overdraft_bytes: usize,
-}
-
-impl Victim {
-    pub fn new(is_peer: bool, budget_bytes: usize) -> Victim {
-        let mut engine = Engine::new(Limits { eager_bytes: 1000, budget_bytes, close_timeout: Duration::from_secs(3) });
-        let limit = MAX_MESSAGE_BYTES as u64;
-        let (conn, route, endpoint, context) = if is_peer {
-            let conn = engine.add_peer(String::new(), limit);
-            (conn, Route::Peer { conn, context: 0 }, Endpoint::Peer(conn), 0)
-        } else {
-            let (scope, _) = engine.start_job(0, 3, limit).unwrap();
-            let conn = engine.attach_rank(1, limit).unwrap();
-            (conn, Route::Member { scope, rank: 1 }, Endpoint::Scope(scope), FIRST_GROUP_CONTEXT)
+impl Player<'_> {
+    /// One that the other end may use, but for the last few choices.
+    fn context(&self, choice: u8) -> u64 {
+        use context::*;
+        let contexts = match self.victim.ends {
+            OtherEnds::Peers(_) => [PLAIN, PLAIN, REQUEST, REQUEST, REPLY, STREAM_OPEN, STREAM_DATA, STREAM_CREDIT],
+            OtherEnds::Ranks => {
+                let [world, child] = [WORLD, CHILD_CONTEXT].map(|it| [it, it + COLLECTIVES, it + SHUFFLES]);
+                [WORLD, world[0], world[1], world[2], child[0], child[1], child[2], WORLD + 4]
+            }
         };
-        let (link, now, receives, sends, overdraft_bytes) = Default::default();
-        Victim { engine, link, conn, route, endpoint, context, now, receives, sends, overdraft_bytes }
+        if choice < 216 { contexts[usize::from(choice) % contexts.len()] } else { u64::from(choice - 216) }
     }
 
-    /// The other end sends `frame`, without the message bytes that follow it.
-    pub fn hear(&mut self, frame: &Frame) {
-        let mut bytes = Vec::new();
-        frame.encode(&mut bytes);
-        self.engine.receive(self.conn, &bytes);
+    /// A small number, but for the last few choices.
+    fn word(&mut self) -> u64 {
+        match self.input.byte() {
+            choice @ ..252 => u64::from(choice % 6),
+            choice => u64::MAX - u64::from(255 - choice),
+        }
     }
 
     /// A well-formed frame whose numbers are likely to mean something.
-    fn plausible_frame(&self, input: &mut Input<'_>) -> Frame {
-        let [kind, choice, small] = [input.byte(), input.byte(), input.byte()];
-        let (id, flag, pick) = (u64::from(small % 8), choice & 1 == 1, usize::from(choice / 2 % 3));
-        let context = self.context + u64::from(choice).saturating_sub(251);
-        let (label, len) = (Label { context, tag: u64::from(small / 64), aux: 0 }, input.len(MAX_MESSAGE_BYTES + 1));
-        let zero_copy = [ZeroCopy::None, ZeroCopy::Read, ZeroCopy::View][pick];
-        match kind % 13 {
-            0 => Frame::Eager { label, len },
-            1 => Frame::Offer { label, id, len: len as u64, sync: flag, zero_copy },
-            2 => Frame::Pull { id, registered: flag },
-            3 => Frame::Refuse { id, why: [Refusal::Discarded, Refusal::Closed, Refusal::Dropped][pick] },
-            4 => Frame::Data { id, len },
-            5 => Frame::Registered { id, remote: flag.then_some(Remote { address: 0, key: 0 }) },
-            6 => Frame::Done { id },
-            7 => Frame::Credit { lane: pick % 2, bytes: len as u64, full: flag },
-            8 => Frame::Ready,
-            9 => Frame::Left { context, dropped: flag, calls: id },
-            10 => Frame::LeftAck { context },
-            11 => Frame::Lost { context, job_rank: small.into(), calls: len as u64 },
-            _ => {
-                Frame::Broken { context, call: id, kind: ErrorKind::Io, rank: Some(small.into()), text: String::new() }
+    fn plausible_frame(&mut self) -> Frame {
+        let [kind, choice, context, id] = [(); 4].map(|()| self.input.byte());
+        let envelope = Envelope { context: self.context(context), tag: self.word(), aux: self.word() };
+        let drawn = (envelope, self.input.len(MAX_MESSAGE_BYTES + 1));
+        let (is_tailored, id) = (id >= 128, usize::from(id) % IDS);
+        let (envelope, len) = self.victim.link.last_eager.filter(|_| is_tailored && context % 4 == 0).unwrap_or(drawn);
+        // Most frames are eager messages and offers.
+        let kind = if kind < 92 { kind } else { kind % 2 };
+        let number = id % if kind == 1 { IDS } else { 5 };
+        let mut frame = Frame::sample(kind, choice, envelope, number as u64, len);
+        match &mut frame {
+            Frame::Offer { offer, .. } => {
+                offer.out_of_turn &= !(is_tailored && self.victim.ends == OtherEnds::Peers(Version::V1));
+                self.offered_bytes[number] = len;
             }
+            Frame::Note { body, .. } if is_tailored => *body = self.input.take(body.len()).to_vec(),
+            _ => {}
         }
+        frame
     }
 
-    fn step(&mut self, input: &mut Input<'_>) {
-        let (action, choice) = (input.byte(), input.byte());
-        let pick = usize::from(choice);
-        match action % 16 {
-            0 => self.engine.receive(self.conn, input.take(pick)),
-            1..6 => {
-                let frame = self.plausible_frame(input);
-                self.hear(&frame);
-                if let (Frame::Eager { len, .. } | Frame::Data { len, .. }, 1..) = (frame, choice % 8) {
-                    self.engine.receive(self.conn, &ZEROS[..len.min(MAX_MESSAGE_BYTES)]);
-                }
+    /// Answers a frame of the engine's much as the protocol asks, so that transfers and closes get beyond their start.
+    fn answer(&mut self, pick: usize, choice: u8) {
+        let (victim, flag) = (&mut self.victim, choice & 1 == 1);
+        let conn = victim.conn;
+        let waiting = victim.link.unanswered.iter().enumerate().filter(|(_, it)| it.0 == conn && has_answer(&it.1));
+        let Some((index, _)) = waiting.take(pick % 4 + 1).last() else { return };
+        let keep = choice & 2 != 0 && victim.ends != OtherEnds::Peers(Version::V1);
+        let answer = match victim.link.unanswered.remove(index).1 {
+            Frame::Offer { offer, .. } if choice < 12 => Frame::Pull { id: offer.id, registered: flag, keep },
+            Frame::Offer { offer, .. } => Frame::Refuse { id: offer.id, why: Refusal::Closed },
+            Frame::Withdraw { id } => Frame::Refuse { id, why: Refusal::Discarded },
+            Frame::Registered { id, remote: Some(_) } if flag => Frame::Done { id },
+            Frame::Registered { id, .. } => Frame::Pull { id, registered: false, keep },
+            Frame::Pull { id, registered: true, .. } => {
+                Frame::Registered { id, remote: flag.then_some(Remote { address: 0, key: 0 }) }
             }
-            6 => self.engine.receive(self.conn, &ZEROS[..input.len(MAX_MESSAGE_BYTES)]),
-            7 | 8 => self.post_receive(choice),
-            9 => {
-                let body = Body::Owned(Bytes::from_static(&ZEROS[..input.len(MAX_MESSAGE_BYTES)]).into());
-                let mut message = Outbound { tag: 0, aux: 0, sync: choice & 1 == 1, body };
-                self.sends.push(self.engine.send(&mut self.link, self.route, &mut message));
-            }
-            10 if pick < self.receives.len() => self.end_receive(pick, action < 128),
-            11 if pick < self.sends.len() => _ = self.engine.cancel_send(self.sends.swap_remove(pick)),
-            12 | 13 => {
-                (self.link.room_bytes, self.link.registers) = (input.len(MAX_MESSAGE_BYTES), choice & 1 == 1);
-                self.engine.transmit(&mut self.link, self.conn);
-            }
-            14 => {
-                if let Some((id, len, mut storage)) = self.link.fetching.pop() {
-                    storage.extend(&ZEROS[..len]);
-                    self.engine.fetched(self.conn, id, storage);
-                }
-            }
-            15 if choice == 255 => self.engine.link_ended(self.conn, "it hung up"),
-            15 if choice > 250 => self.engine.close(self.endpoint),
-            _ => self.pass_time(Duration::from_millis(choice.into())),
-        }
-    }
-
-    fn post_receive(&mut self, choice: u8) {
-        let sink = match choice % 4 {
-            0 => Sink::Probe(0),
-            1 => Sink::Buffer(Storage::from_vec(Vec::<u32>::with_capacity(16))),
-            _ => Sink::Fresh,
+            Frame::Pull { id, .. } => return self.send_data(id, choice >= 14),
+            Frame::Left { context, .. } => Frame::LeftAck { context },
+            Frame::Handover { serial, .. } => Frame::HandoverAck { serial, kept: flag },
+            _ => return,
         };
-        let from = match self.endpoint {
-            Endpoint::Scope(scope) if choice & 4 != 0 => Route::AnyMember { scope },
-            _ => self.route,
-        };
-        let wanted = Wanted { from, tag: u64::from(choice / 64), mask: if choice & 8 == 0 { 0 } else { u64::MAX } };
-        self.receives.extend(self.engine.recv(wanted, sink));
+        victim.hear(&answer);
     }
 
-    fn end_receive(&mut self, index: usize, collect: bool) {
-        let receive = self.receives.swap_remove(index);
-        if collect && self.engine.is_received(receive) {
-            drop(self.engine.collect_recv(receive));
-        } else {
-            self.engine.cancel_recv(receive);
-            self.overdraft_bytes += 2 * MAX_MESSAGE_BYTES;
+    fn send_data(&mut self, id: u64, stops_halfway: bool) {
+        let total = self.offered_bytes[id as usize % IDS] >> u8::from(stops_halfway);
+        for offset in (0..total.max(1)).step_by(MAX_DATA_BYTES) {
+            let len = MAX_DATA_BYTES.min(total - offset);
+            self.victim.hear(&Frame::Data { id, offset: offset as u64, len });
+            self.victim.engine.handle_bytes(self.victim.conn, &ZEROS[..len]);
         }
     }
 
-    fn pass_time(&mut self, time: Duration) {
-        self.now += time;
-        self.engine.settle(&mut self.link, self.now);
-        self.engine.outbox.deferred.drain(..).for_each(Deferred::run);
+    fn step(&mut self) {
+        let (action, choice) = (self.input.byte(), self.input.byte());
+        if let 4 | 5 = action % 16 {
+            return self.answer(choice.into(), action / 16);
+        }
+        if let 1..4 = action % 16 {
+            let frame = self.plausible_frame();
+            self.victim.hear(&frame);
+            if let (Frame::Eager { len, .. } | Frame::Data { len, .. }, 1..) = (frame, choice % 32) {
+                self.victim.engine.handle_bytes(self.victim.conn, &ZEROS[..len.min(MAX_MESSAGE_BYTES)]);
+            }
+            return;
+        }
+        let (Player { input, victim, .. }, pick, variant) = (self, usize::from(choice), action / 16);
+        match (action % 16, variant) {
+            (0, 0) => victim.engine.handle_bytes(victim.conn, input.take(pick)),
+            (0, 1) => victim.engine.handle_bytes(victim.conn, &ZEROS[..input.len(MAX_MESSAGE_BYTES)]),
+            (0, 8..) if victim.is_cut_off() && victim.world.is_none() => victim.change_membership(true),
+            (0, _) => victim.switch_connection(),
+            (6, _) => victim.special_call(choice, input.len(MAX_MESSAGE_BYTES)),
+            (7 | 8, _) => victim.post_receive(victim.route(variant), choice),
+            (9, _) => victim.send(victim.route(variant), choice, input.len(MAX_MESSAGE_BYTES)),
+            (10, _) => victim.end_receive(pick, variant < 8),
+            (11, _) => victim.end_send(pick),
+            (12 | 13, _) => {
+                (victim.link.room_bytes, victim.link.registers) = (input.len(MAX_MESSAGE_BYTES), choice & 1 == 1);
+                victim.transmit();
+            }
+            (14, _) => victim.end_fetch(choice % 8 != 0),
+            (_, 15) => victim.engine.handle_link_end(victim.conn, "it hung up"),
+            (_, 14) => victim.close(),
+            (_, 12 | 13) => victim.change_membership(choice % 4 != 0),
+            (_, 11) => victim.engine.trim(),
+            _ => victim.pass_time(Duration::from_millis(u64::from(choice) << (variant / 2))),
+        }
     }
+}
 
-    /// Whatever has happened, all can be ended and freed.
-    fn shut_down(mut self) {
-        self.engine.link_ended(self.conn, "it hung up");
-        (0..self.receives.len()).for_each(|_| self.end_receive(0, true));
-        self.sends.drain(..).for_each(|ticket| self.engine.abandon_send(ticket));
-        self.engine.release_handle(self.endpoint);
-        (0..3).for_each(|_| self.pass_time(Duration::from_secs(2)));
-        assert!(!self.engine.has_deadlines() && !self.engine.has_operations(), "something is left: {:?}", self.engine);
-    }
+fn has_answer(frame: &Frame) -> bool {
+    use Frame::*;
+    matches!(frame, Offer { .. } | Withdraw { .. } | Registered { .. } | Pull { .. } | Left { .. } | Handover { .. })
 }
 
 /// Plays `data` as frames, well-formed or not, mixed with a user's calls. The engine's accounts must stay right.
 pub fn frames(data: &[u8]) {
     let mut input = Input(data);
-    let mut victim = Victim::new(input.byte() & 1 == 0, input.len(4 * MAX_MESSAGE_BYTES));
-    while !input.0.is_empty() {
-        victim.step(&mut input);
-        victim.engine.audit(victim.overdraft_bytes);
+    let ends = OtherEnds::ALL[usize::from(input.byte()) % OtherEnds::ALL.len()];
+    let victim = Victim::new(ends, input.len(4 * MAX_MESSAGE_BYTES));
+    let mut player = Player { input, victim, offered_bytes: [0; IDS] };
+    while !player.input.0.is_empty() {
+        player.step();
+        player.victim.serve();
+        player.victim.engine.audit(player.victim.user.overdraft_bytes);
     }
-    victim.shut_down();
+    player.victim.shut_down();
 }

@@ -5,6 +5,9 @@
 mod frames;
 #[cfg(test)]
 mod hostile;
+mod link;
+mod user;
+mod victim;
 
 pub use frames::frames;
 
