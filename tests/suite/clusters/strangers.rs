@@ -94,10 +94,11 @@ fn ends_with_different_wire_versions_refuse_each_other_naming_both() {
     alone().run(async |_| {
         let from_the_future = b"tagwire\0\x63\0\x63\0\0\0";
         let listener = worker(None).listen("127.0.0.1:0").await.unwrap();
-        assert!(say(listener.local_addr(), from_the_future).await.starts_with(b"tagwire\0\x01\0\x01\0"));
+        assert!(say(listener.local_addr(), from_the_future).await.starts_with(b"tagwire\0\x01\0\x02\0"));
 
         let server = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        for (answer, words) in [(&from_the_future[..], "version 1 and the other version 99"), (b"220 ftp", "not speak")]
+        for (answer, words) in
+            [(&from_the_future[..], "versions 1 to 2 and the other version 99"), (b"220 ftp", "not speak")]
         {
             let connect = worker(None).connect(server.local_addr().unwrap());
             let mut stream = server.accept().await.unwrap().0;
