@@ -8,6 +8,7 @@ mod command;
 mod conformance;
 mod faults;
 mod harness_checks;
+mod independence;
 mod pipelines;
 mod run;
 mod services;

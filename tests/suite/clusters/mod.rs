@@ -1,7 +1,7 @@
 //! How jobs start: by hand, under real launchers, across hosts and among strangers.
 
 mod by_hand;
-mod hosts;
+pub mod hosts;
 mod launchers;
 mod listeners;
 mod networks;

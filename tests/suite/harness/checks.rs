@@ -5,6 +5,8 @@ use std::{fs, sync::LazyLock, time::Duration};
 use rustix::time::{ClockId, clock_gettime};
 use tagwire::{Error, ErrorKind, Result};
 
+use super::patience;
+
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
 
@@ -52,6 +54,18 @@ pub fn assert_fails<T>(result: Result<T>, kind: ErrorKind, words: &[&str]) -> Er
 /// Gives a future ample time to finish wrongly. On a slow machine this can only miss a fault, never invent one.
 pub async fn assert_stays_pending(future: &mut (impl Future + Unpin)) {
     assert!(tokio::time::timeout(Duration::from_millis(30), future).await.is_err(), "finished too early");
+}
+
+/// Waits for something that no future announces. The job's guard against hangs bounds it.
+pub async fn until(mut condition: impl FnMut() -> bool) {
+    while !condition() {
+        tokio::time::sleep(Duration::from_millis(2)).await;
+    }
+}
+
+/// Awaits `future`. If it hangs, this fails ahead of the job's own guard, and so can say `what` never happened.
+pub async fn eventually<T>(what: &str, future: impl Future<Output = T>) -> T {
+    tokio::time::timeout(patience() / 2, future).await.unwrap_or_else(|_| panic!("waited in vain until {what}"))
 }
 
 /// Asserts that this process does not spin while the caller sleeps. The bound is far above the real use, which the

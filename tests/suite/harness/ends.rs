@@ -116,6 +116,14 @@ impl Job {
         self.run(async |me| body(me, End::Group(tagwire::init().await.unwrap())).await);
     }
 
+    /// Runs `body` at both ends of a connection between two ranks.
+    pub fn run_peers(self, body: impl AsyncFnOnce(&Rank, &Peer)) {
+        self.run(async |me| {
+            let peer = me.connect_pair(&Worker::new().unwrap()).await;
+            body(&me, &peer).await;
+        });
+    }
+
     /// Runs `body` between `init` and `close`.
     pub fn run_world(self, body: impl AsyncFnOnce(Rank, &Group)) {
         self.run(async |me| {

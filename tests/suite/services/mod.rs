@@ -6,28 +6,9 @@ mod inspection;
 mod pool;
 mod streams;
 
-use std::time::Duration;
+use tagwire::Worker;
 
-use tagwire::{Peer, Worker};
-
-use crate::harness::{Job, Rank};
-
-impl Job {
-    /// Runs `body` at both ends of a connection between two ranks.
-    fn run_peers(self, body: impl AsyncFnOnce(&Rank, &Peer)) {
-        self.run(async |me| {
-            let peer = me.connect_pair(&Worker::new().unwrap()).await;
-            body(&me, &peer).await;
-        });
-    }
-}
-
-/// Waits for something that no future announces. The job's guard against hangs bounds it.
-async fn until(mut condition: impl FnMut() -> bool) {
-    while !condition() {
-        tokio::time::sleep(Duration::from_millis(2)).await;
-    }
-}
+use crate::harness::until;
 
 /// Waits until the worker holds no operation and no unread message.
 async fn until_nothing_is_left(worker: &Worker) {
