@@ -211,9 +211,12 @@ fn message_beyond_the_address_space_limit_is_an_error(variant: Variant) {
     });
 }
 
-/// A rank that kept the core for its whole time slice would make each hop last many milliseconds, and the job minutes.
+/// A rank that waits must yield or sleep. One that spun until the kernel took the core away would do neither, and would
+/// use a whole time slice for each hop.
 fn ranks_that_share_one_core_hand_it_on(variant: Variant) {
     let laps: u32 = if variant.transport() == tagwire::Transport::Verbs { 50 } else { 1000 };
+    // Linux gives no less than this. Only the rank's own processor time counts, so a busy machine adds nothing.
+    let slice = Duration::from_micros(700) * if is_emulated() { 100 } else { 1 };
     Job::new(8).variant(variant).run(async |me| {
         if me.rank == 0 {
             me.post("core", sched_getcpu());
@@ -223,6 +226,7 @@ fn ranks_that_share_one_core_hand_it_on(variant: Variant) {
         sched_setaffinity(None, &core).unwrap();
         let world = tagwire::init().await.unwrap();
         let (next, previous) = ((me.rank + 1) % 8, (me.rank + 7) % 8);
+        let (mut slices_used_up, mut before) = (0, own_cpu_time());
         for lap in 0..laps {
             if me.rank == 0 {
                 world.send(next, 0, vec![lap]).await.unwrap();
@@ -232,7 +236,13 @@ fn ranks_that_share_one_core_hand_it_on(variant: Variant) {
             if me.rank != 0 {
                 world.send(next, 0, token).await.unwrap();
             }
+            let now = own_cpu_time();
+            slices_used_up += u32::from(now - std::mem::replace(&mut before, now) >= slice);
         }
+        assert!(
+            slices_used_up < laps / 2,
+            "this rank kept the core for a time slice in {slices_used_up} of {laps} laps"
+        );
         world.close().await.unwrap();
     });
 }

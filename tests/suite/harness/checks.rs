@@ -5,7 +5,7 @@ use std::{fs, sync::LazyLock, time::Duration};
 use rustix::time::{ClockId, clock_gettime};
 use tagwire::{Error, ErrorKind, Result};
 
-use super::patience;
+use super::{is_emulated, patience};
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
@@ -69,15 +69,16 @@ pub async fn eventually<T>(what: &str, future: impl Future<Output = T>) -> T {
 }
 
 /// Asserts that this process does not spin while the caller sleeps. The bound is far above the real use, which the
-/// `footprint` benchmark measures, so that it also holds under emulation, where each timer costs milliseconds.
+/// `footprint` benchmark measures. It is higher still under emulation, where each timer costs milliseconds.
 pub async fn assert_idle() {
+    let bound = if is_emulated() { 0.15 } else { 0.05 };
     let mut shares = Vec::new();
     // Work that was still under way may spoil a try; a spin spoils them all.
     for _ in 0..50 {
         let (before, pause) = (own_cpu_time(), Duration::from_millis(100));
         tokio::time::sleep(pause).await;
         shares.push((own_cpu_time() - before).div_duration_f64(pause));
-        if shares.last() < Some(&0.15) {
+        if shares.last() < Some(&bound) {
             return;
         }
     }

@@ -39,6 +39,11 @@ pub fn patience() -> Duration {
     Duration::from_secs(env::var("TEST_PATIENCE").map_or(60, |text| text.parse().expect("TEST_PATIENCE is in seconds")))
 }
 
+/// Whether the tests run on an emulated processor, which is many times slower.
+pub fn is_emulated() -> bool {
+    env::var_os("TEST_EMULATED").is_some_and(|value| value == "1")
+}
+
 /// A loopback port that the kernel gives to nobody else while the socket lives. The socket does not listen, so a
 /// listener with `SO_REUSEADDR` can take the port, and until then connections to it are refused.
 pub fn reserve_port() -> (Socket, SocketAddr) {

@@ -20,6 +20,7 @@
 //! |---|---|
 //! | `TEST_REQUIRE_ALL=1` | a test that cannot run on this machine fails, rather than saying that it was left out |
 //! | `TEST_PATIENCE=SECONDS` | the guard against hangs, 60 by default |
+//! | `TEST_EMULATED=1` | the processor is emulated, so bounds on processor time are wider |
 //! | `TEST_RUNS=COUNT` | how many jobs the hunt for races at `close` runs on each variant, 3 by default |
 
 mod checks;
@@ -32,7 +33,7 @@ mod variant;
 
 pub use checks::*;
 pub use ends::End;
-pub use job::{Job, in_parent, patience, reserve_port};
+pub use job::{Job, in_parent, is_emulated, patience, reserve_port};
 pub use needs::{have_library, have_memory, have_program, have_root, left_out};
 pub use process::Process;
 pub use rank::Rank;
