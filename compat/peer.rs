@@ -226,7 +226,7 @@ async fn calls(peer: &Peer, part: Part) -> Result<()> {
     finish(peer).await
 }
 
-/// Calls are dropped before they leave, while they wait, and while their replies come. Later ones get their own replies.
+/// Calls are dropped before they leave, while they wait, and while their replies come. Later ones still work.
 async fn dropped_calls(peer: &Peer, part: Part) -> Result<()> {
     if part == Sender {
         let batch = || join_all(LENGTHS.map(|length| peer.call(ECHO, pattern(99, length))));

@@ -66,10 +66,8 @@ fn print_line(part: &str, figures: Figures) -> bool {
 fn growth_figures(case: &cases::Case) -> Figures {
     let (few, many) = (case.count, 10 * case.count);
     let (short, long) = (measure(case.name, few, &[])?[0], measure(case.name, many, &[])?[0]);
-    let text = format!(
-        "{few:>6}: {short:7.4} s {many:>7}: {long:7.4} s {:6.1} times   goal: at most {MOST_GROWTH}, or under {NEGLIGIBLE} s",
-        long / short
-    );
+    let goal = format!("goal: at most {MOST_GROWTH}, or under {NEGLIGIBLE} s");
+    let text = format!("{few:>6}: {short:7.4} s {many:>7}: {long:7.4} s {:6.1} times   {goal}", long / short);
     Ok((text, long <= MOST_GROWTH * short || long < NEGLIGIBLE))
 }
 
