@@ -2,7 +2,7 @@
 
 mod by_hand;
 mod causes;
-mod hosts;
+pub mod hosts;
 mod launchers;
 mod listeners;
 mod nesting;

@@ -5,6 +5,8 @@ use std::{fs, sync::LazyLock, time::Duration};
 use rustix::time::{ClockId, clock_gettime};
 use tagwire::{Error, ErrorKind, Result};
 
+use super::{is_emulated, patience};
+
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
 
@@ -54,16 +56,29 @@ pub async fn assert_stays_pending(future: &mut (impl Future + Unpin)) {
     assert!(tokio::time::timeout(Duration::from_millis(30), future).await.is_err(), "finished too early");
 }
 
+/// Waits for something that no future announces. The job's guard against hangs bounds it.
+pub async fn until(mut condition: impl FnMut() -> bool) {
+    while !condition() {
+        tokio::time::sleep(Duration::from_millis(2)).await;
+    }
+}
+
+/// Awaits `future`. If it hangs, this fails ahead of the job's own guard, and so can say `what` never happened.
+pub async fn eventually<T>(what: &str, future: impl Future<Output = T>) -> T {
+    tokio::time::timeout(patience() / 2, future).await.unwrap_or_else(|_| panic!("waited in vain until {what}"))
+}
+
 /// Asserts that this process does not spin while the caller sleeps. The bound is far above the real use, which the
-/// `footprint` benchmark measures, so that it also holds under emulation, where each timer costs milliseconds.
+/// `footprint` benchmark measures. It is higher still under emulation, where each timer costs milliseconds.
 pub async fn assert_idle() {
+    let bound = if is_emulated() { 0.15 } else { 0.05 };
     let mut shares = Vec::new();
     // Work that was still under way may spoil a try; a spin spoils them all.
     for _ in 0..50 {
         let (before, pause) = (own_cpu_time(), Duration::from_millis(100));
         tokio::time::sleep(pause).await;
         shares.push((own_cpu_time() - before).div_duration_f64(pause));
-        if shares.last() < Some(&0.15) {
+        if shares.last() < Some(&bound) {
             return;
         }
     }
