@@ -2,7 +2,7 @@
 //! that changes any of them no longer speaks this version: add a new one instead, and leave these as they are.
 
 use crate::Op;
-use crate::collectives::{Kind, Layout, Member, Runner, Shuffles};
+use crate::collectives::{Kind, Layout, Member, Runner};
 use crate::config::Secret;
 use crate::proto::handshake::{Handshake, Role, Service};
 use crate::proto::wire::{self, Envelope, Frame, Leaving, Offer, Version, ZeroCopy};
@@ -120,7 +120,7 @@ fn shuffles_are_as_recorded() {
         ["01 00 0000 00000000 w33 w14 w0", "01 00 0000 02000000 w34 w0 w0 6869", "01 00 0000 00000000 w34 w0 w5"];
     check_rank(&recorded, |engine, runner, tape, world| {
         let id = runner.start_shuffle(engine, tape, world).unwrap();
-        runner.shuffles(world).send(engine, tape, id, 1, &mut Shuffles::message("hi".into()));
+        runner.shuffles(world).send(engine, tape, id, 1, &mut Outgoing::new(0, 0, "hi".into()));
         runner.shuffles(world).finish(engine, tape, id);
     });
 }

@@ -9,7 +9,6 @@ use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
 
 use super::recv::Receiving;
 use super::stream::{InFlight, Receives};
-use crate::memory::Storage;
 use crate::proto::wire::context;
 use crate::proto::{RecvTarget, Route};
 use crate::services::stream::{END, MORE, STOP, Side, StreamState};
@@ -31,7 +30,7 @@ impl Peer {
     /// Dropping the future loses no stream.
     pub fn accept_stream(&self) -> impl Future<Output = Result<ByteStream>> + Send + Unpin + 'static + use<> {
         let (peer, from) = (self.clone(), Route::peer(Some(self.conn), context::STREAM_OPEN));
-        let mut opening = Receiving::start(&self.handle, from, TagFilter::ANY, RecvTarget::Fresh);
+        let mut opening = Receiving::post(&self.handle, from, TagFilter::ANY, RecvTarget::Fresh);
         std::future::poll_fn(move |cx| {
             opening.poll(cx).map(|opened| opened.and_then(|_| ByteStream::new(peer.clone(), Side::Acceptor)))
         })
@@ -106,7 +105,7 @@ impl AsyncBufRead for ByteStream {
         while stream.unread.is_empty() && !stream.read_all {
             let piece = ready!(stream.data.poll(cx))?;
             stream.read_all = piece.aux != MORE;
-            stream.unread = piece.into_message(Storage::into_bytes).payload;
+            stream.unread = piece.into_message().payload;
             if let Some(credit) = stream.state.on_read(stream.unread.len()).filter(|_| !stream.read_all) {
                 drop(stream.send(context::STREAM_CREDIT, credit, Payload::default()));
             }

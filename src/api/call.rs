@@ -11,12 +11,12 @@ use futures::stream::FusedStream;
 use futures::{FutureExt, Stream};
 
 use super::handle::Handle;
+use super::pending::{GiveUp, Pending};
 use super::stream::Receives;
-use crate::memory::Storage;
 use crate::proto::wire::context;
-use crate::proto::{ConnId, Endpoint, Route, WaiterId};
-use crate::reactor::{Awaited, Core, Operation};
-use crate::services::call::{self, Outcome, PendingCall};
+use crate::proto::{ConnId, Endpoint, Outgoing, Route, WaiterId};
+use crate::reactor::{Core, Operation};
+use crate::services::call::{Outcome, PendingCall};
 use crate::{ErrorKind, Message, Payload, Peer, Result, SendFuture, TagFilter};
 
 impl Peer {
@@ -30,13 +30,11 @@ impl Peer {
     /// A dropped call's reply is thrown away. Its request is still served where the other end has room for it, and
     /// withdrawn otherwise, so that calls which time out do not pile up.
     pub fn call(&self, method: u64, payload: impl Into<Payload>) -> CallFuture {
-        let mut request = call::message(method, 0, payload.into());
-        let started = self.handle.reactor.enter(|core| {
+        let mut request = Outgoing::new(method, 0, payload.into());
+        CallFuture(Pending::start(&self.handle, |core| {
             request.aux = core.number_call();
             PendingCall::start(&mut core.engine, &mut core.links, self.conn, &mut request)
-        });
-        let started = started.unwrap_or_else(|poisoned| Err(poisoned.into()));
-        CallFuture { handle: self.handle.clone(), started: Some(started.map(Awaited::new)) }
+        }))
     }
 
     /// The other end's calls whose method matches, until either end closes. A call waits until some stream takes it.
@@ -51,10 +49,12 @@ impl Peer {
 /// Dropping it gives up the reply. The request may be served all the same.
 #[derive(Debug)]
 #[must_use = "dropping a call gives up its reply"]
-pub struct CallFuture {
-    handle: Arc<Handle>,
-    /// `None` once it has resolved.
-    started: Option<Result<Awaited<PendingCall>>>,
+pub struct CallFuture(Pending<PendingCall>);
+
+impl GiveUp for PendingCall {
+    fn give_up(&mut self, core: &mut Core) {
+        self.cancel(&mut core.engine);
+    }
 }
 
 impl Operation for PendingCall {
@@ -76,25 +76,8 @@ impl Operation for PendingCall {
 impl Future for CallFuture {
     type Output = Result<Bytes>;
 
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<Bytes>> {
-        let CallFuture { handle, started } = self.get_mut();
-        let Some(Ok(call)) = started else {
-            let failed = started.take().and_then(Result::err);
-            return Poll::Ready(Err(failed.expect("a call was polled after it resolved")));
-        };
-        let mut core = ready!(handle.reactor.wait_for(cx, call))?;
-        let reply = call.stop_waiting(&mut core).collect(&mut core.engine);
-        *started = None;
-        handle.reactor.leave_ready(core);
-        Poll::Ready(reply.map(|reply| reply.into_message(Storage::into_aligned_bytes).payload))
-    }
-}
-
-impl Drop for CallFuture {
-    fn drop(&mut self) {
-        if let Some(Ok(call)) = &mut self.started {
-            let _ = self.handle.reactor.enter(|core| call.stop_waiting(core).cancel(&mut core.engine));
-        }
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<Bytes>> {
+        self.0.poll_with(cx, |call, core| call.collect(&mut core.engine)).map_ok(|reply| reply.into_message().payload)
     }
 }
 
@@ -133,7 +116,7 @@ impl Stream for RequestStream {
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Request>>> {
         while let Some(delivery) = ready!(self.receives.poll_next(cx)?) {
             if let Some((handle, conn)) = self.caller(delivery.source) {
-                let (number, message) = (delivery.aux, delivery.into_message(Storage::into_aligned_bytes));
+                let (number, message) = (delivery.aux, delivery.into_message());
                 return Poll::Ready(Some(Ok(Request { message, number, handle, conn, answered: false })));
             }
         }

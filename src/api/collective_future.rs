@@ -2,13 +2,12 @@
 
 use std::fmt;
 use std::pin::Pin;
-use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
-use super::handle::Handle;
+use super::pending::{GiveUp, Pending};
 use crate::collectives::{Call, CallId};
 use crate::proto::WaiterId;
-use crate::reactor::{Awaited, Core, Operation};
+use crate::reactor::{Core, Operation};
 use crate::{Group, Result, Worker};
 
 /// What turning a finished call into its result may need.
@@ -25,9 +24,7 @@ pub(super) struct Caller<'a> {
 /// group that it made counts this rank as lost. No buffer comes back on a drop or an error.
 #[must_use = "the collective has started, but only awaiting it gives its result"]
 pub struct CollectiveFuture<T> {
-    handle: Arc<Handle>,
-    /// `None` once it has resolved.
-    started: Option<Result<Awaited<CallId>>>,
+    call: Pending<CallId>,
     place: [u32; 2],
     finish: fn(Call, Caller<'_>) -> T,
 }
@@ -35,13 +32,14 @@ pub struct CollectiveFuture<T> {
 impl<T> CollectiveFuture<T> {
     #[inline(always)]
     pub(super) fn start(group: &Group, call: Result<Call>, finish: fn(Call, Caller<'_>) -> T) -> CollectiveFuture<T> {
-        let started = group
-            .handle
-            .reactor
-            .enter(|core| core.start_collective(group.id, call))
-            .unwrap_or_else(|poisoned| Err(poisoned.into()));
-        let place = [group.rank() as u32, group.size() as u32];
-        CollectiveFuture { handle: group.handle.clone(), started: Some(started.map(Awaited::new)), place, finish }
+        let call = Pending::start(&group.handle, |core| core.start_collective(group.id, call));
+        CollectiveFuture { call, place: [group.rank() as u32, group.size() as u32], finish }
+    }
+}
+
+impl GiveUp for CallId {
+    fn give_up(&mut self, core: &mut Core) {
+        core.runner.abandon(&mut core.engine, *self);
     }
 }
 
@@ -61,35 +59,14 @@ impl<T> Future for CollectiveFuture<T> {
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<T>> {
-        let CollectiveFuture { handle, started, place: [rank, size], finish } = &mut *self;
-        let Some(Ok(call)) = started else {
-            let failed = started.take().and_then(Result::err);
-            return Poll::Ready(Err(failed.expect("a collective was polled after it resolved")));
-        };
-        let mut core = std::task::ready!(handle.reactor.wait_for(cx, call))?;
-        let id = *call.stop_waiting(&mut core);
-        let result = core.runner.collect(id);
-        *started = None;
-        handle.reactor.leave_ready(core);
-        let caller = Caller { rank: *rank as usize, size: *size as usize, worker: &handle.worker };
-        Poll::Ready(result.map(|call| finish(call, caller)))
-    }
-}
-
-impl<T> Drop for CollectiveFuture<T> {
-    #[inline]
-    fn drop(&mut self) {
-        if let Some(Ok(call)) = &mut self.started {
-            let _ = self.handle.reactor.enter(|core| {
-                let id = *call.stop_waiting(core);
-                core.runner.abandon(&mut core.engine, id);
-            });
-        }
+        let call = ready!(self.call.poll_with(cx, |id, core| core.runner.collect(*id)))?;
+        let [rank, size] = self.place.map(|it| it as usize);
+        Poll::Ready(Ok((self.finish)(call, Caller { rank, size, worker: &self.call.handle().worker })))
     }
 }
 
 impl<T> fmt::Debug for CollectiveFuture<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("CollectiveFuture").field("started", &self.started).finish_non_exhaustive()
+        f.debug_struct("CollectiveFuture").field("call", &self.call).finish_non_exhaustive()
     }
 }

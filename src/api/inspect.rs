@@ -80,7 +80,8 @@ impl Group {
 impl Waiting {
     fn new(engine: &Engine, entry: &Unfinished) -> Waiting {
         let Unfinished { kind, envelope, mask, conn, len, state } = *entry;
-        let (other, group) = (&conn.map(|conn| engine.name_of(conn)), engine.place_on_wire(envelope.context));
+        let (other, group) =
+            (&conn.map(|conn| (engine.name_of(conn), engine.title_of(conn))), engine.place_on_wire(envelope.context));
         let tags = |noun: &str| match mask {
             0 => format!("any {noun}"),
             u64::MAX => format!("{noun} {}", envelope.tag),

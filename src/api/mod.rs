@@ -16,6 +16,7 @@ mod inspect;
 mod listener;
 mod message;
 mod peer;
+mod pending;
 mod recv;
 mod send;
 mod shuffle;

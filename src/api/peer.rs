@@ -29,7 +29,7 @@ pub struct Peer {
 impl Peer {
     pub(crate) fn new(worker: Worker, conn: ConnId) -> Peer {
         let core = worker.reactor().lock_even_if_poisoned();
-        let (id, transport) = (core.engine.name_of(conn).0, core.links.transport(conn).expect("a peer has had a link"));
+        let (id, transport) = (core.engine.name_of(conn), core.links.transport(conn).expect("a peer has had a link"));
         drop(core);
         Peer { handle: Handle::new(worker, Some(Endpoint::Peer(conn))), conn, id, transport }
     }
@@ -97,7 +97,7 @@ impl Peer {
     /// Dropping the future changes nothing. Until then it keeps the peer open, as a clone does.
     pub fn closed(&self) -> impl Future<Output = Error> + Send + Unpin + 'static + use<> {
         let from = Route::peer(Some(self.conn), context::SILENT);
-        let mut silence = Receiving::start(&self.handle, from, TagFilter::ANY, RecvTarget::Fresh);
+        let mut silence = Receiving::post(&self.handle, from, TagFilter::ANY, RecvTarget::Fresh);
         let broken = || Error::new(ErrorKind::Protocol, "the peer broke the protocol: it used a reserved context");
         let (peer, mut end, mut unread_before) = (self.clone(), None, None);
         std::future::poll_fn(move |cx| {

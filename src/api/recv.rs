@@ -6,18 +6,13 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use super::handle::Handle;
-use crate::memory::Storage;
+use super::pending::{GiveUp, Pending};
 use crate::proto::{ConnId, Delivery, Filter, Owner, RecvId, RecvTarget, Route, WaiterId, Wanted};
-use crate::reactor::{Awaited, Core, Driven, Operation, Poisoned};
+use crate::reactor::{Core, Driven, Operation};
 use crate::{Envelope, Message, RecvBuffer, Result, TagFilter};
 
 /// A receive or probe that has started; the public futures differ only in what they make of its result.
-#[derive(Debug)]
-pub(crate) struct Receiving {
-    handle: Arc<Handle>,
-    /// `None` once it has resolved.
-    started: Option<Result<Awaited<RecvId>>>,
-}
+pub(crate) type Receiving = Pending<RecvId>;
 
 #[inline]
 fn wanted(filter: TagFilter) -> Wanted {
@@ -32,47 +27,24 @@ impl From<TagFilter> for Filter {
 }
 
 impl Receiving {
-    #[inline(always)] // See `Inbound::post`.
-    pub fn start(handle: &Arc<Handle>, from: Route, filter: TagFilter, target: RecvTarget) -> Receiving {
-        let started = match handle.reactor.lock() {
-            Ok(mut core) => {
-                let started = core.engine.recv(from, wanted(filter), target);
-                handle.reactor.leave(core);
-                started.map(Awaited::new)
-            }
-            Err(Poisoned) => Err(Poisoned.into()),
-        };
-        Receiving { handle: handle.clone(), started: Some(started) }
+    #[inline(always)]
+    pub fn post(handle: &Arc<Handle>, from: Route, filter: TagFilter, target: impl Into<RecvTarget>) -> Receiving {
+        Pending::start(
+            handle,
+            #[inline(always)]
+            |core| core.engine.recv(from, wanted(filter), target),
+        )
     }
 
-    #[inline(always)] // See `Inbound::collect`.
+    /// For a receive that allocates, or a probe.
     pub fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<Delivery>> {
-        let Some(Ok(receive)) = &mut self.started else {
-            let failed = self.started.take().and_then(Result::err);
-            return Poll::Ready(Err(failed.expect("a receive was polled after it resolved")));
-        };
-        let mut core = ready!(self.handle.reactor.wait_for(cx, receive))?;
-        let id = *receive.stop_waiting(&mut core);
-        self.started = None;
-        let result = core.engine.collect_recv(id);
-        self.handle.reactor.leave_ready(core);
-        Poll::Ready(result)
+        self.poll_with(cx, |id, core| core.engine.collect_recv(*id))
     }
 }
 
-impl Drop for Receiving {
-    #[inline]
-    fn drop(&mut self) {
-        #[cold]
-        fn cancel(handle: &Handle, receive: &mut Awaited<RecvId>) {
-            let _ = handle.reactor.enter(|core| {
-                let id = *receive.stop_waiting(core);
-                core.engine.cancel_recv(id);
-            });
-        }
-        if let Some(Ok(receive)) = &mut self.started {
-            cancel(&self.handle, receive);
-        }
+impl GiveUp for RecvId {
+    fn give_up(&mut self, core: &mut Core) {
+        core.engine.cancel_recv(*self);
     }
 }
 
@@ -93,9 +65,9 @@ impl Operation for RecvId {
 }
 
 impl Delivery {
-    #[inline]
-    pub(crate) fn into_message<B>(self, convert: impl FnOnce(Storage) -> B) -> Message<B> {
-        Message { tag: self.tag, source: self.source, payload: convert(self.contents.into_storage()) }
+    #[inline(always)]
+    pub(crate) fn into_message(self) -> Message {
+        Message { tag: self.tag, source: self.source, payload: self.contents.into_storage().into_aligned_bytes() }
     }
 
     fn into_envelope(self) -> Envelope {
@@ -116,7 +88,7 @@ pub struct RecvFuture(Receiving);
 impl RecvFuture {
     #[inline]
     pub(crate) fn start(handle: &Arc<Handle>, from: Route, filter: TagFilter) -> RecvFuture {
-        RecvFuture(Receiving::start(handle, from, filter, RecvTarget::Fresh))
+        RecvFuture(Receiving::post(handle, from, filter, RecvTarget::Fresh))
     }
 }
 
@@ -125,7 +97,7 @@ impl Future for RecvFuture {
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<Message>> {
-        self.0.poll(cx).map_ok(|delivery| delivery.into_message(Storage::into_aligned_bytes))
+        self.0.poll(cx).map_ok(|delivery| delivery.into_message())
     }
 }
 
@@ -140,7 +112,7 @@ pub struct RecvIntoFuture<B>(Receiving, PhantomData<fn() -> B>);
 impl<B: RecvBuffer> RecvIntoFuture<B> {
     #[inline]
     pub(crate) fn start(handle: &Arc<Handle>, from: Route, filter: TagFilter, buffer: B) -> RecvIntoFuture<B> {
-        RecvIntoFuture(Receiving::start(handle, from, filter, RecvTarget::Buffer(buffer.into_storage())), PhantomData)
+        RecvIntoFuture(Receiving::post(handle, from, filter, buffer), PhantomData)
     }
 }
 
@@ -149,7 +121,13 @@ impl<B: RecvBuffer> Future for RecvIntoFuture<B> {
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<Message<B>>> {
-        self.0.poll(cx).map_ok(|delivery| delivery.into_message(|mut storage| B::take_from(&mut storage)))
+        let polled = self.0.poll_with(
+            cx,
+            #[inline(always)]
+            |id, core| core.engine.collect_recv_by(*id, RecvTarget::take_buffer),
+        );
+        let Delivery { tag, source, contents, .. } = ready!(polled)?;
+        Poll::Ready(Ok(Message { tag, source, payload: contents.unwrap_or_else(|copy| copy.run()) }))
     }
 }
 
@@ -163,7 +141,7 @@ pub struct ProbeFuture(Receiving);
 
 impl ProbeFuture {
     pub(crate) fn start(handle: &Arc<Handle>, from: Route, filter: TagFilter) -> ProbeFuture {
-        ProbeFuture(Receiving::start(handle, from, filter, RecvTarget::Probe(0)))
+        ProbeFuture(Receiving::post(handle, from, filter, RecvTarget::Probe(0)))
     }
 
     /// Probes without waiting.

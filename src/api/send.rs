@@ -1,12 +1,13 @@
 //! The future of a send.
 
 use std::cell::Cell;
+use std::mem::ManuallyDrop;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use super::handle::Handle;
-use crate::proto::{Body, Engine, Outgoing, Route, SendTicket, WaiterId};
+use crate::proto::{Engine, Outgoing, Route, SendTicket, WaiterId};
 use crate::reactor::{Awaited, Core, Operation, Poisoned, poll_charge};
 use crate::{Payload, Result};
 
@@ -16,9 +17,14 @@ use crate::{Payload, Result};
 /// Dropping it does not stop the send, which runs to its end. [`SendFuture::cancel`] tries to.
 #[derive(Debug)]
 #[must_use = "the send has started, but only awaiting it tells whether it succeeded"]
-pub struct SendFuture(State);
+pub struct SendFuture {
+    /// Dropped by hand, so that dropping a future that has resolved is one test, and no call.
+    state: ManuallyDrop<State>,
+}
 
 #[derive(Debug)]
+// A tag of its own is quicker to test than one that is folded into the ticket.
+#[repr(u8)]
 enum State {
     /// It succeeded within the call.
     Sent,
@@ -35,7 +41,7 @@ thread_local! {
 }
 
 impl SendFuture {
-    #[inline(always)] // See `Engine::send`.
+    #[inline(always)]
     pub(crate) fn start(
         handle: &Arc<Handle>,
         to: Route,
@@ -43,7 +49,7 @@ impl SendFuture {
         payload: Payload,
         sync: bool,
     ) -> SendFuture {
-        let message = Outgoing { tag, aux, sync, body: Body::Owned(payload) };
+        let message = Outgoing { sync, ..Outgoing::new(tag, aux, payload) };
         SendFuture::start_by(
             handle,
             message,
@@ -53,7 +59,7 @@ impl SendFuture {
     }
 
     /// `send` starts the send, under the lock. What it leaves of `message` is dropped after unlocking.
-    #[inline(always)] // See `Engine::send`.
+    #[inline(always)]
     pub(super) fn start_by(
         handle: &Arc<Handle>,
         mut message: Outgoing,
@@ -63,27 +69,38 @@ impl SendFuture {
             return SendFuture::of(handle, SendTicket::Failed(Poisoned.into()));
         };
         let alone = AWAITED.replace(false);
-        let future = match send(&mut core, &mut message) {
+        match send(&mut core, &mut message) {
             // A ring has no backlog: a flush is all that is left to do.
-            SendTicket::Written { conn, .. } if core.links.transport(conn) == Some(crate::Transport::Shm) => {
+            SendTicket::Written { conn, .. } if core.links.is_ring(conn) => {
                 let is_sent = alone && core.links.flush_if_cheap(conn) && core.needs_no_poll();
-                SendFuture(if is_sent { State::Sent } else { State::Written(handle.clone(), core.links.flushes()) })
+                let flushes = core.links.flushes();
+                handle.reactor.leave(core);
+                drop(message);
+                SendFuture::new(if is_sent { State::Sent } else { State::Written(handle.clone(), flushes) })
             }
-            ticket => SendFuture::of(handle, ticket),
-        };
-        handle.reactor.leave(core);
-        future
+            ticket => {
+                handle.reactor.leave(core);
+                SendFuture::of(handle, ticket)
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn new(state: State) -> SendFuture {
+        SendFuture { state: ManuallyDrop::new(state) }
     }
 
     #[inline]
     pub(super) fn of(handle: &Arc<Handle>, ticket: SendTicket) -> SendFuture {
-        SendFuture(State::Started(handle.clone(), Awaited::new(ticket)))
+        SendFuture::new(State::Started(handle.clone(), Awaited::new(ticket)))
     }
 
     /// Passes the ticket, if there is one, to `end`.
     #[cold]
     fn give_up<T>(&mut self, end: impl FnOnce(&mut Engine, &SendTicket) -> T) -> Option<T> {
-        let State::Started(handle, mut send) = std::mem::replace(&mut self.0, State::Resolved) else { return None };
+        let State::Started(handle, mut send) = std::mem::replace(&mut *self.state, State::Resolved) else {
+            return None;
+        };
         let ended = handle.reactor.enter(|core| {
             let ticket = send.stop_waiting(core);
             end(&mut core.engine, ticket)
@@ -92,19 +109,32 @@ impl SendFuture {
     }
 
     #[inline(never)]
-    fn poll_ticket(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        let State::Started(handle, send) = &mut self.0 else { panic!("a send was polled after it resolved") };
-        let result = ready!(handle.reactor.wait(cx, send, |send, core| {
-            let ticket = send.stop_waiting(core);
-            core.engine.collect_send(ticket)
-        }));
-        self.0 = State::Resolved;
-        Poll::Ready(result?)
+    fn poll_unsent(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        let result = match &mut *self.state {
+            State::Written(handle, flushes) => {
+                // Of sends that were called together, only the first needs the lock.
+                let is_flushed = handle.reactor.flushes() > *flushes;
+                if is_flushed {
+                    ready!(poll_charge(cx))
+                } else {
+                    ready!(flush(handle, cx))?
+                }
+                AWAITED.set(true);
+                Ok(())
+            }
+            State::Started(handle, send) => ready!(handle.reactor.wait(cx, send, |send, core| {
+                let ticket = send.stop_waiting(core);
+                core.engine.collect_send(ticket)
+            }))?,
+            State::Sent | State::Resolved => panic!("a future was polled after it resolved"),
+        };
+        *self.state = State::Resolved;
+        Poll::Ready(result)
     }
 
     /// Why the send could not even start, unless awaiting it has told that.
     pub(super) fn refusal(&self) -> Option<&crate::Error> {
-        match &self.0 {
+        match &*self.state {
             State::Started(_, Awaited { operation: SendTicket::Failed(error), .. }) => Some(error),
             _ => None,
         }
@@ -133,15 +163,12 @@ impl Future for SendFuture {
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        match &self.0 {
-            State::Sent => ready!(poll_charge(cx)),
-            // Of sends that were called together, only the first needs the lock.
-            State::Written(handle, flushes) if handle.reactor.flushes() > *flushes => ready!(poll_charge(cx)),
-            State::Written(handle, _) => ready!(flush(handle, cx))?,
-            _ => return self.poll_ticket(cx),
+        if !matches!(*self.state, State::Sent) {
+            return self.poll_unsent(cx);
         }
+        ready!(poll_charge(cx));
         AWAITED.set(true);
-        self.0 = State::Resolved;
+        self.state = ManuallyDrop::new(State::Resolved);
         Poll::Ready(Ok(()))
     }
 }
@@ -165,9 +192,9 @@ fn flush(handle: &Handle, cx: &mut Context<'_>) -> Poll<Result<(), Poisoned>> {
 }
 
 impl Drop for SendFuture {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        if let State::Started(..) = self.0 {
+        if !matches!(*self.state, State::Resolved) {
             self.give_up(Engine::abandon_send);
         }
     }

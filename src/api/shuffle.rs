@@ -9,9 +9,8 @@ use futures::stream::FusedStream;
 use futures::{FutureExt, Stream};
 
 use super::handle::Handle;
-use crate::collectives::{ShuffleId, Shuffles};
-use crate::memory::Storage;
-use crate::proto::{Delivery, WaiterId};
+use crate::collectives::ShuffleId;
+use crate::proto::{Delivery, Outgoing, WaiterId};
 use crate::reactor::{Awaited, Core, Operation};
 use crate::{Error, ErrorKind, Group, Message, Payload, Result, SendFuture};
 
@@ -104,7 +103,7 @@ impl ShuffleSender {
     /// A dropped send still runs to its end. If it fails, so does the shuffle.
     pub fn send(&self, to: usize, payload: impl Into<Payload>) -> ShuffleFuture {
         ShuffleFuture::start(self.channel.clone(), Some(to), |channel| {
-            let send = SendFuture::start_by(&channel.handle, Shuffles::message(payload.into()), |core, message| {
+            let send = SendFuture::start_by(&channel.handle, Outgoing::new(0, 0, payload.into()), |core, message| {
                 core.runner.shuffles(channel.id.group).send(&mut core.engine, &mut core.links, channel.id, to, message)
             });
             Ok(vec![send])
@@ -260,9 +259,7 @@ impl Reading {
     fn poll_message(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Message>>> {
         let take = |next: &mut Awaited<Next>, core: &mut Core| next.stop_waiting(core).1.take().expect("it is ready");
         let delivery = ready!(self.channel.handle.reactor.wait(cx, &mut self.next, take))??;
-        Poll::Ready(Ok(
-            delivery.map(|delivery| Message { tag: 0, ..delivery.into_message(Storage::into_aligned_bytes) })
-        ))
+        Poll::Ready(Ok(delivery.map(|delivery| Message { tag: 0, ..delivery.into_message() })))
     }
 }
 

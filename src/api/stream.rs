@@ -12,7 +12,6 @@ use pin_project::pin_project;
 use super::any_peer::Interest;
 use super::handle::Handle;
 use super::recv::Receiving;
-use crate::memory::Storage;
 use crate::proto::{Delivery, RecvTarget, Route};
 use crate::{ErrorKind, Group, Message, Payload, Peer, Result, SendFuture, Source, TagFilter};
 
@@ -35,7 +34,7 @@ impl Receives {
     }
 
     pub fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<Delivery>> {
-        let start = || Receiving::start(&self.handle, self.from, self.filter, RecvTarget::Fresh);
+        let start = || Receiving::post(&self.handle, self.from, self.filter, RecvTarget::Fresh);
         let result = ready!(self.current.get_or_insert_with(start).poll(cx));
         self.withdraw();
         Poll::Ready(result)
@@ -121,7 +120,7 @@ impl Stream for MessageStream {
     type Item = Result<Message>;
 
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Message>>> {
-        self.project().receives.poll_next(cx).map_ok(|delivery| delivery.into_message(Storage::into_aligned_bytes))
+        self.project().receives.poll_next(cx).map_ok(|delivery| delivery.into_message())
     }
 }
 

@@ -29,5 +29,5 @@ pub(crate) use plan::Layout;
 pub(crate) use plan::Tuning;
 pub use reduction::{Op, Reduction};
 pub(crate) use runner::{CallId, Computed, DeferredWork, Runner};
-pub(crate) use shuffle::{ShuffleId, Shuffles};
+pub(crate) use shuffle::ShuffleId;
 pub(crate) use signature::{Kind, Signature};

@@ -5,7 +5,7 @@ use bytes::Bytes;
 use super::link::{MAX_MESSAGE_BYTES, ZEROS};
 use super::victim::Victim;
 use crate::Op;
-use crate::collectives::{Kind, ShuffleId, Shuffles};
+use crate::collectives::{Kind, ShuffleId};
 use crate::memory::Storage;
 use crate::proto::wire::context;
 use crate::proto::{Body, ConnId, Endpoint, Filter, GroupId, Outgoing, Owner, RecvId, RecvTarget, Route};
@@ -60,7 +60,7 @@ impl Victim {
             Child::Open(child) if choice % 2 == 1 => child,
             _ => world,
         };
-        Route { context: self.engine.contexts_of(group).0, member: Some(self.engine.name_of(self.conn).0) }
+        Route { context: self.engine.contexts_of(group).0, member: Some(self.engine.name_of(self.conn)) }
     }
 
     pub fn send(&mut self, to: Route, choice: u8, len: usize) {
@@ -185,7 +185,7 @@ impl Victim {
         let shuffles = runner.shuffles(world);
         let tickets = match choice % 8 {
             0 | 1 => {
-                let mut message = Shuffles::message(zeros(len).into());
+                let mut message = Outgoing::new(0, 0, zeros(len).into());
                 vec![shuffles.send(engine, link, id, usize::from(choice / 8), &mut message)]
             }
             2 | 3 => shuffles.finish(engine, link, id),

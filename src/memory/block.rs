@@ -25,6 +25,7 @@ unsafe impl Sync for Block {}
 
 impl Block {
     /// An empty block with room for `capacity` bytes, or `None` if there is no such memory.
+    #[inline]
     pub fn allocate(capacity: usize, align: u8, unit: u8) -> Option<Block> {
         let capacity = capacity.checked_next_multiple_of(unit.into())?;
         let layout = Layout::from_size_align(capacity, align.into()).ok()?;
@@ -100,6 +101,24 @@ impl Block {
     pub fn spare(&mut self) -> &mut [MaybeUninit<u8>] {
         // SAFETY: the range lies within the allocation, and the borrow is exclusive.
         unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr().add(self.len).cast(), self.capacity - self.len) }
+    }
+
+    /// Whether it has bytes, and room for no more.
+    #[inline]
+    pub fn is_full(&self) -> bool {
+        self.len == self.capacity && self.len > 0
+    }
+
+    /// Makes `bytes` the contents, if they fit.
+    #[inline(always)]
+    pub fn overwrite(&mut self, bytes: &[u8]) -> bool {
+        if bytes.len() > self.capacity {
+            return false;
+        }
+        // SAFETY: that many bytes lie within the allocation, and the borrow is exclusive.
+        super::copy(unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr().cast(), bytes.len()) }, bytes);
+        self.len = bytes.len();
+        true
     }
 
     #[inline]

@@ -5,11 +5,12 @@ use std::mem::MaybeUninit;
 /// Both slices have the same length.
 #[inline(always)]
 pub fn copy(to: &mut [MaybeUninit<u8>], from: &[u8]) {
-    match from.len() {
-        0 => {}
-        8..=16 => both_ends::<8>(to, from),
-        17..=32 => both_ends::<16>(to, from),
-        _ => _ = to.write_copy_of_slice(from),
+    if (8..=16).contains(&from.len()) {
+        both_ends::<8>(to, from);
+    } else if (17..=32).contains(&from.len()) {
+        both_ends::<16>(to, from);
+    } else if !from.is_empty() {
+        to.write_copy_of_slice(from);
     }
 }
 

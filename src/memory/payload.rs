@@ -47,9 +47,16 @@ impl Payload {
     /// The length in bytes.
     #[inline]
     pub fn len(&self) -> usize {
+        self.first_run().1
+    }
+
+    /// The contiguous bytes at the start, and the length of all.
+    #[inline(always)]
+    pub(crate) fn first_run(&self) -> (&[u8], usize) {
+        let run = self.run_at(0);
         match &self.0 {
-            Repr::Segments(segments) => segments.last().map_or(0, |&(end, _)| end),
-            _ => self.run_at(0).len(),
+            Repr::Segments(segments) => (run, segments.last().map_or(0, |&(end, _)| end)),
+            _ => (run, run.len()),
         }
     }
 
@@ -59,7 +66,7 @@ impl Payload {
     }
 
     /// The contiguous bytes from `offset` on; empty only at the end.
-    #[inline(always)] // A call would cost a small message as much as the body does.
+    #[inline(always)]
     pub(crate) fn run_at(&self, offset: usize) -> &[u8] {
         match &self.0 {
             Repr::Inline { len, words } => &bytes_of(words)[offset..*len],

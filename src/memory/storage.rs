@@ -9,8 +9,17 @@ use super::block::Block;
 use super::{Element, cache};
 
 /// What the library promises of a payload that it allocates.
+#[inline]
 fn alignment(len: usize) -> u8 {
     if len < 1024 { 8 } else { 64 }
+}
+
+/// A short byte vector, if it happens to be aligned, as it is with most allocators. It becomes `Bytes` without a second
+/// allocation.
+#[inline(always)]
+fn plain_block(len: usize) -> Option<Block> {
+    let block = if alignment(len) == 8 { Block::allocate(len, 1, 1) } else { None };
+    block.filter(|block| block.as_slice().as_ptr().addr().is_multiple_of(8))
 }
 
 /// A buffer that is filled from its start: a user's, or one of the library's.
@@ -39,18 +48,18 @@ impl Storage {
         if len >= cache::SMALLEST_BYTES {
             return Some(Storage(Kind::Cached(Cached(cache::take(len, alignment(len))?))));
         }
-        // A plain byte vector becomes `Bytes` without a second allocation, and allocators align it as a rule.
-        let plain = (len < 1024).then(|| Block::allocate(len, 1, 1)).flatten();
-        let plain = plain.filter(|block| block.as_slice().as_ptr().addr() % 8 == 0);
-        Some(Storage(Kind::Block(plain.or_else(|| Block::allocate(len, alignment(len), 1))?)))
+        Some(Storage(Kind::Block(plain_block(len).or_else(|| Block::allocate(len, alignment(len), 1))?)))
     }
 
     /// An aligned copy of `bytes`, or `None` if there is no memory for one.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn copy_of(bytes: &[u8]) -> Option<Storage> {
+        if let Some(mut block) = plain_block(bytes.len()) {
+            block.overwrite(bytes);
+            return Some(Storage(Kind::Block(block)));
+        }
         let mut storage = Storage::allocate(bytes.len())?;
-        storage.extend(bytes);
-        Some(storage)
+        storage.refill(bytes).then_some(storage)
     }
 
     /// Bytes that are already in place.
@@ -84,7 +93,19 @@ impl Storage {
     }
 
     /// The contents with the promised alignment. This copies only what lies in a buffer that a user gave.
+    #[inline(always)]
     pub(crate) fn into_aligned_bytes(self) -> Bytes {
+        let is_aligned = |bytes: &[u8]| bytes.as_ptr().addr().is_multiple_of(alignment(bytes.len()).into());
+        match self.0 {
+            Kind::Block(mut block) if block.holds::<u8>() && block.is_full() && is_aligned(block.as_slice()) => {
+                block.take_vec::<u8>().into_boxed_slice().into()
+            }
+            other => Storage(other).align_as_bytes(),
+        }
+    }
+
+    #[inline(never)]
+    fn align_as_bytes(self) -> Bytes {
         static EMPTY: [u64; 0] = [];
         let bytes = self.as_slice();
         if bytes.is_empty() {
@@ -197,8 +218,14 @@ impl Storage {
     }
 
     /// Makes `bytes` the contents, growing if need be; `false` if there is no such memory.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn replace(&mut self, bytes: &[u8]) -> bool {
+        let fitted = if let Kind::Block(block) = &mut self.0 { block.overwrite(bytes) } else { false };
+        fitted || self.refill(bytes)
+    }
+
+    #[inline(never)]
+    fn refill(&mut self, bytes: &[u8]) -> bool {
         self.prepare(bytes.len()).then(|| self.extend(bytes)).is_some()
     }
 
@@ -287,11 +314,10 @@ impl<T: Element> Sealed for Vec<T> {
 
     #[inline(always)]
     fn take_from(storage: &mut Storage) -> Vec<T> {
-        if !matches!(&storage.0, Kind::Block(block) if block.holds::<T>()) {
-            *storage = Storage::from_vec(storage.drain::<T>());
+        match &mut storage.0 {
+            Kind::Block(block) if block.holds::<T>() => block.take_vec(),
+            _ => storage.drain(),
         }
-        let Kind::Block(block) = &mut storage.0 else { unreachable!("just made one") };
-        block.take_vec()
     }
 }
 

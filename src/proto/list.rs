@@ -73,7 +73,7 @@ impl<K: Key, const KIND: usize> List<K, KIND> {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn push_back<T: Linked<K, KIND>>(&mut self, entries: &mut SlotMap<K, T>, key: K) {
         self.link(entries, key, Neighbours { previous: self.last, next: K::null() });
     }
@@ -82,7 +82,7 @@ impl<K: Key, const KIND: usize> List<K, KIND> {
         self.link(entries, key, Neighbours { previous: entries[next].neighbours().previous, next });
     }
 
-    #[inline]
+    #[inline(always)]
     fn link<T: Linked<K, KIND>>(&mut self, entries: &mut SlotMap<K, T>, key: K, place: Neighbours<K>) {
         *entries[key].neighbours_mut() = place;
         *self.pointer_after(entries, place.previous) = key;
@@ -92,14 +92,29 @@ impl<K: Key, const KIND: usize> List<K, KIND> {
     /// The entry must be in this list.
     #[inline]
     pub fn remove<T: Linked<K, KIND>>(&mut self, entries: &mut SlotMap<K, T>, key: K) {
-        let Neighbours { previous, next } = *entries[key].neighbours();
-        *self.pointer_after(entries, previous) = next;
-        *self.pointer_before(entries, next) = previous;
+        self.unlink(entries, *entries[key].neighbours());
     }
 
-    #[inline]
-    pub fn pop_front<T: Linked<K, KIND>>(&mut self, entries: &mut SlotMap<K, T>) -> Option<K> {
-        self.first().inspect(|&first| self.remove(entries, first))
+    /// Removes the first entry that is `wanted`.
+    #[inline(always)]
+    pub fn take_first<T: Linked<K, KIND>>(
+        &mut self,
+        entries: &mut SlotMap<K, T>,
+        wanted: impl Fn(&T) -> bool,
+    ) -> Option<K> {
+        let (key, entry) = self.iter(entries).find(|(_, entry)| wanted(entry))?;
+        self.unlink(entries, *entry.neighbours());
+        Some(key)
+    }
+
+    #[inline(always)]
+    fn unlink<T: Linked<K, KIND>>(
+        &mut self,
+        entries: &mut SlotMap<K, T>,
+        Neighbours { previous, next }: Neighbours<K>,
+    ) {
+        *self.pointer_after(entries, previous) = next;
+        *self.pointer_before(entries, next) = previous;
     }
 
     #[inline]

@@ -129,7 +129,7 @@ impl Core {
     }
 
     /// Starts a send.
-    #[inline(always)] // See `Engine::send`.
+    #[inline(always)]
     pub fn send(&mut self, to: Route, message: &mut Outgoing) -> SendTicket {
         let ticket = self.engine.send(&mut self.links, to, message, Owner::Future);
         let conn = if let SendTicket::Written { conn, .. } = ticket { Some(conn) } else { self.engine.conn_on(to) };
@@ -215,7 +215,7 @@ impl Driven for Core {
         self.links.warm(conn);
     }
 
-    #[inline]
+    #[inline(always)]
     fn poll_hot(&mut self, turn: Turn) {
         self.links.poll_hot(&mut self.engine, turn);
     }
@@ -261,7 +261,7 @@ impl Driven for Core {
         std::mem::take(&mut self.waiters.one_came_back)
     }
 
-    #[inline]
+    #[inline(always)]
     fn has_deferred(&self) -> bool {
         let output = self.engine.output();
         let deferred =
@@ -269,7 +269,7 @@ impl Driven for Core {
         deferred.into_iter().fold(output.woken.len(), |any, count| any | count) != 0
     }
 
-    #[inline]
+    #[inline(always)]
     fn has_output(&self) -> bool {
         let output = self.engine.output();
         self.engine.wants_transmit() || output.actions.len() | output.events.len() != 0 || self.links.has_unflushed()

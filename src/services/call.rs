@@ -2,9 +2,9 @@
 //! away, so a call that was given up leaves nothing behind.
 
 use crate::proto::wire::context;
-use crate::proto::{Body, ConnId, Delivery, Engine, Filter, Links, Outgoing, Owner, RecvId, RecvTarget, Route};
+use crate::proto::{ConnId, Delivery, Engine, Filter, Links, Outgoing, Owner, RecvId, RecvTarget, Route};
 use crate::proto::{SendTicket, WaiterId, Wanted};
-use crate::{Error, ErrorKind, Payload, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// What a reply's `aux` word says.
 #[derive(Clone, Copy, Debug)]
@@ -12,11 +12,6 @@ pub enum Outcome {
     Answered = 0,
     Dropped = 1,
     TooLarge = 2,
-}
-
-/// A request or a reply. For a request, `tag` is the method; for a reply, the call's number.
-pub fn message(tag: u64, aux: u64, payload: Payload) -> Outgoing {
-    Outgoing { tag, aux, sync: false, body: Body::Owned(payload) }
 }
 
 /// A call that has started.
@@ -31,7 +26,7 @@ pub struct PendingCall {
 }
 
 impl PendingCall {
-    /// The `aux` word of `request` is the call's number, which no other call on the connection may have.
+    /// The tag of `request` is the method. Its `aux` word is the call's number, which no other call on the connection may have.
     #[inline]
     pub fn start(
         engine: &mut Engine,

@@ -87,7 +87,7 @@ impl Link {
     }
 
     /// Publishes what was written, and wakes the other end if it sleeps.
-    #[inline]
+    #[inline(always)]
     pub fn publish(&mut self) {
         // An answer may be there already, and can travel while the fence waits.
         self.reader.fetch_ahead();

@@ -73,8 +73,8 @@ fn offset(position: u64) -> usize {
 /// Where the record after the one at `position` starts.
 #[inline]
 fn after(position: u64, len: usize, wraps: bool) -> u64 {
-    position
-        .wrapping_add(if wraps { RING_BYTES - offset(position) } else { (WORD + len).next_multiple_of(LINE) } as u64)
+    let step = if wraps { RING_BYTES - offset(position) } else { (WORD + len + LINE - 1) & !(LINE - 1) };
+    position.wrapping_add(step as u64)
 }
 
 /// After a change that the other side may be waiting for: whether to ring its doorbell.
@@ -113,6 +113,7 @@ pub unsafe fn halves(segment: NonNull<u8>, side: usize) -> (Writer, Reader) {
         open: 0,
         consumed: 0,
         zeroed: 0,
+        limit: 0,
         in_burst: false,
         spread: false,
         shares_cache: false,
@@ -133,6 +134,8 @@ pub struct Writer {
     consumed: u64,
     /// A position ahead whose word is zero already.
     zeroed: u64,
+    /// A record's bytes fit if their count, added to `start`, does not pass this. It may be lower than need be.
+    limit: u64,
     /// Something was written since the last flush.
     in_burst: bool,
     /// Pages beyond the short lap are in use.
@@ -169,24 +172,30 @@ impl Writer {
     /// Asks for a line that will be written soon, which the reader last had. The fence of a flush would wait for it.
     #[inline(always)]
     fn fetch_ahead(&self) {
-        let ahead = self.open + 6 * LINE;
-        if ahead < self.free() {
-            access::prefetch_for_writing(
-                self.ring.bytes.as_ptr().wrapping_add((offset(self.start) + ahead) % RING_BYTES),
-            );
+        let ahead = self.start.wrapping_add((self.open + 6 * LINE) as u64);
+        access::prefetch_for_writing(self.ring.bytes.as_ptr().wrapping_add(offset(ahead)));
+    }
+
+    /// Sees to it that the open record can take `len` more bytes and stay short, if it can.
+    #[inline(never)]
+    fn make_small_room(&mut self, len: usize) -> bool {
+        if self.open > 0 && self.open + len > GATHER_BYTES {
+            self.publish();
         }
+        self.limit = self.start.wrapping_add(self.room() as u64);
+        self.open + len <= self.room().min(GATHER_BYTES)
     }
 
     /// Takes all of a short write, or nothing.
     #[inline(always)]
     pub fn write_small(&mut self, head: &[u8; 32], body: &[u8]) -> bool {
-        if self.open > 0 && self.open + head.len() + body.len() > GATHER_BYTES {
-            self.publish();
-        }
-        let open = self.open + head.len() + body.len();
-        if open > GATHER_BYTES || open > self.room() {
+        let len = head.len() + body.len();
+        let known_room = self.limit.wrapping_sub(self.start) as i64;
+        let fits = self.open + len <= GATHER_BYTES && (self.open + len) as i64 <= known_room;
+        if !(fits || self.make_small_room(len)) {
             return false;
         }
+        let open = self.open + len;
         // SAFETY: as in `write`.
         unsafe {
             let to = self.ring.bytes.add(offset(self.start) + WORD + self.open).as_ptr();
@@ -194,10 +203,10 @@ impl Writer {
             access::copy_short(body, to.add(head.len()));
         }
         self.open = open;
-        self.fetch_ahead();
         if !std::mem::replace(&mut self.in_burst, true) {
-            self.publish();
+            self.publish_inline();
         }
+        self.fetch_ahead();
         true
     }
 
@@ -236,14 +245,19 @@ impl Writer {
             }
         }
         self.open += count;
+        self.spread |= count > SHORT_LAP_BYTES;
         if !std::mem::replace(&mut self.in_burst, true) || self.open >= GATHER_BYTES || count < total {
             self.publish();
         }
         count
     }
 
-    #[inline]
     fn publish(&mut self) {
+        self.publish_inline();
+    }
+
+    #[inline(always)]
+    fn publish_inline(&mut self) {
         let len = std::mem::take(&mut self.open);
         let wraps = offset(self.start) >= SHORT_LAP_BYTES - LINE && self.may_wrap_early(len);
         let next = after(self.start, len, wraps);
@@ -253,7 +267,6 @@ impl Writer {
         // Pairs with the acquire in `Reader::read`.
         self.ring.word(self.start).store(len as u64 | if wraps { WRAPS } else { 0 }, Release);
         self.start = next;
-        self.spread |= offset(next) > 2 * SHORT_LAP_BYTES || len > SHORT_LAP_BYTES;
         // Fetching the line for the next zero now keeps it off the next message's path.
         if self.free() >= 2 * LINE {
             self.zeroed = next.wrapping_add(LINE as u64);
@@ -262,8 +275,9 @@ impl Writer {
     }
 
     /// Whether the next record can start over at the front. Asked about once for each short lap's length.
-    #[inline]
+    #[inline(never)]
     fn may_wrap_early(&mut self, len: usize) -> bool {
+        self.spread |= offset(self.start) + len > 2 * SHORT_LAP_BYTES;
         let crosses = offset(self.start) % SHORT_LAP_BYTES + WORD + len > SHORT_LAP_BYTES - LINE;
         // The reader must be in this lap and beyond the first line, whose word is zeroed next.
         let most_unread = match len {
@@ -389,7 +403,7 @@ mod tests {
         let (segment, _) = Segment::create(SEGMENT_BYTES).unwrap();
         // SAFETY: the segment is returned with the halves.
         let ((mut writer, _), (_, mut reader)) = unsafe { (halves(segment.start(), 0), halves(segment.start(), 1)) };
-        (writer.start, writer.consumed, writer.zeroed) = (origin, origin, origin);
+        (writer.start, writer.consumed, writer.zeroed, writer.limit) = (origin, origin, origin, origin);
         (reader.position, reader.handed_back) = (origin, origin);
         reader.publish_position();
         (segment, writer, reader)
@@ -417,7 +431,8 @@ mod tests {
             for (len, flush, reads) in steps {
                 let bytes = &source[written % 251..][..len % largest];
                 let (head, body) = bytes.split_at(bytes.len().min(32));
-                written += writer.write(head, body);
+                let is_small = head.try_into().is_ok_and(|head| writer.write_small(head, body));
+                written += if is_small { bytes.len() } else { writer.write(head, body) };
                 if flush > 0 {
                     writer.flush();
                 }

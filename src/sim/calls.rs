@@ -7,8 +7,8 @@ use super::ledger::contents;
 use super::pair::Pair;
 use crate::ErrorKind;
 use crate::proto::wire::{MAX_OFFERS, context};
-use crate::proto::{RecvId, WaiterId};
-use crate::services::call::{Outcome, PendingCall, message};
+use crate::proto::{Outgoing, RecvId, WaiterId};
+use crate::services::call::{Outcome, PendingCall};
 
 const CLIENT: usize = 0;
 const SERVER: usize = 1;
@@ -35,7 +35,7 @@ struct Calls {
 impl Calls {
     fn call(&mut self, method: u64, len: usize) {
         let (number, cluster) = (self.records.len(), &mut self.pair.cluster);
-        let request = &mut message(method, number as u64, contents(number, len).into());
+        let request = &mut Outgoing::new(method, number as u64, contents(number, len).into());
         let (engine, links) = (&mut cluster.nodes[CLIENT].engine, &mut cluster.net.of(CLIENT));
         let call = PendingCall::start(engine, links, self.pair.conns[CLIENT], request).unwrap();
         self.records.push(Record { method, len, reply: None });
@@ -70,7 +70,7 @@ impl Calls {
         let len = Some(random.some_of(50_000)).filter(|_| !random.one_in(8));
         self.records[number].reply = Some(len);
         let outcome = if len.is_some() { Outcome::Answered } else { Outcome::Dropped };
-        let reply = message(number as u64, outcome as u64, contents(number + 1, len.unwrap_or(0)).into());
+        let reply = Outgoing::new(number as u64, outcome as u64, contents(number + 1, len.unwrap_or(0)).into());
         self.pair.send(SERVER, context::REPLY, reply);
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::cluster::{Cluster, limits};
 use super::ledger::contents;
 use super::random::Random;
-use crate::collectives::{Kind, Layout, Shuffles, Tuning};
+use crate::collectives::{Kind, Layout, Tuning};
 use crate::proto::{Body, Endpoint, GroupId, Outgoing, Owner, Route};
 
 const RANKS: usize = 4;
@@ -21,7 +21,7 @@ fn litter(cluster: &mut Cluster, rank: usize, group: GroupId, shuffles: bool) {
     node.engine.abandon_send(&ticket);
     if shuffles && let Ok(id) = node.runner.start_shuffle(&mut node.engine, links, group) {
         let (engine, shuffles) = (&mut node.engine, node.runner.shuffles(group));
-        let ticket = shuffles.send(engine, links, id, to, &mut Shuffles::message(payload.into()));
+        let ticket = shuffles.send(engine, links, id, to, &mut Outgoing::new(0, 0, payload.into()));
         shuffles.finish(engine, links, id).iter().chain([&ticket]).for_each(|ticket| engine.abandon_send(ticket));
         shuffles.stop_reading(engine, id);
         shuffles.release(engine, id);

@@ -6,9 +6,9 @@ use super::cluster::{Cluster, limits};
 use super::ledger::contents;
 use super::random::Random;
 use crate::ErrorKind;
-use crate::collectives::{Kind, Layout, Shuffles, Tuning};
+use crate::collectives::{Kind, Layout, Tuning};
 use crate::proto::wire::HEADER_BYTES;
-use crate::proto::{Endpoint, Filter, Owner, RecvId, RecvTarget, Route, Wanted};
+use crate::proto::{Endpoint, Filter, Outgoing, Owner, RecvId, RecvTarget, Route, Wanted};
 
 const RANKS: usize = 1024;
 const LOG_RANKS: usize = RANKS.ilog2() as usize;
@@ -121,7 +121,7 @@ fn a_shuffle_in_which_each_rank_sends_to_three_opens_logarithmically_many_connec
         let id = node.runner.start_shuffle(&mut node.engine, links, node.world).unwrap();
         let shuffles = node.runner.shuffles(node.world);
         for to in [0; 3].map(|_| (rank + 1 + cluster.random.below(RANKS - 1)) % RANKS) {
-            let message = &mut Shuffles::message(contents(rank, 100).into());
+            let message = &mut Outgoing::new(0, 0, contents(rank, 100).into());
             let ticket = shuffles.send(&mut node.engine, links, id, to, message);
             node.engine.abandon_send(&ticket);
             expected[to].push(rank);

@@ -4,8 +4,8 @@
 use super::Run;
 use super::ledger::{Standing, contents};
 use super::users::Operation;
-use crate::collectives::{ShuffleId, Shuffles};
-use crate::proto::{SendTicket, WaiterId};
+use crate::collectives::ShuffleId;
+use crate::proto::{Outgoing, SendTicket, WaiterId};
 use crate::{Error, ErrorKind};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -122,7 +122,7 @@ impl Run {
         let (own, random) = (&mut self.shuffles[at], &mut self.cluster.random);
         let (to, piece) = (random.below(own.sent.len()), Piece { id: random.below(1 << 16), len, failed: false });
         let (node, links) = (&mut self.cluster.nodes[home], &mut self.cluster.net.of(home));
-        let message = &mut Shuffles::message(contents(piece.id, len).into());
+        let message = &mut Outgoing::new(0, 0, contents(piece.id, len).into());
         let ticket = node.runner.shuffles(id.group).send(&mut node.engine, links, id, to, message);
         // One that is refused on the spot was never counted.
         let place = (!matches!(ticket, SendTicket::Failed(_))).then_some([to, own.sent[to].len()]);

@@ -5,7 +5,7 @@ use super::ledger::contents;
 use super::pair::Pair;
 use crate::proto::RecvId;
 use crate::proto::wire::context::{STREAM_CREDIT, STREAM_DATA, STREAM_OPEN};
-use crate::services::call::message;
+use crate::proto::Outgoing;
 use crate::services::stream::{END, MORE, STOP, Side, StreamState};
 
 /// What a writer may be ahead of its reader, as `ByteStream` documents it.
@@ -61,7 +61,7 @@ impl Streams {
 
     fn open(&mut self) {
         self.add_half(0);
-        self.pair.send(0, STREAM_OPEN, message(0, 0, Default::default()));
+        self.pair.send(0, STREAM_OPEN, Outgoing::new(0, 0, Default::default()));
     }
 
     fn accept(&mut self) -> bool {
@@ -78,7 +78,7 @@ impl Streams {
         }
         if half.written == half.total || half.state.is_stopped() {
             half.is_shut_down = true;
-            self.pair.send(side, STREAM_DATA, message(tag, END, Default::default()));
+            self.pair.send(side, STREAM_DATA, Outgoing::new(tag, END, Default::default()));
         } else if half.state.room() == 0 {
             let credit = self.pair.next(side, &mut half.credit, STREAM_CREDIT, half.state.incoming_tag());
             return credit.map(|credit| half.state.on_credit(credit.unwrap().aux)).is_some();
@@ -89,7 +89,7 @@ impl Streams {
             half.state.on_write(len);
             half.written += len;
             assert!(half.written - read <= MOST_UNREAD_BYTES, "a writer is too far ahead");
-            self.pair.send(side, STREAM_DATA, message(tag, MORE, piece.into()));
+            self.pair.send(side, STREAM_DATA, Outgoing::new(tag, MORE, piece.into()));
         }
         true
     }
@@ -113,7 +113,7 @@ impl Streams {
         if half.has_read_all {
             assert_eq!(written, Some((half.read, true)), "a stream ended early");
         } else if let Some(credit) = half.state.on_read(bytes.len()) {
-            self.pair.send(side, STREAM_CREDIT, message(half.state.outgoing_tag(), credit, Default::default()));
+            self.pair.send(side, STREAM_CREDIT, Outgoing::new(half.state.outgoing_tag(), credit, Default::default()));
         }
         true
     }
@@ -126,10 +126,10 @@ impl Streams {
         [half.data.take(), half.credit.take()].into_iter().flatten().for_each(|receive| engine.cancel_recv(receive));
         half.state.end(engine);
         if !std::mem::replace(&mut half.is_shut_down, true) {
-            self.pair.send(side, STREAM_DATA, message(half.state.outgoing_tag(), END, Default::default()));
+            self.pair.send(side, STREAM_DATA, Outgoing::new(half.state.outgoing_tag(), END, Default::default()));
         }
         if !half.has_read_all {
-            self.pair.send(side, STREAM_CREDIT, message(half.state.outgoing_tag(), STOP, Default::default()));
+            self.pair.send(side, STREAM_CREDIT, Outgoing::new(half.state.outgoing_tag(), STOP, Default::default()));
         }
     }
 

@@ -19,7 +19,8 @@ pub enum Turn {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Meter {
     bytes: u64,
-    system_calls: u64,
+    /// Roughly: only for the calls that polling and flushing make.
+    call_work: u64,
 }
 
 impl Meter {
@@ -29,10 +30,10 @@ impl Meter {
         self.bytes
     }
 
-    /// Roughly: only those that polling and flushing make.
+    /// In empty passes. A system call counts as 16, and a KiB as one.
     #[inline]
-    pub fn system_calls(&self) -> u64 {
-        self.system_calls
+    pub fn work(&self) -> u64 {
+        self.call_work.wrapping_add(self.bytes >> 10)
     }
 
     #[inline]
@@ -42,6 +43,6 @@ impl Meter {
 
     #[inline]
     pub fn count_system_calls(&mut self, calls: usize) {
-        self.system_calls = self.system_calls.wrapping_add(calls as u64);
+        self.call_work = self.call_work.wrapping_add(16 * calls as u64);
     }
 }

@@ -17,7 +17,7 @@ use self::reader::{ABORT, DATA, END, Reader};
 use self::relay::{Pair, Relay};
 use super::call::Member;
 use crate::proto::wire::MAX_CONTROL_BYTES;
-use crate::proto::{Body, ContextId, Delivery, Engine, GroupId, Links, Outgoing, Owner, Route, SendTicket, WaiterId};
+use crate::proto::{ContextId, Delivery, Engine, GroupId, Links, Outgoing, Owner, Route, SendTicket, WaiterId};
 use crate::{Payload, Result};
 
 /// A rank that is so many collectives ahead of the slowest waits for it.
@@ -105,12 +105,7 @@ impl Place {
         aux: u64,
     ) -> SendTicket {
         let route = Route { context: self.context(engine), member: Some(to) };
-        engine.send(
-            links,
-            route,
-            &mut Outgoing { tag: tag_of(number), aux, sync: false, body: Body::default() },
-            Owner::Future,
-        )
+        engine.send(links, route, &mut Outgoing::new(tag_of(number), aux, Payload::default()), Owner::Future)
     }
 
     fn send_and_forget(self, engine: &mut Engine, links: &mut impl Links, number_and_rank: (u64, usize), aux: u64) {
@@ -228,11 +223,6 @@ impl Shuffles {
             *counts.entry(to).or_default() += 1;
         }
         ticket
-    }
-
-    /// A message for [`Shuffles::send`].
-    pub fn message(payload: Payload) -> Outgoing {
-        Outgoing { tag: 0, aux: 0, sync: false, body: Body::Owned(payload) }
     }
 
     /// A send to `to` that had started has failed, and the user has been told.

@@ -24,7 +24,7 @@ use super::ids::{ConnId, InboxId, MessageId};
 use super::link::Links;
 use super::output::{LinkAction, Output, Owner};
 use super::stats::{PeerStats, Traffic};
-use super::wire::{Frame, Lane, Version};
+use super::wire::{Envelope, Frame, HEADER_BYTES, Lane, Version};
 use crate::{Error, ErrorKind, Result};
 
 /// More unwritten control frames than honest traffic can cause: the other end provokes answers and reads none.
@@ -153,13 +153,17 @@ impl Connection {
     }
 
     /// The inbox for a context on the wire, if it has been made.
-    #[inline]
+    #[inline(always)]
     pub fn inbox(&mut self, context: u64) -> Option<InboxId> {
-        let recent = &mut self.recent_inboxes[Lane::of(context) as usize];
-        if recent.0 != context {
-            *recent = (context, *self.inboxes.get(&context)?);
-        }
-        Some(recent.1)
+        let (recent, inbox) = self.recent_inboxes[Lane::of(context) as usize];
+        if recent == context { Some(inbox) } else { self.look_up_inbox(context) }
+    }
+
+    #[inline(never)]
+    fn look_up_inbox(&mut self, context: u64) -> Option<InboxId> {
+        let inbox = *self.inboxes.get(&context)?;
+        self.recent_inboxes[Lane::of(context) as usize] = (context, inbox);
+        Some(inbox)
     }
 
     pub fn inboxes(&self) -> Vec<InboxId> {
@@ -190,7 +194,11 @@ impl Connection {
     }
 
     #[cold]
-    fn too_large(remote: &str, len: usize, limit: u64) -> Error {
+    fn too_large(&self, len: usize, limit: u64) -> Error {
+        Connection::too_large_for(&self.title(), len, limit)
+    }
+
+    fn too_large_for(remote: &str, len: usize, limit: u64) -> Error {
         let text = format!(
             "a message of {len} bytes to {remote} exceeds the limit of {limit} bytes; raise TAGWIRE_MAX_MESSAGE_SIZE \
              at both ends"
@@ -239,6 +247,11 @@ impl Connections {
     }
 
     #[inline]
+    pub fn with_output(&mut self, id: ConnId) -> (&mut Connection, &mut Output) {
+        (&mut self.all[id.index()], &mut self.shared.out)
+    }
+
+    #[inline]
     pub fn get(&self, id: ConnId) -> Option<&Connection> {
         self.all.get(id.index())
     }
@@ -276,7 +289,7 @@ impl Connections {
         let conn = &mut self.all[id.index()];
         (conn.phase, conn.agreement.max_message_bytes) = (Phase::Open, limit);
         let title = conn.title();
-        let check = |len| if len as u64 <= limit { Ok(()) } else { Err(Connection::too_large(&title, len, limit)) };
+        let check = |len| if len as u64 <= limit { Ok(()) } else { Err(Connection::too_large_for(&title, len, limit)) };
         conn.sender.check_queued(&mut self.shared, check);
         conn.sender.mark_dirty(&mut self.shared.out);
     }
@@ -316,8 +329,8 @@ impl Connections {
         }
     }
 
-    /// Starts a send.
-    #[inline(always)] // See `Sender::send`.
+    /// Starts a send. If it would be the very next frame, it is written at once.
+    #[inline(always)]
     pub fn send(
         &mut self,
         links: &mut impl Links,
@@ -326,16 +339,18 @@ impl Connections {
         owner: Owner,
     ) -> SendTicket {
         let conn = &mut self.all[id.index()];
-        let (len, limit) = (message.body.len(), conn.agreement.max_message_bytes);
+        let ((run, len), limit) = (message.body.first_run(), conn.agreement.max_message_bytes);
         if len as u64 > limit {
-            return SendTicket::Failed(Connection::too_large(&conn.title(), len, limit));
+            return SendTicket::Failed(conn.too_large(len, limit));
         }
-        let is_ready = conn.is_open() && !conn.windows[Lane::of(context) as usize].may_report();
-        let ticket = conn.sender.send(&mut self.shared, links, (context, is_ready), (message, len), owner);
-        if let SendTicket::Pending(_) = ticket {
-            conn.has_sent = true;
+        let envelope = Envelope { context, tag: message.tag, aux: message.aux };
+        let is_ready = !message.sync && conn.is_open() && !conn.windows[Lane::of(context) as usize].may_report();
+        let taken = if is_ready { conn.sender.write_if_next(links, envelope, run, len) } else { 0 };
+        if taken == HEADER_BYTES + len {
+            return SendTicket::Written { conn: id, context, mark: conn.sender.written() };
         }
-        ticket
+        conn.has_sent = true;
+        SendTicket::Pending(conn.sender.keep(&mut self.shared, context, message, owner, taken))
     }
 
     /// The next connection that may have something to transmit.

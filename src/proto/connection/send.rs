@@ -41,6 +41,15 @@ impl Body {
         }
     }
 
+    /// The contiguous bytes at the start, and the length of all.
+    #[inline(always)]
+    pub fn first_run(&self) -> (&[u8], usize) {
+        match self {
+            Body::Owned(payload) => payload.first_run(),
+            Body::Lent(loan) => (loan, loan.len()),
+        }
+    }
+
     /// The contiguous bytes from `offset` on.
     #[inline]
     pub fn run_at(&self, offset: usize) -> &[u8] {
@@ -66,6 +75,14 @@ pub struct Outgoing {
     pub sync: bool,
     /// Left in place if the link takes it all at once, for the caller to drop after unlocking.
     pub body: Body,
+}
+
+impl Outgoing {
+    /// One that needs no waiting receive.
+    #[inline]
+    pub fn new(tag: u64, aux: u64, payload: Payload) -> Outgoing {
+        Outgoing { tag, aux, sync: false, body: Body::Owned(payload) }
+    }
 }
 
 /// What a send's future holds.

@@ -6,9 +6,14 @@ use crate::proto::stats::{PeerStats, Unfinished, WaitKind};
 use crate::proto::wire::Envelope;
 
 impl Engine {
-    /// The peer's id or the rank in the job at the other end, and how errors name it.
-    pub fn name_of(&self, conn: ConnId) -> (usize, String) {
-        (self.conns[conn].name(), self.conns[conn].title())
+    /// The peer's id or the rank in the job at the other end.
+    pub fn name_of(&self, conn: ConnId) -> usize {
+        self.conns[conn].name()
+    }
+
+    /// The other end, as errors name it.
+    pub fn title_of(&self, conn: ConnId) -> String {
+        self.conns[conn].title()
     }
 
     /// This rank's number in the group with this context on the wire, and the group's size.

@@ -17,7 +17,7 @@ use super::link::{DirectTarget, Links};
 use super::output::{Notice, Output};
 use super::peers::Peers;
 use super::timers::Timer;
-use super::wire::{Envelope, Frame, Header, Lane, MAX_EAGER_BYTES, Refusal};
+use super::wire::{Envelope, Frame, Header, Lane, MAX_EAGER_BYTES, OVERHEAD_BYTES, Refusal};
 use crate::memory::Storage;
 use crate::{Error, ErrorKind};
 
@@ -76,53 +76,82 @@ impl Engine {
     #[inline]
     pub fn handle_bytes(&mut self, conn: ConnId, mut bytes: &[u8]) {
         while !bytes.is_empty() && self.conns.get(conn).is_some_and(|conn| conn.is_open()) {
-            let taken = if self.conns[conn].parser.is_between_frames()
+            bytes = if self.conns[conn].parser.is_between_frames()
                 && let Some((header, rest)) = bytes.split_first_chunk()
                 && let Some((envelope, len)) = Header::decode(header).as_eager()
             {
-                bytes = rest;
-                self.on_eager(conn, envelope, len, &mut bytes)
+                self.on_eager(conn, envelope, len, rest)
             } else {
-                self.take_piece(conn, &mut bytes)
+                self.take_piece(conn, bytes)
             };
-            if let Err(fault) = taken {
-                return self.end_for(conn, fault);
-            }
         }
     }
 
-    /// Takes the next part of a body, or of a frame that has to be gathered first.
+    /// Takes the next part of a body, or of a frame that has to be gathered first. Returns the bytes that are left.
     #[inline(never)]
-    fn take_piece(&mut self, conn: ConnId, bytes: &mut &[u8]) -> Result<(), Fault> {
+    fn take_piece<'a>(&mut self, conn: ConnId, mut bytes: &'a [u8]) -> &'a [u8] {
         if self.conns[conn].parser.body().is_some() {
-            self.inbound.on_body(&mut self.conns, conn, bytes);
-            return Ok(());
+            self.inbound.on_body(&mut self.conns, conn, &mut bytes);
+            return bytes;
         }
         let version = self.conns[conn].agreement().version;
-        let Some(frame) = self.conns[conn].parser.next_frame(bytes, version)? else { return Ok(()) };
-        self.on_frame(conn, frame, bytes)?;
-        self.inbound.serve(&mut self.conns);
-        Ok(())
+        let outcome = match self.conns[conn].parser.next_frame(&mut bytes, version) {
+            Ok(Some(frame)) => self.on_frame(conn, frame, &mut bytes),
+            Ok(None) => Ok(()),
+            Err(malformed) => Err(malformed.into()),
+        };
+        self.end_on_fault(conn, outcome);
+        bytes
     }
 
-    #[inline(always)] // Keeps the envelope in registers.
-    fn on_eager(&mut self, conn: ConnId, envelope: Envelope, len: usize, rest: &mut &[u8]) -> Result<(), Fault> {
-        let lane = Lane::of(envelope.context);
-        if !self.conns[conn].window(lane).covers(len) {
-            return Err(format!("an eager message of {len} bytes without the credit for it").into());
+    /// Takes an eager message of `len` bytes, whose body `rest` begins with. Returns the bytes that are left.
+    #[inline(always)]
+    fn on_eager<'a>(&mut self, id: ConnId, envelope: Envelope, len: usize, rest: &'a [u8]) -> &'a [u8] {
+        let (lane, (conn, out)) = (Lane::of(envelope.context), self.conns.with_output(id));
+        if conn.window(lane).covers(len)
+            && len as u64 <= conn.agreement().max_message_bytes
+            && let Some((body, rest)) = rest.split_at_checked(len)
+            && let Some(inbox) = conn.inbox(envelope.context)
+            && self.inbound.deliver(out, inbox, envelope, body)
+        {
+            conn.received.count(len);
+            if conn.window(lane).free(len + OVERHEAD_BYTES) {
+                self.conns.report_credit(id, lane);
+            }
+            return rest;
         }
-        match self.admit(conn, envelope.context, len as u64)? {
-            Ok(inbox) => self.inbound.on_eager(&mut self.conns, (conn, inbox), envelope, len, rest),
+        self.keep_eager(id, envelope.context, [envelope.tag, envelope.aux], len, rest)
+    }
+
+    /// The same for one that cannot be delivered on the spot.
+    #[inline(never)]
+    fn keep_eager<'a>(
+        &mut self,
+        conn: ConnId,
+        context: u64,
+        [tag, aux]: [u64; 2],
+        len: usize,
+        mut rest: &'a [u8],
+    ) -> &'a [u8] {
+        let (lane, envelope) = (Lane::of(context), Envelope { context, tag, aux });
+        let admitted = match self.conns[conn].window(lane).covers(len) {
+            true => self.admit(conn, context, len as u64),
+            false => Err(format!("an eager message of {len} bytes without the credit for it").into()),
+        };
+        let outcome = admitted.and_then(|inbox| match inbox {
+            Ok(inbox) => self.inbound.keep_eager(&mut self.conns, (conn, inbox), envelope, len, &mut rest),
             Err(_) => {
                 self.conns[conn].parser.expect_body(Default::default(), len);
                 free_window(&mut self.conns, conn, lane, len);
                 Ok(())
             }
-        }
+        });
+        self.end_on_fault(conn, outcome);
+        rest
     }
 
     /// Checks and counts a new message. Returns its inbox, or the answer to it if its group is gone.
-    #[inline(always)] // A call would cost a small message as much as the body does.
+    #[inline]
     fn admit(&mut self, id: ConnId, context: u64, len: u64) -> Result<Result<InboxId, Refusal>, Fault> {
         let conn = &mut self.conns[id];
         let limit = conn.agreement().max_message_bytes;
@@ -144,7 +173,7 @@ impl Engine {
     fn on_frame(&mut self, conn: ConnId, frame: Frame, rest: &mut &[u8]) -> Result<(), Fault> {
         let Engine { conns, inbound, peers, job, .. } = self;
         match frame {
-            Frame::Eager { envelope, len } => self.on_eager(conn, envelope, len, rest)?,
+            Frame::Eager { envelope, len } => *rest = self.on_eager(conn, envelope, len, rest),
             Frame::Offer { envelope, len, offer } => {
                 conns[conn].received.rendezvous += 1;
                 let admitted = self.admit(conn, envelope.context, len)?;
@@ -242,7 +271,7 @@ impl Engine {
     /// Whether [`Engine::transmit`] has something to do.
     #[inline]
     pub fn wants_transmit(&self) -> bool {
-        !(self.output().dirty.is_empty() && self.output().notices.is_empty())
+        self.output().dirty.len() | self.output().notices.len() != 0
     }
 
     /// Does what needs the links: gives each connection that has something to say one turn, and advances closes.

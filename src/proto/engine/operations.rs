@@ -16,7 +16,7 @@ const MOST_CANCELLED_BYTES: usize = 64 << 20;
 
 impl Engine {
     /// The inbox of the route's member, made on first use.
-    #[inline]
+    #[inline(always)]
     fn inbox_on(&mut self, route: Route, member: usize) -> Result<InboxId> {
         self.inbound.context(route.context).inbox(member).map_or_else(|| self.add_inbox(route, member), Ok)
     }
@@ -30,7 +30,7 @@ impl Engine {
     }
 
     /// Starts a send.
-    #[inline(always)] // Otherwise the message and the ticket pass through memory.
+    #[inline(always)]
     pub fn send(&mut self, links: &mut impl Links, to: Route, message: &mut Outgoing, owner: Owner) -> SendTicket {
         let inbox = match self.inbox_on(to, to.member.expect("a send names its receiver")) {
             Ok(inbox) => self.inbound.inbox(inbox),
@@ -85,8 +85,8 @@ impl Engine {
     }
 
     /// Starts a receive, or a probe.
-    #[inline(always)] // See `Inbound::post`.
-    pub fn recv(&mut self, from: Route, wanted: Wanted, target: RecvTarget) -> Result<RecvId> {
+    #[inline(always)]
+    pub fn recv(&mut self, from: Route, wanted: Wanted, target: impl Into<RecvTarget>) -> Result<RecvId> {
         let inbox = match from.member {
             Some(member) => self.inbox_on(from, member)?,
             None => self.prepare_any_source(from, wanted.filter),
@@ -120,9 +120,15 @@ impl Engine {
     }
 
     /// The result of a receive that has ended. The id is spent.
-    #[inline(always)] // See `Inbound::collect`.
+    #[inline]
     pub fn collect_recv(&mut self, id: RecvId) -> Result<Delivery> {
-        self.inbound.collect(id)
+        self.collect_recv_by(id, RecvTarget::take)
+    }
+
+    /// The same, with the contents that `take` makes of the target, in which it must leave no memory.
+    #[inline(always)]
+    pub fn collect_recv_by<T>(&mut self, id: RecvId, take: impl FnOnce(&mut RecvTarget) -> T) -> Result<Delivery<T>> {
+        self.inbound.collect(id, take)
     }
 
     /// Withdraws a receive. Whatever it had got goes back to its place in the order of arrival.

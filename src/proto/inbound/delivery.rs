@@ -3,14 +3,14 @@
 use slotmap::Key;
 
 use super::message::{Allocation, Claim, Message, Place, Stage};
-use super::receive::{Delivery, Matching, Receive, RecvState, RecvTarget};
+use super::receive::{Delivery, LongCopy, Matching, Receive, RecvState, RecvTarget};
 use super::state::{Inbound, Task};
 use crate::memory::Storage;
 use crate::proto::connection::Connections;
 use crate::proto::fault::Fault;
-use crate::proto::ids::{ConnId, InboxId, MessageId, RecvId, WaiterId};
+use crate::proto::ids::{ConnId, GroupId, InboxId, MessageId, RecvId, WaiterId};
 use crate::proto::link::DirectTarget;
-use crate::proto::output::{Event, Owner};
+use crate::proto::output::{Event, Output, Owner};
 use crate::proto::wire::{Envelope, Lane, MAX_EAGER_BYTES, OVERHEAD_BYTES};
 use crate::{Error, ErrorKind, Result};
 
@@ -18,10 +18,25 @@ use crate::{Error, ErrorKind, Result};
 const LONGEST_COPY_BYTES: usize = MAX_EAGER_BYTES;
 
 impl Inbound {
-    /// An eager message of `len` bytes has come, within its credit. Takes its bytes off the front of `rest` if they are
-    /// all there; otherwise the connection's parser expects them.
-    #[inline(always)] // Keeps the envelope in registers.
-    pub fn on_eager(
+    /// Gives a whole eager message to the receive that waits for it. `false` means that it must be kept.
+    #[inline(always)]
+    pub fn deliver(&mut self, out: &mut Output, inbox: InboxId, envelope: Envelope, body: &[u8]) -> bool {
+        let Some((id, source)) = self.take_receive(inbox, envelope) else { return false };
+        let (order, receive) = (self.next_order(), &mut self.receives[id]);
+        if !(receive.accepts(&envelope, body.len()) && receive.target.fill(body)) {
+            // It fails when the message is filed.
+            self.list_receive(id);
+            return false;
+        }
+        if let Some((group, step)) = receive.finish(out, (inbox, source), envelope, order) {
+            self.finish_step(out, id, group, step);
+        }
+        true
+    }
+
+    /// Files an eager message of `len` bytes, which is within its credit. Takes its bytes off the front of `rest` if
+    /// they are all there; otherwise the connection's parser expects them.
+    pub fn keep_eager(
         &mut self,
         conns: &mut Connections,
         (conn, inbox): (ConnId, InboxId),
@@ -29,24 +44,8 @@ impl Inbound {
         len: usize,
         rest: &mut &[u8],
     ) -> Result<(), Fault> {
-        let (order, body) = (self.next_order(), rest.split_off(..len));
-        while let Some(body) = body
-            && let Some(id) = self.take_receive(inbox, envelope.tag)
-        {
-            let receive = &mut self.receives[id];
-            if receive.accepts(&envelope, len) && receive.target.fill(body) {
-                self.finish_receive(conns, id, (inbox, None), &envelope, order);
-                free_window(conns, conn, Lane::of(envelope.context), len);
-                return Ok(());
-            }
-            self.refuse_receive(conns, id, inbox, &envelope, len);
-        }
-        self.keep_eager(conns, Message::new(conn, inbox, envelope, order, len, Stage::Copying), body)
-    }
-
-    #[inline(never)]
-    fn keep_eager(&mut self, conns: &mut Connections, mut message: Message, body: Option<&[u8]>) -> Result<(), Fault> {
-        let Message { conn, len, .. } = message;
+        let mut message = Message::new(conn, inbox, envelope, self.next_order(), len, Stage::Copying);
+        let body = rest.split_off(..len);
         if let Some(body) = body {
             message.place = Place::Own(Storage::copy_of(body).ok_or(Fault::NoMemory(len))?);
             (message.arrived, message.stage) = (len, Stage::Whole);
@@ -185,7 +184,10 @@ impl Inbound {
             }
             RecvTarget::Buffer(buffer) if is_long => {
                 if buffer.prepare(message.len) {
-                    *target = RecvTarget::ToCopy(Box::new([target.take().into_storage(), storage]));
+                    *target = RecvTarget::ToCopy(Box::new(LongCopy {
+                        message: storage,
+                        buffer: target.take().into_storage(),
+                    }));
                     return true;
                 }
                 false
@@ -213,8 +215,7 @@ impl Inbound {
         self.finish_receive(conns, probe, (inbox, former_peer), &envelope, order);
     }
 
-    /// The target of a receive that is in no queue has the message.
-    #[inline(always)] // Keeps the envelope in registers.
+    /// The target of a receive that is in no queue has a message that was kept.
     fn finish_receive(
         &mut self,
         conns: &mut Connections,
@@ -223,15 +224,18 @@ impl Inbound {
         envelope: &Envelope,
         order: u64,
     ) {
-        let receive = &mut self.receives[id];
-        if let Owner::Collective(group, step) = receive.owner {
-            let target = self.receives.remove(id).map(|receive| receive.target);
-            let storage = if let Some(RecvTarget::Buffer(storage)) = target { Some(storage) } else { None };
-            return conns.out().events.push_back((group, Event::Received(step, storage)));
+        let source = former_peer.unwrap_or_else(|| self.inboxes[inbox].source);
+        if let Some((group, step)) = self.receives[id].finish(conns.out(), (inbox, source), *envelope, order) {
+            self.finish_step(conns.out(), id, group, step);
         }
-        (receive.filter.tag, receive.aux, receive.order, receive.inbox) = (envelope.tag, envelope.aux, order, inbox);
-        receive.state = RecvState::Done { source: former_peer.unwrap_or_else(|| self.inboxes[inbox].source) };
-        conns.out().wake(receive.owner);
+    }
+
+    /// Nobody collects a collective's receive: its result goes out as an event.
+    #[inline(never)]
+    fn finish_step(&mut self, out: &mut Output, id: RecvId, group: GroupId, step: u32) {
+        let target = self.receives.remove(id).map(|receive| receive.target);
+        let storage = if let Some(RecvTarget::Buffer(storage)) = target { Some(storage) } else { None };
+        out.events.push_back((group, Event::Received(step, storage)));
     }
 
     /// Fails a receive that is in no queue, and that cannot take this message or has no memory for it.
@@ -291,14 +295,22 @@ impl Inbound {
         self.inboxes.get(self.receives[id].inbox).map(|inbox| inbox.conn)
     }
 
-    /// The result of a receive that has ended. The id is spent.
-    #[inline(always)] // Otherwise the whole receive is copied out of the table, and then again.
-    pub fn collect(&mut self, id: RecvId) -> Result<Delivery> {
-        let Receive { filter, aux, target, state, .. } = self.receives.remove(id).expect("a result is collected once");
-        match state {
-            RecvState::Done { source } => Ok(Delivery { tag: filter.tag, aux, source, contents: target }),
-            RecvState::Failed(error) => Err(error),
-            RecvState::Reporting(death) => Err(death.error),
+    /// The result of a receive that has ended. The id is spent. `take` must leave no memory in the target.
+    #[inline(always)]
+    pub fn collect<T>(&mut self, id: RecvId, take: impl FnOnce(&mut RecvTarget) -> T) -> Result<Delivery<T>> {
+        let receive = &mut self.receives[id];
+        let RecvState::Done { source } = receive.state else { return Err(self.collect_failure(id)) };
+        let (tag, aux, contents) = (receive.filter.tag, receive.aux, take(&mut receive.target));
+        // Nothing in it is left to drop, and finding that out would mean copying it out of its slot.
+        std::mem::forget(self.receives.remove(id));
+        Ok(Delivery { tag, aux, source, contents })
+    }
+
+    #[cold]
+    fn collect_failure(&mut self, id: RecvId) -> Error {
+        match self.receives.remove(id).map(|receive| receive.state) {
+            Some(RecvState::Failed(error)) => error,
+            Some(RecvState::Reporting(death)) => death.error,
             _ => unreachable!("only ended receives are collected"),
         }
     }
@@ -317,7 +329,7 @@ impl Inbound {
             }
             (RecvState::Done { source }, target @ (RecvTarget::Buffer(_) | RecvTarget::ToCopy(_))) => {
                 let storage = match target {
-                    RecvTarget::ToCopy(buffers) => buffers.into_iter().next_back().expect("there are two"),
+                    RecvTarget::ToCopy(copy) => copy.message,
                     target => target.into_storage(),
                 };
                 let inbox = if self.inboxes.contains_key(inbox) { inbox } else { former_peers };
@@ -340,8 +352,23 @@ impl Inbound {
 }
 
 impl Receive {
+    /// Its target has the message. Tells its future, or returns the collective's step that it belongs to.
+    #[inline(always)]
+    fn finish(
+        &mut self,
+        out: &mut Output,
+        (inbox, source): (InboxId, usize),
+        envelope: Envelope,
+        order: u64,
+    ) -> Option<(GroupId, u32)> {
+        (self.filter.tag, self.aux, self.order, self.inbox) = (envelope.tag, envelope.aux, order, inbox);
+        self.state = RecvState::Done { source };
+        out.wake(self.owner);
+        if let Owner::Collective(group, step) = self.owner { Some((group, step)) } else { None }
+    }
+
     /// Whether it can take such a message.
-    #[inline]
+    #[inline(always)]
     fn accepts(&self, envelope: &Envelope, len: usize) -> bool {
         let fits = match &self.target {
             RecvTarget::Buffer(storage) => len & (storage.unit() - 1) == 0,

@@ -8,14 +8,14 @@ use std::time::Duration;
 use slotmap::Key;
 
 use super::message::{Claim, Readiness};
-use super::posted::older;
+use super::posted::{Posted, older};
 use super::receive::{Filter, Matching, Receive, RecvState, RecvTarget};
 use super::state::{Inbound, Task};
 use crate::proto::connection::Connections;
 use crate::proto::ids::{ContextId, InboxId, MessageId, RecvId};
 use crate::proto::output::Owner;
 use crate::proto::timers::Timer;
-use crate::proto::wire::{Lane, Refusal, context};
+use crate::proto::wire::{Envelope, Lane, Refusal, context};
 
 /// A message is overdue if, while other senders wait, less than so many of its bytes arrive in this time.
 const PATIENCE: Duration = Duration::from_millis(25);
@@ -31,32 +31,25 @@ pub struct Wanted {
 
 impl Inbound {
     /// Starts a receive or a probe: from the sender of `inbox`, or with a null one from any.
-    #[inline(always)] // Otherwise the target is copied twice on its way into the table.
+    #[inline(always)]
     pub fn post(
         &mut self,
         conns: &mut Connections,
         (context, inbox): (ContextId, InboxId),
         Wanted { filter, aux, owner }: Wanted,
-        target: RecvTarget,
+        target: impl Into<RecvTarget>,
     ) -> RecvId {
-        let matching = match (&target, owner) {
-            (_, Owner::Collective(..)) => Matching::InOrder,
-            (RecvTarget::Probe(_), _) => Matching::Probe,
-            (RecvTarget::Fresh, _) if inbox.is_null() => Matching::FirstWhole,
-            _ => Matching::ByTag,
-        };
-        let (order, state, neighbours) = (self.next_order(), RecvState::Posted, Default::default());
-        let id = self.receives.insert(Receive {
-            filter,
-            aux,
-            order,
-            context,
-            inbox,
-            matching,
-            target,
-            state,
-            owner,
-            neighbours,
+        let (order, mut matching) = (self.next_order(), Matching::ByTag);
+        // Made in its slot, which spares copying it there.
+        let id = self.receives.insert_with_key(|_| {
+            let (target, state, neighbours) = (target.into(), RecvState::Posted, Default::default());
+            matching = match (&target, owner) {
+                (_, Owner::Collective(..)) => Matching::InOrder,
+                (RecvTarget::Probe(_), _) => Matching::Probe,
+                (RecvTarget::Fresh, _) if inbox.is_null() => Matching::FirstWhole,
+                _ => Matching::ByTag,
+            };
+            Receive { filter, aux, order, context, inbox, matching, target, state, owner, neighbours }
         });
         let searched = if matching == Matching::InOrder { Filter::ANY } else { filter };
         // A receive for which there is nothing yet only joins the back of its queue.
@@ -71,10 +64,15 @@ impl Inbound {
                 _ => inbox.posted.push(&mut self.receives, id, filter),
             }
         } else {
-            self.place(conns, id);
-            self.serve(conns);
+            self.place_new(conns, id);
         }
         id
+    }
+
+    #[inline(never)]
+    fn place_new(&mut self, conns: &mut Connections, id: RecvId) {
+        self.place(conns, id);
+        self.serve(conns);
     }
 
     /// Matches a receive that is in no queue, fails it, or lets it wait.
@@ -178,31 +176,40 @@ impl Inbound {
         why.cloned().map(|error| self.fail_receive(conns, id, error)).is_some()
     }
 
-    /// Takes the receive that gets a whole message with `tag`, which has just come, out of its queue. `None` means
-    /// that there is none, or that earlier messages have to be seen to first.
-    #[inline(always)] // It is a third of a small message's way.
-    pub(super) fn take_receive(&mut self, id: InboxId, tag: u64) -> Option<RecvId> {
+    /// Takes the receive that gets a whole message, which has just come, out of its queue. Returns also the message's
+    /// source. `None` means that there is no such receive, or that earlier messages have to be seen to first.
+    #[inline(always)]
+    pub(super) fn take_receive(&mut self, id: InboxId, envelope: Envelope) -> Option<(RecvId, usize)> {
         let inbox = &mut self.inboxes[id];
-        if Lane::of(inbox.wire) == Lane::Collectives {
-            return inbox.in_order.pop_front(&mut self.receives);
-        }
-        let (context, own) = (&self.contexts[inbox.context.index()], inbox.posted.oldest(&self.receives, tag));
-        if !(context.posted.is_empty() && context.first_whole.is_empty())
-            && let Some((_, any)) = self.any_source_receive(id, tag).filter(|any| own.is_none_or(|own| any.0 < own.0))
-        {
-            self.inboxes[id].unexpected.first(self.receives[any].filter).is_none().then(|| self.unlist_receive(any))?;
-            return Some(any);
-        }
-        let (_, receive) = own?;
-        self.inboxes[id].posted.remove(&mut self.receives, receive);
-        Some(receive)
+        let (source, context) = (inbox.source, &self.contexts[inbox.context.index()]);
+        let receive = if Lane::of(envelope.context) == Lane::Collectives {
+            inbox.in_order.take_first(&mut self.receives, |_| true)
+        } else if inbox.posted.is_exact() && context.posted.is_empty() && context.first_whole.is_empty() {
+            inbox.posted.take_exact(&mut self.receives, envelope.tag)
+        } else {
+            self.take_oldest_receive(id, envelope.tag)
+        };
+        Some((receive?, source))
     }
 
-    /// The order and id of the oldest any-source receive that a message of this inbox with `tag` fits.
+    /// Where receives with different masks or sources compete for the message.
     #[inline(never)]
-    fn any_source_receive(&self, id: InboxId, tag: u64) -> Option<(u64, RecvId)> {
-        let context = &self.contexts[self.inboxes[id].context.index()];
-        older(context.posted.oldest(&self.receives, tag), context.first_whole.oldest(&self.receives, tag))
+    fn take_oldest_receive(&mut self, id: InboxId, tag: u64) -> Option<RecvId> {
+        let inbox = &mut self.inboxes[id];
+        let context = &self.contexts[inbox.context.index()];
+        let oldest_in = |queue: &Posted| if queue.is_empty() { None } else { queue.oldest(&self.receives, tag) };
+        let own = oldest_in(&inbox.posted);
+        match older(own, older(oldest_in(&context.posted), oldest_in(&context.first_whole)))? {
+            oldest @ (_, receive) if Some(oldest) == own => {
+                inbox.posted.remove(&mut self.receives, receive);
+                Some(receive)
+            }
+            (_, any_source) => {
+                inbox.unexpected.first(self.receives[any_source].filter).is_none().then_some(())?;
+                self.unlist_receive(any_source);
+                Some(any_source)
+            }
+        }
     }
 
     /// Finds a message that is in no queue its receive, or lets it wait, or throws it away if nobody will read it. Says

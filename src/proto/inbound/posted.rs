@@ -7,11 +7,14 @@ use super::receive::{Filter, Receives};
 use crate::proto::ids::RecvId;
 use crate::proto::list::List;
 
+/// The mask of a receive for one tag. Most are such, so they are looked for without being counted.
+const EXACT: u64 = u64::MAX;
+
 #[derive(Debug, Default)]
 pub struct Posted {
     /// A power of two of them, at least as many as there are receives; or none.
     buckets: Vec<List<RecvId>>,
-    /// Each mask in use, with its number of receives.
+    /// Each mask in use but [`EXACT`], with its number of receives.
     masks: Vec<(u64, usize)>,
     len: usize,
 }
@@ -23,7 +26,10 @@ impl Posted {
     }
 
     pub fn has_mask(&self, mask: u64) -> bool {
-        self.masks.iter().any(|known| known.0 == mask)
+        match mask {
+            EXACT => self.len > self.masks.iter().map(|known| known.1).sum(),
+            _ => self.masks.iter().any(|known| known.0 == mask),
+        }
     }
 
     /// Fibonacci hashing. It needs no secret seed, since only this process chooses what is stored.
@@ -34,7 +40,7 @@ impl Posted {
     }
 
     /// Adds a receive that is younger than all others.
-    #[inline(always)] // A call would cost a small message as much as the body does.
+    #[inline(always)]
     pub fn push(&mut self, receives: &mut Receives, id: RecvId, filter: Filter) {
         self.count(receives, filter.mask);
         let bucket = self.bucket(filter);
@@ -47,12 +53,18 @@ impl Posted {
         self.link(receives, id);
     }
 
-    #[inline]
+    #[inline(always)]
     fn count(&mut self, receives: &mut Receives, mask: u64) {
         if self.len == self.buckets.len() {
             self.grow(receives);
         }
         self.len += 1;
+        if mask != EXACT {
+            self.count_mask(mask);
+        }
+    }
+
+    fn count_mask(&mut self, mask: u64) {
         match self.masks.iter_mut().find(|known| known.0 == mask) {
             Some(known) => known.1 += 1,
             None => self.masks.push((mask, 1)),
@@ -76,17 +88,32 @@ impl Posted {
         all.into_iter().for_each(|id| self.link(receives, id));
     }
 
-    #[inline(always)] // A call would cost a small message as much as the body does.
     pub fn remove(&mut self, receives: &mut Receives, id: RecvId) {
         let filter = receives[id].filter;
         let bucket = self.bucket(filter);
         self.buckets[bucket].remove(receives, id);
         self.len -= 1;
-        let at = self.masks.iter().position(|known| known.0 == filter.mask).expect("its mask is counted");
-        self.masks[at].1 -= 1;
-        if self.masks[at].1 == 0 {
-            self.masks.swap_remove(at);
+        if let Some(at) = self.masks.iter().position(|known| known.0 == filter.mask) {
+            self.masks[at].1 -= 1;
+            if self.masks[at].1 == 0 {
+                self.masks.swap_remove(at);
+            }
         }
+    }
+
+    /// Whether every receive is for one tag.
+    #[inline]
+    pub fn is_exact(&self) -> bool {
+        self.masks.is_empty()
+    }
+
+    /// Removes the oldest receive for `tag`. All must be [exact](Posted::is_exact).
+    #[inline(always)]
+    pub fn take_exact(&mut self, receives: &mut Receives, tag: u64) -> Option<RecvId> {
+        let bucket = self.bucket(Filter::exact(tag));
+        let id = self.buckets.get_mut(bucket)?.take_first(receives, |receive| receive.filter.tag == tag)?;
+        self.len -= 1;
+        Some(id)
     }
 
     /// The order and id of the oldest receive with exactly this filter.
@@ -99,7 +126,7 @@ impl Posted {
     /// The order and id of the oldest receive that `tag` fits.
     #[inline]
     pub fn oldest(&self, receives: &Receives, tag: u64) -> Option<(u64, RecvId)> {
-        let mut oldest = None;
+        let mut oldest = self.oldest_with(receives, Filter::exact(tag));
         for &(mask, _) in &self.masks {
             oldest = older(oldest, self.oldest_with(receives, Filter::new(tag, mask)));
         }
@@ -108,7 +135,7 @@ impl Posted {
 
     /// Whether a receive that `tag` fits asks for anything less than every tag.
     pub fn asks_for(&self, receives: &Receives, tag: u64) -> bool {
-        let mut masks = self.masks.iter().map(|known| known.0).filter(|&mask| mask != 0);
+        let mut masks = self.masks.iter().map(|known| known.0).filter(|&mask| mask != 0).chain([EXACT]);
         masks.any(|mask| self.oldest_with(receives, Filter::new(tag, mask)).is_some())
     }
 

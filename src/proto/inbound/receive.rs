@@ -10,11 +10,11 @@
 
 use slotmap::SlotMap;
 
-use crate::Error;
 use crate::memory::{LoanMut, Storage};
 use crate::proto::ids::{ContextId, InboxId, MessageId, RecvId};
 use crate::proto::list::{Neighbours, linked_through};
 use crate::proto::output::Owner;
+use crate::{Error, RecvBuffer};
 
 pub type Receives = SlotMap<RecvId, Receive>;
 
@@ -82,8 +82,7 @@ pub enum RecvTarget {
     Buffer(Storage),
     /// The matched message is filling the caller's buffer; this empty one remembers its type.
     Filling(Storage),
-    /// The message is in the second buffer, and is long. The first is the caller's, and has room for it.
-    ToCopy(Box<[Storage; 2]>),
+    ToCopy(Box<LongCopy>),
     Lent(Lent),
     /// Nowhere: a probe only learns the length.
     Probe(usize),
@@ -91,10 +90,17 @@ pub enum RecvTarget {
 
 impl RecvTarget {
     /// Takes a whole message; `false` without memory.
-    #[inline(always)] // A call would cost a small message as much as the body does.
+    #[inline(always)]
     pub fn fill(&mut self, bytes: &[u8]) -> bool {
         match self {
             RecvTarget::Buffer(storage) => storage.replace(bytes),
+            _ => self.fill_other(bytes),
+        }
+    }
+
+    #[inline(never)]
+    fn fill_other(&mut self, bytes: &[u8]) -> bool {
+        match self {
             RecvTarget::Lent(lent) => {
                 lent.put(0, bytes);
                 true
@@ -108,18 +114,49 @@ impl RecvTarget {
         std::mem::replace(self, RecvTarget::Fresh)
     }
 
-    /// The buffer of a receive that has ended. This may be a long copy, so the worker should be unlocked.
-    #[inline(always)] // A call would cost a small message as much as the body does.
+    /// The buffer of a receive that allocates, or of one that has not been matched.
+    #[inline]
     pub fn into_storage(self) -> Storage {
+        let RecvTarget::Buffer(storage) = self else { unreachable!("such a receive has a buffer") };
+        storage
+    }
+
+    /// The caller's buffer, of a receive that has ended. No memory is left in the target.
+    #[inline(always)]
+    pub fn take_buffer<B: RecvBuffer>(&mut self) -> Result<B, Box<LongCopy>> {
         match self {
-            RecvTarget::Buffer(storage) => storage,
-            RecvTarget::ToCopy(buffers) => {
-                let [mut into, from] = *buffers;
-                into.extend(from.as_slice());
-                into
-            }
-            _ => unreachable!("a receive that owns its memory ends with a buffer"),
+            RecvTarget::Buffer(storage) => Ok(B::take_from(storage)),
+            _ => Err(self.take_long_copy()),
         }
+    }
+
+    #[cold]
+    fn take_long_copy(&mut self) -> Box<LongCopy> {
+        let RecvTarget::ToCopy(copy) = self.take() else { unreachable!("a receive ends with the buffer it was given") };
+        copy
+    }
+}
+
+impl<B: RecvBuffer> From<B> for RecvTarget {
+    #[inline(always)]
+    fn from(buffer: B) -> RecvTarget {
+        RecvTarget::Buffer(buffer.into_storage())
+    }
+}
+
+/// A message that is too long to be copied to the caller's buffer while the worker is locked.
+#[derive(Debug)]
+pub struct LongCopy {
+    pub message: Storage,
+    /// It is empty, and has room for the message.
+    pub buffer: Storage,
+}
+
+impl LongCopy {
+    #[cold]
+    pub fn run<B: RecvBuffer>(mut self: Box<Self>) -> B {
+        self.buffer.extend(self.message.as_slice());
+        B::take_from(&mut self.buffer)
     }
 }
 
@@ -187,10 +224,10 @@ impl Receive {
 
 /// A received message, or for a probe its envelope.
 #[derive(Debug)]
-pub struct Delivery {
+pub struct Delivery<T = RecvTarget> {
     pub tag: u64,
     pub aux: u64,
     /// The rank in the group, or the peer's id.
     pub source: usize,
-    pub contents: RecvTarget,
+    pub contents: T,
 }

@@ -10,7 +10,7 @@ use super::watchdog::Drivers;
 
 impl<C: Driven, P: Platform> Shared<C, P> {
     /// Runs `call` on the core.
-    #[inline]
+    #[inline(always)]
     pub fn enter<T>(self: &Arc<Self>, call: impl FnOnce(&mut C) -> T) -> Result<T, Poisoned> {
         let mut locked = self.lock()?;
         let result = call(&mut locked);
@@ -32,9 +32,7 @@ impl<C: Driven, P: Platform> Shared<C, P> {
     // Inlined so that the guard stays in registers. As a rule the task is the owner, and this only unlocks.
     #[inline(always)]
     pub fn leave(self: &Arc<Self>, mut locked: Locked<'_, C, P>) {
-        if locked.state().progress.owner() != Owner::Task {
-            self.hand_over(locked);
-        }
+        if locked.state().progress.owner() == Owner::Task { locked.unlock() } else { self.hand_over(locked) }
     }
 
     /// Unlocks, and makes sure of an owner that parked futures can rely on.

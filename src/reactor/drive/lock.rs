@@ -180,6 +180,15 @@ impl<C: Driven, P: Platform> Locked<'_, C, P> {
         self.guard.as_mut().expect("locked until dropped")
     }
 
+    /// As dropping it, for a holder that has come to its end without a panic.
+    #[inline(always)]
+    pub(super) fn unlock(mut self) {
+        if !self.has_deferred() {
+            self.state().holder_was_unwinding = false;
+            self.guard = None;
+        }
+    }
+
     /// Counts a call, and says whether a poll after it would have nothing to do: no output, and no clock to read.
     #[inline(always)] // A call would cost a small message as much as the body does.
     pub fn needs_no_poll(&mut self) -> bool {

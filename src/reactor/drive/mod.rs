@@ -16,6 +16,8 @@ mod clock;
 mod contract;
 mod lock;
 mod owner;
+#[cfg(not(loom))]
+mod raw_lock;
 mod slice;
 mod spin;
 mod state;

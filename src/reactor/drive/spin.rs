@@ -75,11 +75,10 @@ enum Phase {
 pub struct SpinPolicy {
     phase: Phase,
     stretch: Stretch,
-    /// Passes and polls so far.
+    /// Passes and polls in this stride, less the meter's work before it.
     steps: u64,
-    /// The last reading of the clock, with the work done and the bytes moved until then.
+    /// The last reading of the clock, with the bytes moved until then.
     clock: Duration,
-    work_at_clock: u64,
     bytes_at_clock: u64,
     next_tick: Duration,
     /// Time spent spinning since the last traffic, as of that reading.
@@ -101,7 +100,6 @@ impl SpinPolicy {
             stretch,
             steps: 0,
             clock: now,
-            work_at_clock: 0,
             bytes_at_clock: 0,
             next_tick: now,
             silence: Duration::ZERO,
@@ -116,19 +114,13 @@ impl SpinPolicy {
     /// Counts a pass or a poll, and says whether it is time to read the clock.
     #[inline]
     pub fn step(&mut self, meter: Meter, stride: Stride) -> bool {
-        self.steps += 1;
-        self.work(meter).wrapping_sub(self.work_at_clock) >= stride as u64
-    }
-
-    /// In empty passes. A system call counts as 16, and a KiB as one.
-    #[inline]
-    fn work(&self, meter: Meter) -> u64 {
-        self.steps.wrapping_add(meter.system_calls().wrapping_mul(16)).wrapping_add(meter.bytes() >> 10)
+        self.steps = self.steps.wrapping_add(1);
+        self.steps.wrapping_add(meter.work()) >= stride as u64
     }
 
     /// The next stride starts here.
     pub fn start_stride(&mut self, meter: Meter) {
-        self.work_at_clock = self.work(meter);
+        self.steps = meter.work().wrapping_neg();
     }
 
     /// The clock has been read.

@@ -2,9 +2,11 @@
 
 #[cfg(loom)]
 pub use model::{Mutex, MutexGuard, contain_panic};
-// Not the standard mutex, whose guard does not fit a register.
+
 #[cfg(not(loom))]
-pub use parking_lot::{Mutex, MutexGuard};
+pub type Mutex<T> = lock_api::Mutex<super::raw_lock::RawLock, T>;
+#[cfg(not(loom))]
+pub type MutexGuard<'a, T> = lock_api::MutexGuard<'a, super::raw_lock::RawLock, T>;
 
 /// Runs `work`, and returns `None` if it panics. The panic hook has then told the user.
 #[cfg(not(loom))]

@@ -26,7 +26,7 @@ enum Stop {
 
 impl<C: Driven, P: Platform> Shared<C, P> {
     /// Polls `operation`, spinning for a while if need be. Once it is ready, `collect` takes its result.
-    #[inline]
+    #[inline(always)]
     pub fn wait<W: Wait<C>, T>(
         self: &Arc<Self>,
         cx: &mut Context<'_>,
@@ -139,9 +139,10 @@ impl<C: Driven, P: Platform> Shared<C, P> {
         mut locked: Locked<'a, C, P>,
         operation: &mut impl Wait<C>,
     ) -> Result<(Locked<'a, C, P>, Stop), Poisoned> {
+        let mut turn = Turn::Short;
         loop {
             let state = locked.state();
-            let moved = state.core.pass(Turn::Short);
+            let moved = state.core.pass(turn);
             if operation.is_ready(&mut state.core) {
                 state.spin.handle_hit();
                 return Ok((locked, Stop::Ready));
@@ -149,6 +150,8 @@ impl<C: Driven, P: Platform> Shared<C, P> {
             if state.core.woken() > 0 || self.is_contended() {
                 return Ok((locked, Stop::Park));
             }
+            // What came was for others, so more is likely to lie before the result.
+            turn = if moved { Turn::Full } else { Turn::Short };
             if !moved {
                 // Without this the processor runs ahead through further passes, and has to undo them.
                 std::hint::spin_loop();

@@ -30,11 +30,13 @@ struct Slot {
     quiet_ticks: u8,
     /// Written to since the last housekeeping, and so a member of `LinkSet::tended`.
     written: bool,
+    /// It is both that and hot, so that a write has no set to add it to.
+    is_busy: bool,
 }
 
 impl Slot {
     fn new(link: Link) -> Slot {
-        Slot { transport: link.transport(), link, quiet_ticks: 0, written: false }
+        Slot { transport: link.transport(), link, quiet_ticks: 0, written: false, is_busy: false }
     }
 }
 
@@ -209,7 +211,6 @@ impl LinkSet {
     }
 
     /// Reads each hot link for a turn, and offers room on those for which the receiver waits.
-    // Inlined so that an empty pass of a spinning future makes no call.
     #[inline(always)]
     pub fn poll_hot(&mut self, receiver: &mut impl Receiver, turn: Turn) {
         let enough = receiver.woken() + WAKE_BATCH;
@@ -312,6 +313,7 @@ impl LinkSet {
             let conn = self.hot.as_slice()[at];
             if chosen(&mut self.slots.0[conn.index()]) && dispatch!(self, conn, |link, cx| link.arm(cx, receiver)) {
                 self.hot.remove(conn);
+                self.slots.0[conn.index()].is_busy = false;
             }
         }
     }
@@ -329,6 +331,7 @@ impl LinkSet {
                 receiver.handle_link_end(conn, &cause);
             }
             let is_idle = !std::mem::take(&mut slot.written);
+            slot.is_busy = false;
             if is_idle && with_transport!(&mut slot.link, |link| link.shrink()) == Upkeep::Finished {
                 self.tended.remove(conn);
             }
@@ -341,7 +344,7 @@ impl LinkSet {
     /// Whether [`LinkSet::flush`] has anything to do.
     #[inline]
     pub fn has_unflushed(&self) -> bool {
-        self.last_written.is_some() || !self.unflushed.is_empty()
+        self.last_written.is_some() | !self.unflushed.is_empty()
     }
 
     /// How often [`LinkSet::flush`] has been called.
@@ -372,23 +375,28 @@ impl LinkSet {
         }
     }
 
-    /// Flushes `conn` at once if that takes no system call in the usual case, and says whether it did. There is then no
-    /// backlog. [`Receiver::handle_flushed`] follows, at the next [`LinkSet::flush`], only for writes before the latest.
-    #[inline]
+    /// Whether `conn` goes through shared memory, where a flush takes no system call and leaves no backlog.
+    #[inline(always)]
+    pub fn is_ring(&self, conn: ConnId) -> bool {
+        matches!(self.slots.0[conn.index()].link, Link::Shm(_))
+    }
+
+    /// Flushes `conn` at once if it is such a link, and says whether it did. [`Receiver::handle_flushed`] follows, at the
+    /// next [`LinkSet::flush`], only for writes before the latest.
+    #[inline(always)]
     pub fn flush_if_cheap(&mut self, conn: ConnId) -> bool {
-        let Some(Slot { link: Link::Shm(link), .. }) = self.slots.0.get_mut(conn.index()) else { return false };
+        let Link::Shm(link) = &mut self.slots.0[conn.index()].link else { return false };
         self.last_written.take_if(|last| *last == conn);
         link.publish();
         true
     }
 
     /// Has `conn` flushed, polled for an answer, and looked after.
-    // Inlined because it is part of every small send, and as a rule only tests three flags.
     #[inline(always)]
     fn note_write(&mut self, conn: ConnId) {
         let slot = &mut self.slots.0[conn.index()];
         slot.quiet_ticks = 0;
-        if !(slot.written && self.hot.contains(conn)) {
+        if !slot.is_busy {
             self.tend_and_warm(conn);
         }
         if let Some(earlier) = self.last_written.replace(conn) {
@@ -398,9 +406,10 @@ impl LinkSet {
 
     #[inline(never)]
     fn tend_and_warm(&mut self, conn: ConnId) {
-        self.slots.0[conn.index()].written = true;
         self.tended.insert(conn);
         self.warm(conn);
+        let slot = &mut self.slots.0[conn.index()];
+        (slot.written, slot.is_busy) = (true, self.hot.contains(conn));
     }
 
     #[inline(never)]
@@ -416,7 +425,6 @@ impl LinkSet {
 }
 
 impl Links for LinkSet {
-    // Inlined so that a frame's header goes from registers straight into the ring.
     #[inline(always)]
     fn write(&mut self, conn: ConnId, head: &[u8], body: &[u8]) -> usize {
         let Ok(header) = <&[u8; HEADER_BYTES]>::try_from(head) else { return self.write_any(conn, head, body) };

@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use foldhash::HashMap;
 
 use super::queues::{ChannelKey, Queues};
-use super::send::{Body, Outgoing, Send, SendState, SendTicket, Sends};
+use super::send::{Body, Outgoing, Send, SendState, Sends};
 use crate::proto::ids::{ConnId, SendId};
 use crate::proto::link::Links;
 use crate::proto::output::{Deferred, Event, Notice, Output, Owner};
@@ -157,33 +157,29 @@ impl Sender {
         }
     }
 
-    /// Starts a send. If it would be the very next frame, and the link `is_ready` for one, it is written at once.
-    #[inline(always)] // Otherwise the header and the ticket pass through memory.
-    pub fn send(
-        &mut self,
-        shared: &mut Shared,
-        links: &mut impl Links,
-        (context, is_ready): (u64, bool),
-        (message, len): (&mut Outgoing, usize),
-        owner: Owner,
-    ) -> SendTicket {
-        let envelope = Envelope { context, tag: message.tag, aux: message.aux };
-        let lane = Lane::of(context);
+    /// Writes a message of `len` bytes, which starts with `run`, if it may go eagerly and before all else. Returns how
+    /// much of its frame the link took.
+    #[inline(always)]
+    pub fn write_if_next(&mut self, links: &mut impl Links, envelope: Envelope, run: &[u8], len: usize) -> usize {
+        let lane = Lane::of(envelope.context);
         let is_next = self.queues.queued(lane) | self.control.len() | self.bulk.len() == 0 && self.partial.is_none();
         // An earlier call may still be marked as out of turn at the other end.
-        let is_next = is_next && !(context == context::REQUEST && self.queues.has_work());
-        let mut taken = 0;
-        if is_ready && is_next && self.is_small(len, message.sync) && self.has_credit(lane, len) {
-            taken = links.write(self.conn, &Header::eager(envelope, len).encode(), message.body.run_at(0));
-            if taken > 0 {
-                self.written = self.written.wrapping_add(taken as u64);
-                self.spend_credit(lane, len);
-            }
-            if taken == HEADER_BYTES + len {
-                return SendTicket::Written { conn: self.conn, context, mark: self.written };
-            }
+        let is_next = is_next && !(envelope.context == context::REQUEST && self.queues.has_work());
+        if !(is_next && self.is_small(len, false) && self.has_credit(lane, len)) {
+            return 0;
         }
-        SendTicket::Pending(self.keep(shared, context, message, owner, taken))
+        let taken = links.write(self.conn, &Header::eager(envelope, len).encode(), run);
+        if taken > 0 {
+            self.written = self.written.wrapping_add(taken as u64);
+            self.spend_credit(lane, len);
+        }
+        taken
+    }
+
+    /// How many bytes the link has taken so far. It wraps.
+    #[inline]
+    pub fn written(&self) -> u64 {
+        self.written
     }
 
     #[inline]
@@ -204,7 +200,7 @@ impl Sender {
 
     /// Keeps a send of whose frame the link has `taken` only so many bytes.
     #[inline(never)]
-    fn keep(
+    pub fn keep(
         &mut self,
         shared: &mut Shared,
         context: u64,
