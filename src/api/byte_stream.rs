@@ -9,8 +9,8 @@ use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
 
 use super::recv::Receiving;
 use super::stream::{InFlight, Receives};
+use crate::proto::Route;
 use crate::proto::wire::context;
-use crate::proto::{RecvTarget, Route};
 use crate::services::stream::{END, MORE, STOP, Side, StreamState};
 use crate::{Payload, Peer, Result, SendFuture, TagFilter};
 
@@ -30,7 +30,7 @@ impl Peer {
     /// Dropping the future loses no stream.
     pub fn accept_stream(&self) -> impl Future<Output = Result<ByteStream>> + Send + Unpin + 'static + use<> {
         let (peer, from) = (self.clone(), Route::peer(Some(self.conn), context::STREAM_OPEN));
-        let mut opening = Receiving::post(&self.handle, from, TagFilter::ANY, RecvTarget::Fresh);
+        let mut opening = Receiving::allocating(&self.handle, from, TagFilter::ANY);
         std::future::poll_fn(move |cx| {
             opening.poll(cx).map(|opened| opened.and_then(|_| ByteStream::new(peer.clone(), Side::Acceptor)))
         })

@@ -56,7 +56,10 @@ impl Worker {
     pub fn snapshot(&self) -> Snapshot {
         let waiting = self.reactor().enter(|core| {
             core.look_everywhere();
-            core.engine.unfinished().iter().map(|entry| Waiting::new(&core.engine, entry)).collect()
+            let mut all = core.engine.unfinished();
+            let first_unread = all.partition_point(|entry| matches!(entry.kind, WaitKind::Send | WaitKind::Receive));
+            all.splice(first_unread..first_unread, core.runner.unfinished(&core.engine));
+            all.iter().map(|entry| Waiting::new(&core.engine, entry)).collect()
         });
         Snapshot { waiting: waiting.unwrap_or_default() }
     }
@@ -79,9 +82,8 @@ impl Group {
 
 impl Waiting {
     fn new(engine: &Engine, entry: &Unfinished) -> Waiting {
-        let Unfinished { kind, envelope, mask, conn, len, state } = *entry;
-        let (other, group) =
-            (&conn.map(|conn| (engine.name_of(conn), engine.title_of(conn))), engine.place_on_wire(envelope.context));
+        let Unfinished { kind, envelope, mask, other, len, state } = *entry;
+        let (other, group) = (&other.map(|other| engine.describe(other)), engine.place_on_wire(envelope.context));
         let tags = |noun: &str| match mask {
             0 => format!("any {noun}"),
             u64::MAX => format!("{noun} {}", envelope.tag),

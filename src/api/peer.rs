@@ -7,7 +7,7 @@ use std::task::{Poll, ready};
 use super::handle::Handle;
 use super::recv::Receiving;
 use crate::proto::wire::context;
-use crate::proto::{ConnId, Endpoint, RecvTarget, Route};
+use crate::proto::{ConnId, Endpoint, Route};
 use crate::{CloseFuture, Envelope, Payload, ProbeFuture, RecvBuffer, RecvFuture, RecvIntoFuture, SendFuture};
 use crate::{Error, ErrorKind, TagFilter, Transport, Worker};
 
@@ -97,7 +97,7 @@ impl Peer {
     /// Dropping the future changes nothing. Until then it keeps the peer open, as a clone does.
     pub fn closed(&self) -> impl Future<Output = Error> + Send + Unpin + 'static + use<> {
         let from = Route::peer(Some(self.conn), context::SILENT);
-        let mut silence = Receiving::post(&self.handle, from, TagFilter::ANY, RecvTarget::Fresh);
+        let mut silence = Receiving::allocating(&self.handle, from, TagFilter::ANY);
         let broken = || Error::new(ErrorKind::Protocol, "the peer broke the protocol: it used a reserved context");
         let (peer, mut end, mut unread_before) = (self.clone(), None, None);
         std::future::poll_fn(move |cx| {

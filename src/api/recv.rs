@@ -28,7 +28,7 @@ impl From<TagFilter> for Filter {
 
 impl Receiving {
     #[inline(always)]
-    pub fn post(handle: &Arc<Handle>, from: Route, filter: TagFilter, target: impl Into<RecvTarget>) -> Receiving {
+    fn post(handle: &Arc<Handle>, from: Route, filter: TagFilter, target: impl Into<RecvTarget>) -> Receiving {
         Pending::start(
             handle,
             #[inline(always)]
@@ -36,7 +36,20 @@ impl Receiving {
         )
     }
 
-    /// For a receive that allocates, or a probe.
+    /// Starts a receive into memory that the library allocates.
+    pub fn allocating(handle: &Arc<Handle>, from: Route, filter: TagFilter) -> Receiving {
+        /// With a type of its own the target is known where the receive is made.
+        struct Fresh;
+        impl From<Fresh> for RecvTarget {
+            fn from(_: Fresh) -> RecvTarget {
+                RecvTarget::Fresh
+            }
+        }
+        Receiving::post(handle, from, filter, Fresh)
+    }
+
+    /// For such a receive, or a probe.
+    #[inline(always)]
     pub fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<Delivery>> {
         self.poll_with(cx, |id, core| core.engine.collect_recv(*id))
     }
@@ -88,7 +101,7 @@ pub struct RecvFuture(Receiving);
 impl RecvFuture {
     #[inline]
     pub(crate) fn start(handle: &Arc<Handle>, from: Route, filter: TagFilter) -> RecvFuture {
-        RecvFuture(Receiving::post(handle, from, filter, RecvTarget::Fresh))
+        RecvFuture(Receiving::allocating(handle, from, filter))
     }
 }
 
@@ -127,7 +140,7 @@ impl<B: RecvBuffer> Future for RecvIntoFuture<B> {
             |id, core| core.engine.collect_recv_by(*id, RecvTarget::take_buffer),
         );
         let Delivery { tag, source, contents, .. } = ready!(polled)?;
-        Poll::Ready(Ok(Message { tag, source, payload: contents.unwrap_or_else(|copy| copy.run()) }))
+        Poll::Ready(Ok(Message { tag, source, payload: contents.unwrap_or_else(|copy| B::take_from(&mut copy.run())) }))
     }
 }
 

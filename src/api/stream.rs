@@ -12,7 +12,7 @@ use pin_project::pin_project;
 use super::any_peer::Interest;
 use super::handle::Handle;
 use super::recv::Receiving;
-use crate::proto::{Delivery, RecvTarget, Route};
+use crate::proto::{Delivery, Route};
 use crate::{ErrorKind, Group, Message, Payload, Peer, Result, SendFuture, Source, TagFilter};
 
 /// How many unfinished sends a sink or a byte stream holds before it waits for the oldest.
@@ -34,7 +34,7 @@ impl Receives {
     }
 
     pub fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<Delivery>> {
-        let start = || Receiving::post(&self.handle, self.from, self.filter, RecvTarget::Fresh);
+        let start = || Receiving::allocating(&self.handle, self.from, self.filter);
         let result = ready!(self.current.get_or_insert_with(start).poll(cx));
         self.withdraw();
         Poll::Ready(result)

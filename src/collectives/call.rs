@@ -53,6 +53,18 @@ impl Member {
         self.layout.size()
     }
 
+    /// The rank that lies `distance` before this one, in a circle.
+    #[inline]
+    pub(super) fn behind(&self, distance: usize) -> usize {
+        if distance <= self.rank { self.rank - distance } else { self.rank + self.size() - distance }
+    }
+
+    /// How far ahead `rank` lies, in a circle.
+    #[inline]
+    pub(super) fn distance_to(&self, rank: usize) -> usize {
+        if rank >= self.rank { rank - self.rank } else { rank + self.size() - self.rank }
+    }
+
     /// A call that carries no data.
     #[inline]
     pub fn meeting(&self, kind: Kind) -> Call {
@@ -80,20 +92,14 @@ impl Member {
         })
     }
 
-    /// The root announces the vector's length, followed by the vector itself if that is short.
+    #[inline]
     pub fn broadcast<T: Element>(&self, root: usize, data: Vec<T>) -> Result<Call> {
         self.check_root(Kind::Broadcast, root)?;
-        let announcement = (self.rank == root).then(|| {
-            let bytes: &[u8] = bytemuck::cast_slice(&data);
-            let inline = if bytes.len() <= self.tuning.short_bytes { bytes } else { &[] };
-            Bytes::from([&(bytes.len() as u64).to_le_bytes(), inline].concat())
-        });
         let call = self.call(Kind::Broadcast, root, 0, true);
         Ok(Call {
             signature: call.signature.of_elements(T::TYPE),
             vector: Some(Storage::from_vec(data)),
             element_bytes: size_of::<T>() as u32,
-            parts: Some(Parts::announcement(announcement)),
             ..call
         })
     }
@@ -105,7 +111,7 @@ impl Member {
 
     pub fn gather(&self, root: usize, part: Payload) -> Result<Call> {
         self.check_root(Kind::Gather, root)?;
-        let distance = (root + self.size() - self.rank) % self.size();
+        let distance = self.distance_to(root);
         Ok(self.moving(Kind::Gather, root, Parts::for_one(part, distance, self.size(), self.tuning)))
     }
 

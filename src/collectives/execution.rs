@@ -97,7 +97,6 @@ pub(super) struct Execution {
 }
 
 impl Execution {
-    #[inline(always)]
     pub fn begin(&mut self, call: &Call, vector_bytes: usize, member: &Member) {
         self.plans.select(call.algorithm, member);
         let end = match call.algorithm.segment_bytes(member.size(), member.tuning) {
@@ -110,6 +109,10 @@ impl Execution {
     /// Posts rounds until one has to be waited for.
     #[inline]
     pub fn advance(&mut self, call: &mut Call, member: &Member, port: &mut impl Port) -> Result<Progress> {
+        if let (Algorithm::Announce { root }, None) = (call.algorithm, &call.parts) {
+            let vector = Some(port.vector().as_slice()).filter(|_| member.rank == root as usize);
+            call.parts = Some(Parts::announcement(vector, member.tuning));
+        }
         while self.in_flight == 0 {
             if !self.staged.is_empty()
                 && let Some(computation) = self.merge_staged(call, port)

@@ -1,7 +1,7 @@
 //! Collectives: each algorithm as a plan of sends, receives and reductions, and the runner that carries plans out.
 //!
 //! There is no I/O or clock here. A call is checked and packed in `call`, queued by `runner`, and stepped through its
-//! `plan` by `execution`, whose messages `port` hands to the engine.
+//! `plan` by `execution`, whose messages `port` hands to the engine. On one host, short calls go by the `board` instead.
 //!
 //! Invariants:
 //! - A group's calls run one after another, so messages between two ranks pair up by their order alone. Each carries
@@ -9,6 +9,7 @@
 //! - The order in which operands are combined depends on ranks, placement and length, never on timing.
 //! - No code of a user's runs here under the worker's lock: functions and destructors become [`DeferredWork`].
 
+mod board;
 mod call;
 mod execution;
 mod kernels;
@@ -23,6 +24,7 @@ mod split;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use board::{SegmentName, Segments};
 pub(crate) use call::{Call, Member};
 pub(crate) use plan::Layout;
 #[cfg(test)]

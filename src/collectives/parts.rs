@@ -26,8 +26,12 @@ impl Parts {
         Box::new(Parts { held: vec![None; size], outgoing: (0..size).map(|_| None).collect(), bundled_bytes })
     }
 
-    /// What the root of a broadcast says first.
-    pub fn announcement(text: Option<Bytes>) -> Box<Parts> {
+    /// What the root of a broadcast says first: its vector's length, and the vector itself if that is short.
+    pub fn announcement(root_vector: Option<&[u8]>, tuning: &Tuning) -> Box<Parts> {
+        let text = root_vector.map(|bytes| {
+            let inline = if bytes.len() <= tuning.short_bytes { bytes } else { &[] };
+            Bytes::from([&(bytes.len() as u64).to_le_bytes(), inline].concat())
+        });
         Box::new(Parts { held: vec![text], outgoing: Vec::new(), bundled_bytes: 0 })
     }
 
@@ -66,6 +70,14 @@ impl Parts {
             }
         }
         parts
+    }
+
+    /// Before anything has moved: this rank's part for the rank `distance` ahead, unless it is in several pieces.
+    pub fn own(&self, distance: usize) -> Option<&[u8]> {
+        match &self.outgoing[distance] {
+            Some(payload) => Some(payload.first_run()).filter(|&(run, len)| run.len() == len).map(|(run, _)| run),
+            None => self.held[distance].as_ref().or(self.held[0].as_ref()).map(|part| &part[..]),
+        }
     }
 
     pub fn take_outgoing(&mut self, slot: u32) -> Option<Payload> {

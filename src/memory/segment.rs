@@ -54,6 +54,12 @@ impl Segment {
         Ok(Segment { start: NonNull::new(start.cast()).expect("mmap never succeeds with null"), len })
     }
 
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline]
     pub fn start(&self) -> NonNull<u8> {
         self.start
     }

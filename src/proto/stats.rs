@@ -72,6 +72,14 @@ pub enum WaitKind {
     Close,
 }
 
+/// The other end of an operation.
+#[derive(Clone, Copy, Debug)]
+pub enum Other {
+    Connection(ConnId),
+    /// A rank of the job, to which there need be no connection.
+    Rank(u32),
+}
+
 /// An operation that has not ended, or a message that no receive has matched.
 #[derive(Debug)]
 pub struct Unfinished {
@@ -79,8 +87,8 @@ pub struct Unfinished {
     pub envelope: Envelope,
     /// The bits of the tag that count; for a send, none if it is not known.
     pub mask: u64,
-    /// The other end; `None` for any.
-    pub conn: Option<ConnId>,
+    /// `None` for any.
+    pub other: Option<Other>,
     pub len: Option<usize>,
     /// Completes "it ".
     pub state: &'static str,

@@ -13,6 +13,7 @@ use crate::memory::Storage;
 use crate::memory::pool::Pool;
 use crate::proto::{Agreement, ConnId, Deferred, DirectTarget, Endpoint, Engine, GroupId, Limits, LinkAction, Links};
 use crate::proto::{Outgoing, Owner, Route, SendTicket};
+use crate::shm::NamedSegments;
 use crate::transport::{Job, Meter, Receiver, Turn};
 use crate::{Error, Result};
 
@@ -54,7 +55,11 @@ impl Core {
                 news_patience: config.peer_timeout.min(NEWS_PATIENCE),
             }),
             links: LinkSet::new(config.io)?,
-            runner: Runner::default(),
+            runner: Runner::new(if config.exclusion(crate::Transport::Shm).is_none() {
+                Some(&NamedSegments)
+            } else {
+                None
+            }),
             housekeeper: Housekeeper::new(pool.clone()),
             pool,
             waiters: Waiters::default(),
@@ -160,6 +165,11 @@ impl Core {
         started
     }
 
+    #[inline(never)]
+    fn poll_boards(&mut self) {
+        self.runner.poll_boards(&mut self.engine, &mut self.links);
+    }
+
     fn act_on_links(&mut self) {
         while let Some(action) = self.engine.output_mut().actions.pop_front() {
             match (action, &self.dialer) {
@@ -192,7 +202,9 @@ impl Driven for Core {
 
     #[inline]
     fn meter(&self) -> Meter {
-        self.links.meter()
+        let mut meter = self.links.meter();
+        meter.count_bytes(self.runner.rounds_on_boards() as usize);
+        meter
     }
 
     #[inline]
@@ -207,7 +219,7 @@ impl Driven for Core {
 
     #[inline]
     fn relies_on_poller(&self) -> bool {
-        self.links.relies_on_poller()
+        self.links.relies_on_poller(self.runner.watches_boards())
     }
 
     #[inline]
@@ -218,6 +230,9 @@ impl Driven for Core {
     #[inline(always)]
     fn poll_hot(&mut self, turn: Turn) {
         self.links.poll_hot(&mut self.engine, turn);
+        if self.runner.watches_boards() {
+            self.poll_boards();
+        }
     }
 
     #[inline]
@@ -227,7 +242,7 @@ impl Driven for Core {
 
     #[inline]
     fn arm(&mut self) -> bool {
-        self.links.arm(&mut self.engine)
+        self.runner.arm_boards(&mut self.engine, &mut self.links) && self.links.arm(&mut self.engine)
     }
 
     #[inline]
@@ -301,6 +316,7 @@ impl Driven for Core {
         self.engine.handle_time(&mut self.links, now);
         if self.housekeeper.keep_house(now, &mut self.links, &mut self.engine) == Round::Idle {
             self.engine.trim();
+            self.runner.trim(&self.engine);
         }
         self.push();
         self.housekeeper.set_alarm(now, &self.links, self.engine.next_deadline());

@@ -7,6 +7,7 @@ mod access;
 mod copy;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+mod named;
 mod ring;
 mod sizes;
 mod views;
@@ -23,6 +24,7 @@ use rustix::net::{RecvFlags, SendFlags};
 use crate::memory::{Payload, Segment};
 use crate::proto::wire::{Remote, ZeroCopy};
 use crate::transport::{Context, Flush, Followup, Polling, Receiver, Transport, Turn, Upkeep};
+pub use named::NamedSegments;
 use ring::{Reader, Writer};
 use views::Views;
 

@@ -22,6 +22,7 @@ const TUNING: Tuning = Tuning {
     window: 4,
     bundled_bytes: 40,
     marker_ranks: 3,
+    first_board_call: 1,
 };
 
 pub struct Run {
@@ -64,7 +65,8 @@ impl Run {
             limits(eager_bytes, random.pick(&[0, 3000, 40_000, 1 << 20, 256 << 20]))
         };
         let limits: Vec<_> = (0..size).map(any_limits).collect();
-        let layout = Layout::new((0..size).map(|_| random.below(2)).collect::<Vec<_>>(), seed.is_multiple_of(2));
+        let hosts = 1 + random.below(2);
+        let layout = Layout::new((0..size).map(|_| random.below(hosts)).collect::<Vec<_>>(), seed.is_multiple_of(2));
         let max_message_bytes = if random.one_in(8) { longest_bytes * 3 / 4 } else { 1 << 30 };
         let firewall =
             random.one_in(8).then(|| random.below(size)).map(|one| [one, (one + 1 + random.below(size - 1)) % size]);

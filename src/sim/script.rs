@@ -12,8 +12,16 @@ use crate::memory::Storage;
 use crate::proto::Endpoint;
 use crate::{Error, ErrorKind, Result};
 
-const KINDS: [Kind; 7] =
-    [Kind::Barrier, Kind::AllReduce, Kind::Reduce, Kind::Broadcast, Kind::AllGather, Kind::Gather, Kind::AllToAll];
+const KINDS: [Kind; 8] = [
+    Kind::Barrier,
+    Kind::AllReduce,
+    Kind::Reduce,
+    Kind::Broadcast,
+    Kind::AllGather,
+    Kind::Gather,
+    Kind::AllToAll,
+    Kind::Scatter,
+];
 
 #[derive(Clone, Copy, Debug)]
 pub struct Step {
@@ -44,6 +52,7 @@ impl Step {
             Kind::AllGather => Ok(me.all_gather(self.kind, self.part(me.rank, 0).into())),
             Kind::Gather => me.gather(self.root, self.part(me.rank, 0).into()),
             Kind::AllToAll => me.all_to_all((0..me.size()).map(|to| self.part(me.rank, to)).collect()),
+            Kind::Scatter => me.scatter(self.root, (0..me.size()).map(|to| self.part(me.rank, to)).collect()),
             _ => Ok(me.meeting(self.kind)),
         }
         .unwrap()
@@ -62,6 +71,7 @@ impl Step {
                 call.into_parts(rank).into_iter().eq((0..size).map(|it| self.part(it, 0)))
             }
             Kind::AllToAll => call.into_parts(rank).into_iter().eq((0..size).map(|from| self.part(from, rank))),
+            Kind::Scatter => call.into_part(rank, size) == self.part(self.root, rank),
             _ => true,
         }
     }

@@ -3,9 +3,9 @@
 
 use super::ledger::contents;
 use super::pair::Pair;
+use crate::proto::Outgoing;
 use crate::proto::RecvId;
 use crate::proto::wire::context::{STREAM_CREDIT, STREAM_DATA, STREAM_OPEN};
-use crate::proto::Outgoing;
 use crate::services::stream::{END, MORE, STOP, Side, StreamState};
 
 /// What a writer may be ahead of its reader, as `ByteStream` documents it.

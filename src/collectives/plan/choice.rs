@@ -22,6 +22,8 @@ pub(crate) struct Tuning {
     pub bundled_bytes: usize,
     /// In a shuffle of up to this many ranks, every rank tells every other of its end. Larger ones use a relay.
     pub marker_ranks: usize,
+    /// A group on one host takes up a board with the call of this number. One that is hardly used is spared the cost.
+    pub first_board_call: u64,
 }
 
 impl Tuning {
@@ -33,6 +35,7 @@ impl Tuning {
         window: 16,
         bundled_bytes: 512,
         marker_ranks: 8,
+        first_board_call: 8,
     };
 
     /// Whether a group of `size` ranks routes its small parts in bundles.
@@ -76,7 +79,7 @@ impl Algorithm {
         let short = bytes <= tuning.short_bytes;
         let long = !short && bytes >= size * tuning.min_block_bytes;
         let by_host = layout.has_two_levels() && (commutes || layout.in_rank_order);
-        let star = layout.crowded && layout.hosts.len() == 1 && (3..=2 * tuning.window).contains(&size);
+        let star = layout.crowded && layout.is_one_host() && (3..=2 * tuning.window).contains(&size);
         match kind {
             Kind::Barrier | Kind::Shuffle | Kind::Duplicate if !star && !by_host => Algorithm::Dissemination,
             Kind::ReduceScatter if commutes && !short => Algorithm::RingReduceScatter,

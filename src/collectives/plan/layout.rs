@@ -45,6 +45,11 @@ impl Layout {
         self.by_host.len()
     }
 
+    #[inline]
+    pub fn is_one_host(&self) -> bool {
+        self.hosts.len() == 1
+    }
+
     /// Whether there is anything to gain from working within each host first.
     #[inline]
     pub(super) fn has_two_levels(&self) -> bool {

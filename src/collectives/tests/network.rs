@@ -25,6 +25,7 @@ pub const TINY: Tuning = Tuning {
     window: 4,
     bundled_bytes: 12,
     marker_ranks: 3,
+    first_board_call: 0,
 };
 
 pub fn members(hosts: &[usize], crowded: bool, tuning: &'static Tuning) -> Vec<Member> {

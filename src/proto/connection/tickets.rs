@@ -6,7 +6,7 @@ use super::{Connection, Connections};
 use crate::proto::ids::{ConnId, SendId, WaiterId};
 use crate::proto::link::Links;
 use crate::proto::output::Owner;
-use crate::proto::stats::{Unfinished, WaitKind};
+use crate::proto::stats::{Other, Unfinished, WaitKind};
 use crate::proto::wire::{Envelope, Frame, Lane, Version};
 use crate::{Error, Result};
 
@@ -116,7 +116,14 @@ impl Connections {
             // Of a send that the link has taken, the engine may have forgotten which message it was.
             let known = !matches!(send.state, SendState::Draining { .. });
             let (mask, len) = (if known { u64::MAX } else { 0 }, known.then_some(send.len));
-            Some(Unfinished { kind: WaitKind::Send, envelope: send.envelope, mask, conn: Some(send.conn), len, state })
+            Some(Unfinished {
+                kind: WaitKind::Send,
+                envelope: send.envelope,
+                mask,
+                other: Some(Other::Connection(send.conn)),
+                len,
+                state,
+            })
         })
     }
 }

@@ -1,8 +1,10 @@
 //! What collectives and shuffles need of a group, besides sends and receives.
 
 use super::Engine;
-use crate::proto::ids::{ConnId, ContextId, GroupId};
+use crate::proto::ids::{ConnId, ContextId, GroupId, Route};
 use crate::proto::job::Job;
+use crate::proto::stats::{Other, Unfinished, WaitKind};
+use crate::proto::wire::{Envelope, Frame, context};
 use crate::{Error, Result};
 
 impl Engine {
@@ -28,6 +30,45 @@ impl Engine {
         (rank < members.len()).then(|| self.job().membership().existing_conn(members.job_rank(rank)))?
     }
 
+    /// Whether the group has not been forgotten.
+    pub fn has_group(&self, id: GroupId) -> bool {
+        self.job().has_group(id)
+    }
+
+    /// Whether any member is known to have left or to be lost.
+    #[inline]
+    pub fn has_departures(&self, id: GroupId) -> bool {
+        !self.job().group(id).gone.is_empty()
+    }
+
+    /// Why nothing new will come from `rank` in the group, if that is so.
+    pub fn departure(&self, id: GroupId, rank: usize) -> Option<Error> {
+        let group = self.job().group(id);
+        group.departure_error(group.members.job_rank(rank))
+    }
+
+    /// Whether this rank has sent to or received from `rank` in a group's context, and so is connected to it.
+    pub fn has_exchanged(&self, context: ContextId, rank: usize) -> bool {
+        self.conn_on(Route { context, member: Some(rank) }).is_some()
+    }
+
+    /// Sends such a rank a frame that does nothing but wake it.
+    #[cold]
+    pub fn nudge(&mut self, context: ContextId, rank: usize) {
+        if let Some(conn) = self.conn_on(Route { context, member: Some(rank) }) {
+            let context = self.inbound.context(context).wire;
+            self.conns.post(conn, &Frame::Note { context, words: [0; 2], body: Vec::new() });
+        }
+    }
+
+    /// Describes the wait for `rank` to make the collective call with this signature.
+    pub fn awaited_post(&self, id: GroupId, rank: usize, [tag, aux]: [u64; 2]) -> Unfinished {
+        let group = self.job().group(id);
+        let envelope = Envelope { context: group.wire + context::COLLECTIVES, tag, aux };
+        let other = Some(Other::Rank(group.members.job_rank(rank)));
+        Unfinished { kind: WaitKind::Receive, envelope, mask: u64::MAX, other, len: None, state: "has no match" }
+    }
+
     /// Begins a group that is made from `parent`. Its members must all pass the same `name`, which no other group made
     /// from `parent` may have, and none may open it before all have begun it. It must be released in the end.
     pub fn begin_group(&mut self, parent: GroupId, name: [u64; 2]) -> GroupId {
@@ -46,9 +87,12 @@ impl Engine {
     }
 
     /// The oldest running collective has ended. If that puts a revocation in force, an event follows.
-    #[inline]
+    #[inline(always)]
     pub fn end_collective(&mut self, id: GroupId, succeeded: bool) {
-        self.with_job(|job, lower| job.end_call(lower, id, succeeded));
+        let job = self.job.as_mut().expect("groups exist only in a job");
+        if job.end_call(id, succeeded) {
+            self.with_job(|job, lower| job.follow_call(lower, id));
+        }
     }
 
     /// How many collectives have been called, and how many have ended.
@@ -85,8 +129,7 @@ impl Engine {
 
     /// Why nothing new will come from `rank` in the group's shuffles, if that is so.
     pub fn shuffle_departure(&self, id: GroupId, rank: usize) -> Option<Error> {
-        let group = self.job().group(self.job().open_shuffles(id)?);
-        group.departure_error(group.members.job_rank(rank))
+        self.departure(self.job().open_shuffles(id)?, rank)
     }
 
     /// Makes sure of an event when `rank` departs from the group's shuffles, and sends it the `note`, if there is one.

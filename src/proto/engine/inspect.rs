@@ -2,7 +2,7 @@
 
 use super::Engine;
 use crate::proto::ids::ConnId;
-use crate::proto::stats::{PeerStats, Unfinished, WaitKind};
+use crate::proto::stats::{Other, PeerStats, Unfinished, WaitKind};
 use crate::proto::wire::Envelope;
 
 impl Engine {
@@ -11,9 +11,12 @@ impl Engine {
         self.conns[conn].name()
     }
 
-    /// The other end, as errors name it.
-    pub fn title_of(&self, conn: ConnId) -> String {
-        self.conns[conn].title()
+    /// That, and how errors name it.
+    pub fn describe(&self, other: Other) -> (usize, String) {
+        match other {
+            Other::Connection(conn) => (self.name_of(conn), self.conns[conn].title()),
+            Other::Rank(rank) => (rank as usize, format!("rank {rank}")),
+        }
     }
 
     /// This rank's number in the group with this context on the wire, and the group's size.
@@ -38,7 +41,14 @@ impl Engine {
         let of_groups = self.job.iter().flat_map(|job| job.closes()).map(|wire| (None, wire));
         let closes = of_peers.chain(of_groups).map(|(conn, context)| {
             let envelope = Envelope { context, tag: 0, aux: 0 };
-            Unfinished { kind: WaitKind::Close, envelope, mask: u64::MAX, conn, len: None, state: "waits for delivery" }
+            Unfinished {
+                kind: WaitKind::Close,
+                envelope,
+                mask: u64::MAX,
+                other: conn.map(Other::Connection),
+                len: None,
+                state: "waits for delivery",
+            }
         });
         self.conns.unfinished().chain(self.inbound.unfinished()).chain(closes).collect()
     }

@@ -6,7 +6,7 @@ use super::receive::{Matching, RecvState};
 use super::state::Inbound;
 use crate::proto::connection::Connections;
 use crate::proto::ids::ContextId;
-use crate::proto::stats::{Unfinished, WaitKind};
+use crate::proto::stats::{Other, Unfinished, WaitKind};
 use crate::proto::wire::Envelope;
 
 impl Inbound {
@@ -32,8 +32,8 @@ impl Inbound {
             let context = self.context(receive.context).wire;
             let (envelope, mask) =
                 (Envelope { context, tag: receive.filter.tag, aux: receive.aux }, receive.filter.mask);
-            let conn = self.inboxes.get(receive.inbox).map(|inbox| inbox.conn);
-            Unfinished { kind: WaitKind::Receive, envelope, mask, conn, len, state }
+            let other = self.inboxes.get(receive.inbox).map(|inbox| Other::Connection(inbox.conn));
+            Unfinished { kind: WaitKind::Receive, envelope, mask, other, len, state }
         });
         let unread = self.messages.values().filter(|it| matches!(it.claim, Claim::Unexpected | Claim::OutOfTurn));
         receives.chain(unread.map(|message| {
@@ -42,12 +42,12 @@ impl Inbound {
                 Stage::Offered | Stage::AwaitingAllocation => "is still with its sender",
                 _ => "is under way",
             };
-            let conn = message.former_peer.is_none().then_some(message.conn);
+            let other = message.former_peer.is_none().then_some(Other::Connection(message.conn));
             Unfinished {
                 kind: WaitKind::Unread,
                 envelope: message.envelope,
                 mask: u64::MAX,
-                conn,
+                other,
                 len: Some(message.len),
                 state,
             }

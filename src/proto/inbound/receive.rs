@@ -114,11 +114,13 @@ impl RecvTarget {
         std::mem::replace(self, RecvTarget::Fresh)
     }
 
-    /// The buffer of a receive that allocates, or of one that has not been matched.
-    #[inline]
+    /// The buffer of a receive that has ended. This may be a long copy, so the worker should be unlocked.
+    #[inline(always)]
     pub fn into_storage(self) -> Storage {
-        let RecvTarget::Buffer(storage) = self else { unreachable!("such a receive has a buffer") };
-        storage
+        match self {
+            RecvTarget::Buffer(storage) => storage,
+            mut other => other.take_long_copy().run(),
+        }
     }
 
     /// The caller's buffer, of a receive that has ended. No memory is left in the target.
@@ -154,9 +156,9 @@ pub struct LongCopy {
 
 impl LongCopy {
     #[cold]
-    pub fn run<B: RecvBuffer>(mut self: Box<Self>) -> B {
+    pub fn run(mut self: Box<Self>) -> Storage {
         self.buffer.extend(self.message.as_slice());
-        B::take_from(&mut self.buffer)
+        self.buffer
     }
 }
 

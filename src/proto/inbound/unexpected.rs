@@ -27,8 +27,15 @@ pub struct Unexpected {
     /// Each entry stands here under [`Filter::ANY`], and once more for each of `masks`.
     index: BTreeMap<(Filter, u64), Entry>,
     masks: Vec<u64>,
+    /// A Bloom filter of one word: each entry has set the bit of its tag. It is cleared when the queue is empty.
+    tag_bits: u64,
     newest_order: u64,
     len: usize,
+}
+
+#[inline]
+fn tag_bit(tag: u64) -> u64 {
+    1 << (tag % 64)
 }
 
 impl Unexpected {
@@ -40,6 +47,7 @@ impl Unexpected {
     /// Puts an entry of any age in its place.
     pub fn insert(&mut self, entry: Entry) {
         self.len += 1;
+        self.tag_bits |= tag_bit(entry.tag);
         if entry.order > self.newest_order {
             self.newest_order = entry.order;
             return self.recent.push_back(entry);
@@ -50,6 +58,9 @@ impl Unexpected {
 
     pub fn remove(&mut self, order: u64, tag: u64) {
         self.len -= 1;
+        if self.len == 0 {
+            self.tag_bits = 0;
+        }
         if self.recent.pop_front_if(|first| first.order == order).is_some() {
             return;
         }
@@ -71,7 +82,8 @@ impl Unexpected {
     /// The oldest entry that `filter` fits.
     #[inline]
     pub fn first(&mut self, filter: Filter) -> Option<Entry> {
-        if self.len == 0 { None } else { self.search(filter) }
+        let candidates = if filter.mask == u64::MAX { tag_bit(filter.tag) } else { u64::MAX };
+        if self.tag_bits == 0 || self.tag_bits & candidates == 0 { None } else { self.search(filter) }
     }
 
     fn search(&mut self, filter: Filter) -> Option<Entry> {

@@ -71,6 +71,10 @@ impl Job {
         &self.groups[id]
     }
 
+    pub fn has_group(&self, id: GroupId) -> bool {
+        self.groups.contains_key(id)
+    }
+
     pub fn membership(&self) -> &Membership {
         &self.membership
     }

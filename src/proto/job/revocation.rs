@@ -63,18 +63,24 @@ impl Job {
         Ok(group.calls_started - 1)
     }
 
-    /// The oldest running call has ended. If that puts a revocation in force, an [`Event::Revoked`] follows.
+    /// The oldest running call has ended. Says whether [`Job::follow_call`] has to come next.
     #[inline]
-    pub fn end_call(&mut self, lower: &mut Lower<'_>, id: GroupId, succeeded: bool) {
+    pub fn end_call(&mut self, id: GroupId, succeeded: bool) -> bool {
         let group = &mut self.groups[id];
         group.calls_finished += 1;
         group.failure_seen |= !succeeded;
+        group.life == Life::Finishing || group.revocation.is_some()
+    }
+
+    /// Lets a close go on. If a revocation is now in force, an [`Event::Revoked`] follows.
+    #[cold]
+    pub fn follow_call(&mut self, lower: &mut Lower<'_>, id: GroupId) {
+        let group = &self.groups[id];
         if group.life == Life::Finishing {
             lower.conns.out().notices.push_back(Notice::Closing(id));
         }
         if group.revocation.as_ref().is_some_and(|revocation| revocation.call == group.calls_finished) {
             self.enforce_revocation(lower, id);
-            lower.inbound.serve(lower.conns);
         }
     }
 }

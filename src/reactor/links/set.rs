@@ -199,10 +199,11 @@ impl LinkSet {
         }
     }
 
-    /// Whether waiting for traffic means asking the poller in every pass.
+    /// Whether waiting for traffic means asking the poller in every pass. `is_expected_elsewhere` is for traffic that
+    /// needs no link.
     #[inline]
-    pub fn relies_on_poller(&self) -> bool {
-        (self.hot.is_empty() && !self.port.is_hot()) || self.sockets.are_busy()
+    pub fn relies_on_poller(&self, is_expected_elsewhere: bool) -> bool {
+        (self.hot.is_empty() && !self.port.is_hot() && !is_expected_elsewhere) || self.sockets.are_busy()
     }
 
     #[inline]

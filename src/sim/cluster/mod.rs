@@ -15,6 +15,7 @@ use super::net::Net;
 use super::random::Random;
 use crate::collectives::{Call, Layout, Member, Runner, Tuning};
 use crate::proto::{ConnId, Deferred, DirectTarget, Engine, GroupId, Limits, LinkAction, WaiterId};
+use crate::shm::NamedSegments;
 
 /// Longer than any run lasts, unless it moves the clock by this much on purpose.
 pub const CLOSE_TIMEOUT: Duration = Duration::from_secs(100_000_000);
@@ -30,6 +31,8 @@ pub struct Node {
     pub runner: Runner,
     pub world: GroupId,
     pub running: bool,
+    /// It has armed its boards, and looks at them again only after something else has happened to it.
+    is_asleep: bool,
 }
 
 impl Node {
@@ -73,13 +76,16 @@ impl Cluster {
         least_capacity: Option<usize>,
     ) -> Cluster {
         let (mut net, layout) = (Net::new(limits.len(), random.next()), Arc::new(layout));
+        let declining = random.below(8 * limits.len());
+        let shares_memory = |rank| least_capacity.is_none() || rank != declining;
         let start = |(rank, &own_limits)| {
-            let (mut engine, mut runner) = (Engine::new(own_limits), Runner::default());
+            let (mut engine, mut runner) =
+                (Engine::new(own_limits), Runner::new(shares_memory(rank).then_some(&NamedSegments)));
             let (world, local) = engine.start_job(rank, limits.len(), u64::MAX >> 16).unwrap();
             runner.open(&engine, world, Member { rank, layout: layout.clone(), tuning });
             let port = net.loopback();
             net.attach(rank, local, port);
-            Node { engine, runner, world, running: true }
+            Node { engine, runner, world, running: true, is_asleep: false }
         };
         let nodes = limits.iter().enumerate().map(start).collect();
         let (now, waiters, dawdles, stalled, firewall, setups, linked) = Default::default();
@@ -108,6 +114,7 @@ impl Cluster {
 
     /// Does what follows any call on a node's engine, but for transmitting; or leaves that for later, as a reactor may.
     pub fn tidy(&mut self, node: usize) {
+        self.nodes[node].is_asleep = false;
         self.wake(node);
         if !(self.dawdles && self.random.one_in(2)) {
             self.catch_up(node);
@@ -127,7 +134,8 @@ impl Cluster {
         if !self.is_active(node) {
             return;
         }
-        let Node { engine, runner, .. } = &mut self.nodes[node];
+        let Node { engine, runner, is_asleep, .. } = &mut self.nodes[node];
+        *is_asleep &= engine.output().events.is_empty();
         loop {
             runner.drain(engine, &mut self.net.of(node));
             let Some(work) = runner.deferred.pop() else { break };
@@ -226,6 +234,8 @@ impl Cluster {
         }
         let before = self.net.written_bytes[node];
         engine.handle_time(&mut self.net.of(node), now);
+        self.nodes[node].is_asleep = false;
+        let engine = &self.nodes[node].engine;
         let output = engine.output();
         let is_quiet = output.actions.is_empty() && output.events.is_empty() && output.woken.is_empty();
         let busy = !is_quiet || engine.wants_transmit() || is_due(engine);
@@ -233,12 +243,29 @@ impl Cluster {
         busy || self.net.written_bytes[node] != before
     }
 
+    /// Looks at the node's boards, unless it sleeps. Says whether that got a call further.
+    fn watch_boards(&mut self, node: usize, falls_asleep: bool) -> bool {
+        let (Node { engine, runner, is_asleep, .. }, links) = (&mut self.nodes[node], &mut self.net.of(node));
+        if *is_asleep || !runner.watches_boards() {
+            return false;
+        }
+        if !falls_asleep {
+            runner.poll_boards(engine, links);
+        } else if runner.arm_boards(engine, links) {
+            *is_asleep = true;
+            return false;
+        }
+        self.tidy(node);
+        true
+    }
+
     /// One small thing happens on an active node, or in set-up.
     pub fn stir(&mut self, node: usize) {
         self.now += Duration::from_micros(1);
         let conn = ConnId::new(self.random.below(self.net.conns(node).len()));
         let most = if self.random.one_in(2) { usize::MAX } else { self.random.some_of(1 << 18) };
-        match self.random.below(10) {
+        match self.random.below(12) {
+            roll @ (10 | 11) => self.watch_boards(node, roll == 11),
             0..3 => self.transmit(node),
             3..6 => self.read(node, conn, most).is_some(),
             6 | 7 => self.flush(node, conn, most) | self.finish_fetch(node, conn),
@@ -268,7 +295,7 @@ impl Cluster {
                 }
                 busy |= self.finish_fetch(node, conn) | self.flush(node, conn, usize::MAX);
             }
-            busy |= self.settle(node) | self.transmit(node);
+            busy |= self.settle(node) | self.watch_boards(node, true) | self.transmit(node);
         }
         busy
     }
@@ -286,6 +313,7 @@ impl Cluster {
     pub fn on_all(&mut self, call: impl Fn(&Member) -> Call) -> Vec<Call> {
         let start = |(rank, node): (usize, &mut Node)| {
             let call = call(node.runner.member(node.world));
+            node.is_asleep = false;
             node.runner.start(&mut node.engine, &mut self.net.of(rank), node.world, call).unwrap()
         };
         let calls: Vec<_> = self.nodes.iter_mut().enumerate().map(start).collect();

@@ -1,20 +1,25 @@
 //! Runs each group's calls on the engine, one after another, whether or not anybody waits for them.
+//!
+//! This file keeps the queues. The first call of each runs on the group's board (`boards`), or by its plan (`plans`).
+
+mod boards;
+mod plans;
 
 use std::{collections::VecDeque, fmt};
 
 use slotmap::{SecondaryMap, SlotMap};
 
 use super::{
+    board::{Board, Formation, Segments},
     call::{Call, Member},
-    execution::{Computation, Execution, Progress},
-    port::EnginePort,
+    execution::{Computation, Execution},
     shuffle::{ShuffleId, Shuffles},
-    signature::{Kind, Signature},
+    signature::Kind,
 };
 use crate::{
-    Error, ErrorKind, Result,
+    Error, Result,
     memory::Storage,
-    proto::{ContextId, Engine, Event, GroupId, Links, Owner, WaiterId},
+    proto::{ContextId, Engine, GroupId, Links, Owner, WaiterId},
 };
 
 slotmap::new_key_type! {
@@ -67,6 +72,9 @@ struct Group {
     /// The running call's, parts of which are lent to the engine.
     vector: Option<Storage>,
     shuffles: Shuffles,
+    board: Option<Board>,
+    /// While the board is being agreed on, the running call waits, and the execution is this one's.
+    formation: Option<Box<Formation>>,
 }
 
 /// The collectives of one worker. After anything that may have fed the engine, its holder calls [`Runner::drain`],
@@ -77,14 +85,25 @@ pub(crate) struct Runner {
     /// An entry stays until the engine uses the group's slot again.
     groups: SecondaryMap<GroupId, Group>,
     calls: SlotMap<CallId, Entry>,
+    /// `None` if this rank may not share memory.
+    segments: Option<&'static dyn Segments>,
+    /// The groups that have, or are forming, a board; and perhaps some that no longer do.
+    with_boards: Vec<GroupId>,
+    /// The groups whose running call waits for other ranks' posts.
+    watched: Vec<GroupId>,
+    rounds_on_boards: u64,
 }
 
 impl Runner {
+    pub fn new(segments: Option<&'static dyn Segments>) -> Runner {
+        Runner { segments, ..Runner::default() }
+    }
+
     /// Enables collectives on a new group.
     pub fn open(&mut self, engine: &Engine, id: GroupId, member: Member) {
         let (context, shuffles) = (engine.contexts_of(id).1, Shuffles::new(id, &member));
-        let (queue, execution) = Default::default();
-        self.groups.insert(id, Group { member, context, queue, execution, vector: None, shuffles });
+        let (queue, execution, vector, board, formation) = Default::default();
+        self.groups.insert(id, Group { member, context, queue, execution, vector, shuffles, board, formation });
     }
 
     pub fn member(&self, id: GroupId) -> &Member {
@@ -96,11 +115,11 @@ impl Runner {
     }
 
     /// Queues a call, and runs it as far as it goes.
-    #[inline]
+    #[inline(always)]
     pub fn start(&mut self, engine: &mut Engine, links: &mut impl Links, id: GroupId, call: Call) -> Result<CallId> {
-        let call = self.enqueue(engine, id, call, State::Unfinished, Owner::Future)?;
-        if self.groups[id].queue.len() == 1 {
-            self.run_queue(engine, links, id);
+        let (call, is_first) = self.enqueue(engine, id, call, State::Unfinished, Owner::Future)?;
+        if is_first {
+            self.begin(engine, links, id, call);
         }
         Ok(call)
     }
@@ -108,10 +127,10 @@ impl Runner {
     /// Starts a shuffle. Its place among the collectives is a barrier, which shows that every rank made the same call.
     pub fn start_shuffle(&mut self, engine: &mut Engine, links: &mut impl Links, id: GroupId) -> Result<ShuffleId> {
         let check = self.groups[id].member.meeting(Kind::Shuffle);
-        let check = self.enqueue(engine, id, check, State::Unfinished, Owner::Nobody)?;
+        let (check, is_first) = self.enqueue(engine, id, check, State::Unfinished, Owner::Nobody)?;
         let shuffle = self.groups[id].shuffles.start(engine, self.calls[check].number);
-        if self.groups[id].queue.len() == 1 {
-            self.run_queue(engine, links, id);
+        if is_first {
+            self.begin(engine, links, id, check);
         }
         Ok(shuffle)
     }
@@ -119,21 +138,22 @@ impl Runner {
     /// Counts a call that cannot be made, which fails it on the other ranks. Returns the error for this one.
     #[cold]
     pub fn refuse(&mut self, engine: &mut Engine, id: GroupId, error: Error) -> Error {
-        if let Ok(call) = self.enqueue(engine, id, Call::placeholder(), State::Refused, Owner::Nobody) {
+        if let Ok((call, _)) = self.enqueue(engine, id, Call::placeholder(), State::Refused, Owner::Nobody) {
             engine.revoke(id, self.calls[call].number, error.clone());
         }
         error
     }
 
-    #[inline]
+    /// Returns also whether the call is the first in its queue.
+    #[inline(always)]
     fn enqueue(
         &mut self,
         engine: &mut Engine,
         id: GroupId,
-        mut call: Call,
+        call: Call,
         state: State,
         owner: Owner,
-    ) -> Result<CallId> {
+    ) -> Result<(CallId, bool)> {
         let number = match engine.begin_collective(id) {
             Ok(number) => number,
             Err(error) => {
@@ -141,67 +161,50 @@ impl Runner {
                 return Err(error);
             }
         };
-        call.signature = call.signature.numbered(number);
-        if call.makes_group() {
+        let (signature, makes_group) = (call.signature.numbered(number), call.makes_group());
+        let key = self.calls.insert_with_key(|_| Entry { call: Call { signature, ..call }, number, state, owner });
+        if makes_group {
+            let call = &mut self.calls[key].call;
             call.new_group = Some(engine.begin_group(id, [number, call.color]));
         }
-        let call = self.calls.insert(Entry { call, number, state, owner });
-        self.groups[id].queue.push_back(call);
-        Ok(call)
+        let queue = &mut self.groups[id].queue;
+        queue.push_back(key);
+        Ok((key, queue.len() == 1))
     }
 
     /// Begins the first call of the queue, and goes on until one has to wait.
-    #[inline]
+    #[inline(always)]
     fn run_queue(&mut self, engine: &mut Engine, links: &mut impl Links, id: GroupId) {
-        loop {
-            let group = &mut self.groups[id];
-            let first = group.queue.front().map(|&call| &mut self.calls[call]);
-            let Some(Entry { call, state: State::Unfinished, .. }) = first else { return };
-            group.vector = call.vector.take();
-            group.execution.begin(call, group.vector.as_ref().map_or(0, |it| it.as_slice().len()), &group.member);
-            if !self.advance(engine, links, id) {
-                return;
+        while let Some(&first) = self.groups[id].queue.front()
+            && self.begin(engine, links, id, first)
+        {}
+    }
+
+    /// Takes the first call of the queue as far as it goes, and says whether it has ended.
+    fn begin(&mut self, engine: &mut Engine, links: &mut impl Links, id: GroupId, key: CallId) -> bool {
+        let (group, entry) = (&mut self.groups[id], &mut self.calls[key]);
+        match &mut group.board {
+            _ if !matches!(entry.state, State::Unfinished) => false,
+            Some(board) => {
+                board.post(entry.number, &entry.call, &group.member);
+                let sight = board.look();
+                self.act_on_sight(engine, links, id, sight).unwrap_or_else(|| {
+                    self.watched.push(id);
+                    false
+                })
             }
-        }
-    }
-
-    /// Takes the running call as far as it goes, and says whether it has ended.
-    #[inline]
-    fn advance(&mut self, engine: &mut Engine, links: &mut impl Links, id: GroupId) -> bool {
-        let Group { member, context, queue, execution, vector, .. } = &mut self.groups[id];
-        let call = &mut self.calls[queue[0]].call;
-        let (is_revoked, signature) = (engine.is_revoked(id), call.signature);
-        let mut port = EnginePort { engine, links, group: id, context: *context, signature, vector, is_revoked };
-        match execution.advance(call, member, &mut port) {
-            Ok(Progress::Waiting) => {}
-            Ok(Progress::Compute(computation)) => self.deferred.push(DeferredWork::Compute(id, queue[0], computation)),
-            Ok(Progress::Finished) => {
-                self.end(engine, id, Ok(()));
-                return true;
+            None if entry.number == group.member.tuning.first_board_call && Board::suits(&group.member) => {
+                self.form_board(engine, links, id)
             }
-            Err(error) => self.fail(engine, id, |_, _| error),
-        }
-        false
-    }
-
-    /// Goes on after the running call has got further.
-    #[inline]
-    fn go_on(&mut self, engine: &mut Engine, links: &mut impl Links, id: GroupId) {
-        if !self.groups[id].execution.is_waiting() && self.advance(engine, links, id) {
-            self.run_queue(engine, links, id);
+            None => self.begin_plan(engine, links, id),
         }
     }
 
-    /// Ends the first call of the queue.
-    #[inline]
-    fn end(&mut self, engine: &mut Engine, id: GroupId, mut result: Result<()>) {
-        let group = &mut self.groups[id];
-        let Some(key) = group.queue.pop_front() else { return };
-        let entry = &mut self.calls[key];
-        if group.vector.is_some() {
-            entry.call.vector = group.vector.take();
-        }
-        if entry.call.new_group.is_some() || entry.call.signature.is(Kind::Shuffle) {
+    /// Ends a call that has just left the front of its queue.
+    #[inline(always)]
+    fn end(&mut self, engine: &mut Engine, id: GroupId, key: CallId, mut result: Result<()>) {
+        let call = &self.calls[key].call;
+        if call.new_group.is_some() || call.signature.is(Kind::Shuffle) {
             result = self.follow_up(engine, id, key, result);
         }
         engine.end_collective(id, result.is_ok());
@@ -230,6 +233,7 @@ impl Runner {
         member.map(|member| self.open(engine, child, member))
     }
 
+    #[inline(never)]
     fn discard(&mut self, engine: &mut Engine, key: CallId) {
         let call = self.calls.remove(key).expect("the call exists").call;
         call.new_group.into_iter().for_each(|child| engine.release_group(child));
@@ -244,68 +248,6 @@ impl Runner {
         engine.revoke(id, entry.number, error(entry, &group.member));
     }
 
-    /// Acts on all that the engine has to report.
-    #[inline]
-    pub fn drain(&mut self, engine: &mut Engine, links: &mut impl Links) {
-        while let Some((group, event)) = engine.output_mut().events.pop_front() {
-            self.handle(engine, links, group, event);
-        }
-    }
-
-    #[inline]
-    fn handle(&mut self, engine: &mut Engine, links: &mut impl Links, id: GroupId, event: Event) {
-        // A group whose making failed never had calls.
-        let Some(group) = self.groups.get_mut(id) else { return };
-        match event {
-            Event::Sent => {
-                group.execution.sent();
-                self.go_on(engine, links, id);
-            }
-            Event::Received(step, storage) => {
-                match group.execution.received(&mut self.calls[group.queue[0]].call, step, storage) {
-                    Ok(()) => self.go_on(engine, links, id),
-                    Err(error) => self.fail(engine, id, |_, _| error),
-                }
-            }
-            rare => self.handle_rare(engine, links, id, rare),
-        }
-    }
-
-    #[cold]
-    fn handle_rare(&mut self, engine: &mut Engine, links: &mut impl Links, id: GroupId, event: Event) {
-        let group = &mut self.groups[id];
-        match event {
-            Event::Differs { from, signature } => self.fail(engine, id, |entry, member| match Signature(signature) {
-                theirs if theirs == entry.call.signature => super::execution::malformed(from),
-                theirs => entry.call.signature.mismatch(entry.number, member.rank, theirs, from),
-            }),
-            Event::Failed(error) => self.fail(engine, id, |_, _| error),
-            Event::Revoked(error) => {
-                group.execution = Execution::default();
-                group.shuffles.on_revoked();
-                (0..group.queue.len()).for_each(|_| self.end(engine, id, Err(error.clone())));
-            }
-            Event::Departed(rank) => group.shuffles.on_departure(engine, rank),
-            Event::Note { from, words, body } => group.shuffles.on_note(engine, links, from, words, &body),
-            Event::Sent | Event::Received(..) => unreachable!("these are not rare"),
-        }
-    }
-
-    /// Goes on with a call whose user's function has run, unless the call has failed meanwhile.
-    pub fn resume(&mut self, engine: &mut Engine, links: &mut impl Links, Computed(id, call, result): Computed) {
-        let Some(group) = self.groups.get_mut(id).filter(|group| group.queue.front() == Some(&call)) else { return };
-        match result {
-            Ok(vector) => {
-                group.vector = Some(vector);
-                self.go_on(engine, links, id);
-            }
-            Err(panic) => self.fail(engine, id, |_, member| {
-                let text = format!("the reduction's function panicked on rank {}: {panic}", member.rank);
-                Error::new(ErrorKind::InvalidInput, text).with_rank(member.rank)
-            }),
-        }
-    }
-
     /// Whether [`Runner::collect`] may be called.
     #[inline]
     pub fn has_ended(&self, id: CallId) -> bool {
@@ -313,15 +255,14 @@ impl Runner {
     }
 
     /// The call that has ended, once; the id is spent with it.
-    #[inline]
+    #[inline(always)]
     pub fn collect(&mut self, id: CallId) -> Result<Call> {
-        match self.calls.remove(id).expect("a result is collected once") {
-            Entry { call, state: State::Failed(error), .. } => {
-                self.deferred.push(DeferredWork::Drop(call));
-                Err(error)
-            }
-            Entry { call, .. } => Ok(call),
+        if let State::Failed(error) = &self.calls[id].state {
+            let (error, entry) = (error.clone(), self.calls.remove(id));
+            self.deferred.extend(entry.map(|entry| DeferredWork::Drop(entry.call)));
+            return Err(error);
         }
+        Ok(self.calls.remove(id).expect("it was just seen").call)
     }
 
     /// Has `waiter` woken when the call ends.
