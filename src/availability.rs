@@ -20,6 +20,24 @@ pub fn obstacle(config: &Config, transport: Transport) -> Option<String> {
     }
 }
 
+/// Why long messages cannot be copied straight between two processes' memories, or can only under some conditions.
+pub fn direct_copy_obstacle() -> Option<String> {
+    match shm::probe_direct_copies() {
+        Ok(()) => yama_obstacle(std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").ok()?.trim()),
+        Err(cause) => Some(format!("process_vm_readv is refused: {cause}; allow it in the seccomp profile")),
+    }
+}
+
+fn yama_obstacle(scope: &str) -> Option<String> {
+    let exception = match scope {
+        "1" => ", except among the ranks of `tagwire run`, or with CAP_SYS_PTRACE",
+        "2" => ", except with CAP_SYS_PTRACE",
+        "3" => "",
+        _ => return None,
+    };
+    Some(format!("kernel.yama.ptrace_scope is {scope}, which forbids it{exception}"))
+}
+
 /// Fails, with every transport's obstacle, if the settings permit only transports that cannot be used.
 pub fn require_any(config: &Config) -> Result<()> {
     let mut reasons = Vec::new();
@@ -29,4 +47,11 @@ pub fn require_any(config: &Config) -> Result<()> {
         reasons.push(format!("{transport} ({obstacle})"));
     }
     Err(Error::new(ErrorKind::Unavailable, format!("no transport can be used: {}", reasons.join(", "))))
+}
+
+#[test]
+fn yama_is_named_with_its_exceptions() {
+    assert_eq!(yama_obstacle("0"), None);
+    assert!(yama_obstacle("1").unwrap().contains("tagwire run"));
+    assert!(!yama_obstacle("3").unwrap().contains("except"));
 }

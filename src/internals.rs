@@ -11,6 +11,8 @@ pub struct Survey {
     /// The most preferred first.
     pub transports: Vec<Status<Transport>>,
     pub io_drivers: Vec<Status<IoDriver>>,
+    /// The ways in which long messages cross shared memory.
+    pub copies: Vec<Status<&'static str>>,
     pub rdma_ports: Vec<PortReport>,
     pub settings: Vec<SettingInForce>,
 }
@@ -43,7 +45,10 @@ pub fn survey() -> Result<Survey> {
         };
         Status { name, problem }
     });
+    let shm_problem = availability::obstacle(&config, Transport::Shm);
+    let direct = Status { name: "direct", problem: shm_problem.clone().or_else(availability::direct_copy_obstacle) };
     Ok(Survey {
+        copies: vec![Status { name: "ring", problem: shm_problem }, direct],
         transports: transports.into(),
         io_drivers: io_drivers.into(),
         rdma_ports: verbs::survey(&config.devices),

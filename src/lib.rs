@@ -40,6 +40,7 @@ mod reactor;
 mod services;
 mod setup;
 mod shm;
+mod signals;
 #[cfg(test)]
 mod sim;
 mod tcp;

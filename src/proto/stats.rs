@@ -15,7 +15,7 @@ pub struct Traffic {
     pub bytes: u64,
     /// The messages whose bytes waited for the receiver's word.
     pub rendezvous: u64,
-    /// Those of the latter that arrived as a view, or by an RDMA read.
+    /// Those of the latter that arrived as a view, or straight from the sender's memory.
     pub zero_copy: u64,
 }
 

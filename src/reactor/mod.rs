@@ -7,7 +7,7 @@
 //! | `waiters` | the wakers of parked futures |
 //! | `core` | joins the engine to those three; it is what the lock guards |
 //! | `drive` | the lock, and who polls when |
-//! | `system`, `gate`, `budget`, `signals` | the kernel and tokio, as `drive` needs them |
+//! | `system`, `gate`, `budget` | the kernel and tokio, as `drive` needs them |
 
 mod budget;
 mod core;
@@ -15,7 +15,6 @@ mod drive;
 mod gate;
 mod housekeeping;
 mod links;
-mod signals;
 mod system;
 #[cfg(test)]
 mod tests;
@@ -27,11 +26,11 @@ pub use self::core::Core;
 pub use budget::poll_charge;
 pub use drive::{Driven, Poisoned};
 pub use links::{Link, Terms};
-pub use signals::spawn_without_signals;
 pub use waiters::{Awaited, Operation};
 
 use crate::config::Config;
 use crate::proto::{ConnId, GroupId};
+use crate::signals::spawn_without_signals;
 use crate::{Error, ErrorKind, Result};
 use drive::Drivers;
 use system::System;

@@ -9,7 +9,7 @@ use std::{
 
 use tokio::{runtime, sync::oneshot, task};
 
-use crate::{Error, ErrorKind, Result, reactor::spawn_without_signals};
+use crate::{Error, ErrorKind, Result, signals::spawn_without_signals};
 
 /// Starts with the first task, and ends, with all its tasks and their sockets, when it is dropped.
 #[derive(Default)]

@@ -5,6 +5,7 @@
 
 mod access;
 mod copy;
+mod cross;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod named;
@@ -15,15 +16,18 @@ mod views;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags};
 
-use crate::memory::{Payload, Segment};
+use crate::memory::{Payload, Segment, Storage};
 use crate::proto::wire::{Remote, ZeroCopy};
 use crate::transport::{Context, Flush, Followup, Polling, Receiver, Transport, Turn, Upkeep};
+pub use cross::probe as probe_direct_copies;
+use cross::{Cross, LONG_RECORD_BYTES};
 pub use named::NamedSegments;
 use ring::{Reader, Writer};
 use views::Views;
@@ -51,10 +55,20 @@ pub struct Link {
     reader: Reader,
     socket: UnixStream,
     hung_up: bool,
-    /// Only between ends that trust each other.
+    /// There may be something to do even while the ring is empty: a hang-up, or a direct copy.
+    needs_look: bool,
+    /// Only between ends that trust each other, like the next.
     views: Option<Box<Views>>,
+    cross: Option<Box<Cross>>,
     /// What the writer and the reader point into.
-    segment: Segment,
+    segment: Arc<Segment>,
+    side: usize,
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        self.cross.iter_mut().for_each(|cross| cross.stop(&self.socket).for_each(drop));
+    }
 }
 
 impl Link {
@@ -71,7 +85,17 @@ impl Link {
     fn new(socket: UnixStream, segment: Segment, side: usize) -> Link {
         // SAFETY: the segment has the right size, starts zeroed, and lives as long as both halves, in this link.
         let (writer, reader) = unsafe { ring::halves(segment.start(), side) };
-        Link { writer, reader, socket, hung_up: false, views: None, segment }
+        Link {
+            writer,
+            reader,
+            socket,
+            hung_up: false,
+            needs_look: false,
+            views: None,
+            cross: None,
+            segment: Arc::new(segment),
+            side,
+        }
     }
 
     /// Copies a prefix of `head` and `body`, and returns its length.
@@ -111,12 +135,26 @@ impl Link {
         Ok(len)
     }
 
-    #[cold]
+    #[inline]
     fn ring(&self) {
-        // A full socket has rung already, and a broken one shows as a hang-up.
-        let _ = rustix::io::retry_on_intr(|| {
-            rustix::net::send(&self.socket, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL)
+        ring_doorbell(&self.socket);
+    }
+
+    fn review_needs(&mut self) {
+        self.needs_look = self.hung_up || self.cross.as_ref().is_some_and(|cross| cross.is_in_use());
+    }
+
+    #[inline(never)]
+    fn copy_directly(&mut self, cx: Context<'_, HotLinks>, receiver: &mut impl Receiver) {
+        let Link { cross: Some(cross), writer, socket, .. } = self else { return };
+        let step = cross.step(&mut cx.common.jobs, || {
+            if writer.must_wake_reader() {
+                ring_doorbell(socket);
+            }
         });
+        cx.common.meter.count_bytes(step.copied_bytes);
+        step.fetched.into_iter().for_each(|(offer, storage)| receiver.handle_fetched(cx.conn, offer, storage));
+        self.review_needs();
     }
 
     /// Asks for the doorbell on new records and, if `blocked`, on new room. `false` means that either is here already.
@@ -125,7 +163,8 @@ impl Link {
         if wake_writer {
             self.ring();
         }
-        idle && !self.hung_up && (!blocked || self.writer.arm())
+        let has_copy = self.cross.as_ref().is_some_and(|cross| cross.has_work() && cross.is_in_use());
+        idle && !self.hung_up && !has_copy && (!blocked || self.writer.arm())
     }
 
     /// Spares the other end the doorbell while this one polls.
@@ -133,6 +172,12 @@ impl Link {
         self.reader.disarm();
         self.writer.disarm();
     }
+}
+
+#[cold]
+fn ring_doorbell(socket: &UnixStream) {
+    // A full socket has rung already, and a broken one shows as a hang-up.
+    let _ = rustix::io::retry_on_intr(|| rustix::net::send(socket, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL));
 }
 
 impl Transport for Link {
@@ -145,10 +190,12 @@ impl Transport for Link {
 
     fn trust(&mut self) {
         self.views = Some(Box::default());
+        self.cross = Cross::new(&self.segment, self.side, &self.socket).map(Box::new);
     }
 
     fn stop(&mut self, _: Context<'_, HotLinks>) -> Vec<Payload> {
-        self.views.as_mut().map(|views| views.take_registered()).unwrap_or_default()
+        let viewed = self.views.iter_mut().flat_map(|views| views.take_registered());
+        viewed.chain(self.cross.iter_mut().flat_map(|cross| cross.stop(&self.socket))).collect()
     }
 
     #[inline]
@@ -180,7 +227,7 @@ impl Transport for Link {
 
     #[inline]
     fn is_silent(&self) -> bool {
-        self.reader.is_empty() && !self.hung_up
+        self.reader.is_empty() && !self.needs_look
     }
 
     #[inline]
@@ -192,11 +239,23 @@ impl Transport for Link {
                 0
             });
             cx.common.meter.count_bytes(len);
+            if len >= LONG_RECORD_BYTES
+                && let Some(cross) = &mut self.cross
+            {
+                cross.handle_record(len);
+            }
             cost += len + RECORD_COST_BYTES;
-            if turn == Turn::Short || len == 0 || cost >= TURN_BYTES {
+            if len == 0 || cost >= TURN_BYTES {
+                break;
+            }
+            if turn == Turn::Short {
                 return Followup::None;
             }
         }
+        if self.needs_look {
+            self.copy_directly(cx, receiver);
+        }
+        Followup::None
     }
 
     fn arm(&mut self, cx: Context<'_, HotLinks>, receiver: &mut impl Receiver) -> bool {
@@ -213,6 +272,7 @@ impl Transport for Link {
             None => rustix::net::recv(&self.socket, &mut [0; 64], RecvFlags::DONTWAIT).map(|(count, _)| count),
         };
         self.hung_up |= !matches!(read, Ok(1..) | Err(Errno::AGAIN | Errno::INTR));
+        self.review_needs();
         Followup::Warm
     }
 
@@ -223,16 +283,43 @@ impl Transport for Link {
     }
 
     fn zero_copy(&self, payload: &Payload) -> ZeroCopy {
-        if self.views.is_some() && payload.lease().is_some() { ZeroCopy::View } else { ZeroCopy::None }
+        match (&self.views, &self.cross) {
+            (Some(_), _) if payload.lease().is_some() => ZeroCopy::View,
+            (_, Some(cross)) if cross.suits(payload) => ZeroCopy::Read,
+            _ => ZeroCopy::None,
+        }
     }
 
     fn register(&mut self, cx: Context<'_, HotLinks>, id: u64, payload: Payload) -> Result<Remote, Payload> {
-        let Some(views) = &mut self.views else { return Err(payload) };
-        views.register(&self.socket, &mut cx.common.jobs, id, payload)
+        let registered = match (&mut self.views, &mut self.cross) {
+            (Some(views), _) if payload.lease().is_some() => {
+                views.register(&self.socket, &mut cx.common.jobs, id, payload)
+            }
+            (_, Some(cross)) => cross.register(id, payload),
+            _ => Err(payload),
+        };
+        self.review_needs();
+        registered
     }
 
     fn deregister(&mut self, id: u64, taken: bool) -> Option<Payload> {
-        self.views.as_mut()?.deregister(id, taken)
+        let payload = self.views.as_mut()?.deregister(id, taken).or_else(|| self.cross.as_mut()?.deregister(id));
+        self.review_needs();
+        payload
+    }
+
+    fn fetch(
+        &mut self,
+        _: Context<'_, HotLinks>,
+        id: u64,
+        at: Remote,
+        len: usize,
+        storage: Storage,
+    ) -> Result<(), Storage> {
+        let Some(cross) = &mut self.cross else { return Err(storage) };
+        cross.fetch(id, at, len, storage);
+        self.review_needs();
+        Ok(())
     }
 
     fn view(&mut self, cx: Context<'_, HotLinks>, at: Remote, len: usize) -> Option<Bytes> {

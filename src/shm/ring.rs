@@ -301,7 +301,13 @@ impl Writer {
         if self.open > 0 {
             self.publish();
         }
-        std::mem::take(&mut self.in_burst) && must_ring(&self.ring.control().reader_asleep)
+        std::mem::take(&mut self.in_burst) && self.must_wake_reader()
+    }
+
+    /// After a change that the reader may be waiting for: whether to ring its doorbell.
+    #[inline(always)]
+    pub fn must_wake_reader(&self) -> bool {
+        must_ring(&self.ring.control().reader_asleep)
     }
 
     /// Asks for the doorbell when there is new room; `false` if there is some already.

@@ -33,6 +33,7 @@ fn write_text(out: &mut impl Write, survey: &Survey) -> io::Result<()> {
     writeln!(out, "tagwire {}", env!("CARGO_PKG_VERSION"))?;
     write_statuses(out, "Transports, the most preferred first", &survey.transports)?;
     write_statuses(out, "I/O drivers for TCP", &survey.io_drivers)?;
+    write_statuses(out, "Copies of long messages over shm", &survey.copies)?;
     if !survey.rdma_ports.is_empty() {
         writeln!(out, "\nRDMA ports")?;
         survey.rdma_ports.iter().try_for_each(|port| write_port(out, port))?;
@@ -89,6 +90,7 @@ fn to_json(survey: &Survey) -> Value {
         "version": env!("CARGO_PKG_VERSION"),
         "transports": statuses_to_json(&survey.transports),
         "io_drivers": statuses_to_json(&survey.io_drivers),
+        "copies": statuses_to_json(&survey.copies),
         "rdma_ports": survey.rdma_ports.iter().map(port_to_json).collect::<Value>(),
         "settings": settings.collect::<Value>(),
     })

@@ -462,6 +462,7 @@ impl Links for LinkSet {
     }
 
     fn fetch(&mut self, conn: ConnId, id: u64, at: Remote, len: usize, storage: Storage) -> Result<(), Storage> {
+        self.warm(conn);
         dispatch!(self, conn, |link, cx| link.fetch(cx, id, at, len, storage))
     }
 

@@ -124,11 +124,14 @@ impl ProcessGroup {
 
     /// Starts a rank with the signal mask and limits that the launcher itself was given.
     pub fn spawn(&self, rank: u32, mut command: Command, signals: &Signals) -> io::Result<Child> {
-        let (mask, files) = (signals.mask_before, self.files_before);
+        let (mask, files, launcher) = (signals.mask_before, self.files_before, process::getpid());
         let prepare = move || {
             // This also reaches a rank that leaves the group.
             process::set_parent_process_death_signal(Some(Signal::KILL))?;
             process::setrlimit(Resource::Nofile, files)?;
+            // Under Yama, this lets the launcher's other descendants copy long messages straight from this rank's
+            // memory. Without Yama it fails, and is not needed.
+            let _ = process::set_ptracer(process::PTracer::ProcessID(launcher));
             // Only rank 0 may use the controlling terminal. A prompt from another rank would take its input.
             if rank != 0
                 && let Ok(terminal) = fs::open(c"/dev/tty", OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())
