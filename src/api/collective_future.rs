@@ -26,13 +26,35 @@ pub(super) struct Caller<'a> {
 pub struct CollectiveFuture<T> {
     call: Pending<CallId>,
     place: [u32; 2],
-    finish: fn(Call, Caller<'_>) -> T,
+    finish: Finish<T>,
+}
+
+/// How a call that has ended becomes its result.
+enum Finish<T> {
+    FromCall(fn(Call, Caller<'_>) -> T),
+    /// The call has no data, and so need not leave the worker.
+    Alone(fn() -> T),
+}
+
+impl CollectiveFuture<()> {
+    pub(super) fn barrier(group: &Group) -> CollectiveFuture<()> {
+        CollectiveFuture::start_with(group, Ok(group.member.barrier()), Finish::Alone(|| ()))
+    }
 }
 
 impl<T> CollectiveFuture<T> {
     #[inline(always)]
     pub(super) fn start(group: &Group, call: Result<Call>, finish: fn(Call, Caller<'_>) -> T) -> CollectiveFuture<T> {
-        let call = Pending::start(&group.handle, |core| core.start_collective(group.id, call));
+        CollectiveFuture::start_with(group, call, Finish::FromCall(finish))
+    }
+
+    #[inline(always)]
+    fn start_with(group: &Group, call: Result<impl Into<Call>>, finish: Finish<T>) -> CollectiveFuture<T> {
+        let call = Pending::start(
+            &group.handle,
+            #[inline(always)]
+            |core| core.start_collective(group.id, call),
+        );
         CollectiveFuture { call, place: [group.rank() as u32, group.size() as u32], finish }
     }
 }
@@ -59,9 +81,14 @@ impl<T> Future for CollectiveFuture<T> {
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<T>> {
-        let call = ready!(self.call.poll_with(cx, |id, core| core.runner.collect(*id)))?;
-        let [rank, size] = self.place.map(|it| it as usize);
-        Poll::Ready(Ok((self.finish)(call, Caller { rank, size, worker: &self.call.handle().worker })))
+        match self.finish {
+            Finish::Alone(result) => self.call.poll_with(cx, |id, core| core.runner.collect_by(*id, |_| result())),
+            Finish::FromCall(finish) => {
+                let call = ready!(self.call.poll_with(cx, |id, core| core.runner.collect_by(*id, Call::take)))?;
+                let [rank, size] = self.place.map(|it| it as usize);
+                Poll::Ready(Ok(finish(call, Caller { rank, size, worker: &self.call.handle().worker })))
+            }
+        }
     }
 }
 

@@ -25,7 +25,7 @@ impl Group {
     /// Resolves once every rank has called it.
     #[inline]
     pub fn barrier(&self) -> CollectiveFuture<()> {
-        CollectiveFuture::start(self, Ok(self.member.meeting(Kind::Barrier)), |_, _| ())
+        CollectiveFuture::barrier(self)
     }
 
     /// Gives every rank the root's `data`. The other ranks' vectors are only buffers: they may have any length, and

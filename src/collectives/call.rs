@@ -43,6 +43,17 @@ pub(crate) struct Call {
     pub(super) new_group: Option<GroupId>,
 }
 
+/// A call that carries no data. It owns no memory, and so is cheap to pass on.
+#[derive(Clone, Copy)]
+pub(crate) struct Meeting(Signature, Algorithm);
+
+impl From<Meeting> for Call {
+    #[inline(always)]
+    fn from(Meeting(signature, algorithm): Meeting) -> Call {
+        Call { signature, algorithm, ..Call::placeholder() }
+    }
+}
+
 impl Member {
     pub fn new(rank: usize, layout: Layout) -> Member {
         Member { rank, layout: Arc::new(layout), tuning: &Tuning::DEFAULT }
@@ -65,8 +76,15 @@ impl Member {
         if rank >= self.rank { rank - self.rank } else { rank + self.size() - self.rank }
     }
 
-    /// A call that carries no data.
-    #[inline]
+    #[inline(always)]
+    pub fn barrier(&self) -> Meeting {
+        Meeting(
+            Signature::new(Kind::Barrier, 0),
+            Algorithm::choose(Kind::Barrier, 0, 0, true, &self.layout, self.tuning),
+        )
+    }
+
+    /// Any call that carries no data.
     pub fn meeting(&self, kind: Kind) -> Call {
         self.call(kind, 0, 0, true)
     }
@@ -189,6 +207,12 @@ impl Call {
 
 /// The results of a call that has run to its end.
 impl Call {
+    /// Leaves a call that owns no memory.
+    #[inline(always)]
+    pub fn take(&mut self) -> Call {
+        std::mem::replace(self, Call::placeholder())
+    }
+
     /// The vector, into which `operands` ranks' vectors have gone.
     #[inline]
     pub fn into_vector<T: Element>(self, operands: usize) -> Vec<T> {

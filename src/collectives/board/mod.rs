@@ -82,7 +82,7 @@ impl Board {
         (size_of::<Header>() + member.tuning.short_bytes).next_multiple_of(LINE_PAIR)
     }
 
-    fn segment_bytes(member: &Member) -> usize {
+    pub fn segment_bytes(member: &Member) -> usize {
         LINE_PAIR + 2 * member.size() * Board::slot_bytes(member)
     }
 

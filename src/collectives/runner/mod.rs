@@ -116,7 +116,13 @@ impl Runner {
 
     /// Queues a call, and runs it as far as it goes.
     #[inline(always)]
-    pub fn start(&mut self, engine: &mut Engine, links: &mut impl Links, id: GroupId, call: Call) -> Result<CallId> {
+    pub fn start(
+        &mut self,
+        engine: &mut Engine,
+        links: &mut impl Links,
+        id: GroupId,
+        call: impl Into<Call>,
+    ) -> Result<CallId> {
         let (call, is_first) = self.enqueue(engine, id, call, State::Unfinished, Owner::Future)?;
         if is_first {
             self.begin(engine, links, id, call);
@@ -150,21 +156,21 @@ impl Runner {
         &mut self,
         engine: &mut Engine,
         id: GroupId,
-        call: Call,
+        call: impl Into<Call>,
         state: State,
         owner: Owner,
     ) -> Result<(CallId, bool)> {
         let number = match engine.begin_collective(id) {
             Ok(number) => number,
             Err(error) => {
-                self.deferred.push(DeferredWork::Drop(call));
+                self.deferred.push(DeferredWork::Drop(call.into()));
                 return Err(error);
             }
         };
-        let (signature, makes_group) = (call.signature.numbered(number), call.makes_group());
-        let key = self.calls.insert_with_key(|_| Entry { call: Call { signature, ..call }, number, state, owner });
-        if makes_group {
-            let call = &mut self.calls[key].call;
+        let key = self.calls.insert_with_key(|_| Entry { call: call.into(), number, state, owner });
+        let call = &mut self.calls[key].call;
+        call.signature = call.signature.numbered(number);
+        if call.makes_group() {
             call.new_group = Some(engine.begin_group(id, [number, call.color]));
         }
         let queue = &mut self.groups[id].queue;
@@ -248,21 +254,38 @@ impl Runner {
         engine.revoke(id, entry.number, error(entry, &group.member));
     }
 
-    /// Whether [`Runner::collect`] may be called.
+    /// Whether [`Runner::collect_by`] may be called.
     #[inline]
     pub fn has_ended(&self, id: CallId) -> bool {
         matches!(self.calls[id].state, State::Done | State::Failed(_))
     }
 
     /// The call that has ended, once; the id is spent with it.
-    #[inline(always)]
+    #[cfg(any(test, fuzzing))]
     pub fn collect(&mut self, id: CallId) -> Result<Call> {
-        if let State::Failed(error) = &self.calls[id].state {
-            let (error, entry) = (error.clone(), self.calls.remove(id));
-            self.deferred.extend(entry.map(|entry| DeferredWork::Drop(entry.call)));
-            return Err(error);
+        self.collect_by(id, Call::take)
+    }
+
+    /// What `take` makes of a call that has ended, in which it must leave no memory. The id is spent.
+    #[inline(always)]
+    pub fn collect_by<T>(&mut self, id: CallId, take: impl FnOnce(&mut Call) -> T) -> Result<T> {
+        let entry = &mut self.calls[id];
+        if !matches!(entry.state, State::Done) {
+            return Err(self.collect_failure(id));
         }
-        Ok(self.calls.remove(id).expect("it was just seen").call)
+        let taken = take(&mut entry.call);
+        // Nothing in it is left to drop, and finding that out would mean copying it out of its slot.
+        std::mem::forget(self.calls.remove(id));
+        Ok(taken)
+    }
+
+    #[cold]
+    fn collect_failure(&mut self, id: CallId) -> Error {
+        let Some(Entry { call, state: State::Failed(error), .. }) = self.calls.remove(id) else {
+            unreachable!("only ended calls are collected")
+        };
+        self.deferred.push(DeferredWork::Drop(call));
+        error
     }
 
     /// Has `waiter` woken when the call ends.
