@@ -1,9 +1,9 @@
-//! What the `tagwire` command needs beyond the public interface. It promises nothing: any release may change it.
+//! What the `tagwire` command and the tests need beyond the public interface. It promises nothing: any release may change it.
 
 pub use crate::config::{SettingInForce, format_size, parse_size};
 pub use crate::error::remedy;
 pub use crate::verbs::PortReport;
-use crate::{Builder, IoDriver, Result, Transport, availability, tcp, verbs};
+use crate::{Builder, IoDriver, Result, Transport, Worker, availability, tcp, verbs};
 
 /// What this machine offers under the environment's settings.
 #[derive(Debug)]
@@ -59,4 +59,9 @@ pub fn survey() -> Result<Survey> {
 /// The eager limit under the environment's settings.
 pub fn eager_limit() -> Result<usize> {
     Ok(Builder::default().resolve()?.eager_limit())
+}
+
+/// How often the worker has polled its links in vain.
+pub fn spins(worker: &Worker) -> u64 {
+    worker.reactor().lock_even_if_poisoned().spins()
 }

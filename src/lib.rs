@@ -61,7 +61,7 @@ pub use api::{Snapshot, Stats, Waiting};
 #[doc(no_inline)]
 pub use bytes::{Bytes, BytesMut};
 pub use collectives::{Op, Reduction};
-pub use config::{Builder, IoDriver, Transport};
+pub use config::{Builder, IoDriver, Spin, Transport};
 pub use error::{Error, ErrorKind, Result};
 pub use memory::{Buffer, Element, Payload, RecvBuffer};
 pub use proto::{PeerStats, Traffic, WaitKind};

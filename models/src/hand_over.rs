@@ -8,7 +8,7 @@ use std::task::{Context, Wake, Waker};
 use loom::sync::{Condvar, Mutex};
 
 use crate::core::{Core, Receive};
-use crate::drive::{Driven, Drivers, Shared};
+use crate::drive::{Driven, Drivers, Shared, Spinning};
 use crate::kernel::Machine;
 use crate::tokio::Runtime;
 
@@ -54,7 +54,7 @@ fn model(preemptions: usize, drivers: Drivers, callers: &'static [Caller]) {
     crate::check(preemptions, move || {
         let time_passes = callers.iter().any(|caller| caller.0 == Executor::BlockedTokio);
         let kernel = Machine::new(time_passes);
-        let reactor = Arc::new(Reactor::new(Core::new(kernel.clone()), kernel.clone(), drivers));
+        let reactor = Arc::new(Reactor::new(Core::new(kernel.clone()), kernel.clone(), drivers, Spinning::WhereItPays));
         let driven = reactor.clone();
         let driver = loom::thread::spawn(move || driven.run_thread());
         let start = |&(executor, body): &Caller| {

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, ops::RangeInclusive, time::Duration};
 
 use super::{
-    Config, IoDriver, Secret, Transport, TransportSet,
+    Config, IoDriver, Secret, Spin, Transport, TransportSet,
     settings::{self, Setting},
 };
 use crate::{Error, ErrorKind, Result};
@@ -31,6 +31,11 @@ impl Builder {
     /// How TCP sockets are driven (`TAGWIRE_IO`). By default, io_uring where it is allowed and epoll elsewhere.
     pub fn io(self, driver: IoDriver) -> Builder {
         self.set(&settings::IO, driver)
+    }
+
+    /// Whether a worker that waits keeps its core busy (`TAGWIRE_SPIN`). By default, only where that pays.
+    pub fn spin(self, spin: Spin) -> Builder {
+        self.set(&settings::SPIN, spin)
     }
 
     /// The network interfaces on which a job's ranks reach each other (`TAGWIRE_INTERFACES`): names or subnets, as in

@@ -6,6 +6,7 @@
 mod builder;
 mod interfaces;
 mod settings;
+mod spin;
 mod transport;
 mod units;
 
@@ -17,6 +18,7 @@ use std::{fmt, ops::RangeInclusive, time::Duration};
 pub use builder::Builder;
 pub(crate) use interfaces::Interfaces;
 pub use settings::SettingInForce;
+pub use spin::Spin;
 pub(crate) use transport::TransportSet;
 pub use transport::{IoDriver, Transport};
 pub use units::{format_size, parse_size};
@@ -35,6 +37,7 @@ pub(crate) struct Config {
     pub transports: TransportSet,
     /// `None`: io_uring where it is allowed.
     pub io: Option<IoDriver>,
+    pub spin: Spin,
     pub interfaces: Interfaces,
     /// The TCP ports on which a job's ranks may listen. `None`: any.
     pub ports: Option<RangeInclusive<u16>>,
@@ -68,6 +71,7 @@ impl Default for Config {
     fn default() -> Config {
         Config {
             transports: TransportSet::ALL,
+            spin: Spin::Auto,
             io: None,
             interfaces: Interfaces::default(),
             ports: None,

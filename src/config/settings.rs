@@ -41,6 +41,14 @@ pub(super) const IO: Setting = Setting {
     show: |config| or(config.io, "uring where it is allowed"),
 };
 
+pub(super) const SPIN: Setting = Setting {
+    variable: "TAGWIRE_SPIN",
+    help: "whether a worker that waits keeps its core busy",
+    takes: "auto, never or always",
+    read: |config, text| text.parse().map(|spin| config.spin = spin).map_err(|_| "there is no such policy".into()),
+    show: |config| config.spin.to_string(),
+};
+
 pub(super) const INTERFACES: Setting = Setting {
     variable: "TAGWIRE_INTERFACES",
     help: "the network interfaces on which a job's ranks reach each other",
@@ -162,9 +170,10 @@ pub(super) const ROOT: Setting = Setting {
     show: |config| or(config.root.as_ref(), "from the launcher"),
 };
 
-pub(super) const ALL: [&Setting; 15] = [
+pub(super) const ALL: [&Setting; 16] = [
     &TRANSPORTS,
     &IO,
+    &SPIN,
     &INTERFACES,
     &PORTS,
     &DEVICES,

@@ -153,7 +153,7 @@ impl Core {
 
     /// Starts a collective, or fails it on every rank if its arguments were wrong.
     #[inline(always)]
-    pub fn start_collective(&mut self, group: GroupId, call: Result<Call>) -> Result<CallId> {
+    pub fn start_collective(&mut self, group: GroupId, call: Result<impl Into<Call>>) -> Result<CallId> {
         let started = match call {
             Ok(call) => self.runner.start(&mut self.engine, &mut self.links, group, call),
             Err(error) => Err(self.runner.refuse(&mut self.engine, group, error)),

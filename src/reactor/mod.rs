@@ -31,8 +31,8 @@ pub use waiters::{Awaited, Operation};
 use crate::config::Config;
 use crate::proto::{ConnId, GroupId};
 use crate::signals::spawn_without_signals;
-use crate::{Error, ErrorKind, Result};
-use drive::Drivers;
+use crate::{Error, ErrorKind, Result, Spin};
+use drive::{Drivers, Spinning};
 use system::System;
 
 /// All that a worker shares between its handles and its drivers.
@@ -52,9 +52,14 @@ impl Reactor {
     pub fn start(config: Config) -> Result<Arc<Reactor>> {
         let core = Core::new(&config)?;
         let drivers = if config.driver_thread { Drivers::ThreadOnly } else { Drivers::TaskAndThread };
+        let spinning = match config.spin {
+            Spin::Auto => Spinning::WhereItPays,
+            Spin::Never => Spinning::Never,
+            Spin::Always => Spinning::Always,
+        };
         let system =
             System::new(core.links.poller(), config).map_err(|cause| Error::io("cannot start a worker", cause))?;
-        let reactor = Arc::new(Reactor::new(core, system, drivers));
+        let reactor = Arc::new(Reactor::new(core, system, drivers, spinning));
         let driven = reactor.clone();
         spawn_without_signals("tagwire-driver", move || driven.run_thread())
             .map_err(|cause| Error::io("cannot start a worker's thread", cause))?;

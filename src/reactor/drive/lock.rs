@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::thread::panicking;
 
 use super::contract::{Driven, Platform};
+use super::patience::Spinning;
 use super::spin::Stride;
 use super::state::{Health, State};
 use super::sync::{Mutex, MutexGuard, contain_panic};
@@ -37,10 +38,10 @@ pub struct Shared<C, P: Platform> {
 
 impl<C: Driven, P: Platform> Shared<C, P> {
     /// The links must be armed, and the gate open. A thread must go on to call [`Shared::run_thread`].
-    pub fn new(core: C, platform: P, drivers: Drivers) -> Shared<C, P> {
+    pub fn new(core: C, platform: P, drivers: Drivers, spinning: Spinning) -> Shared<C, P> {
         let (contenders, ticks, flushes) = Default::default();
         Shared {
-            state: Mutex::new(State::new(core, &platform, drivers)),
+            state: Mutex::new(State::new(core, &platform, drivers, spinning)),
             contenders,
             ticks,
             flushes,
@@ -193,6 +194,11 @@ impl<C: Driven, P: Platform> Locked<'_, C, P> {
     #[inline(always)] // A call would cost a small message as much as the body does.
     pub fn needs_no_poll(&mut self) -> bool {
         !self.has_output() && !self.state().step(Stride::Working)
+    }
+
+    /// How often the links were polled in vain.
+    pub fn spins(&mut self) -> u64 {
+        self.state().spins
     }
 
     /// How often the links were armed after being polled.

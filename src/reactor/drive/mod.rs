@@ -4,8 +4,8 @@
 //! - The driver task (`task`) takes over on the caller's tokio runtime, and ends by arming the links.
 //! - The driver thread (`thread`) sleeps on the armed links, and steps in when neither of the others runs.
 //!
-//! Their decisions are made by state machines without I/O or clock: `owner`, `watchdog`, `spin`, `slice` and
-//! `yielding`. All else is reached through the traits in `contract`, so the loom models run these very files.
+//! Their decisions are made by state machines without I/O or clock: `owner`, `watchdog`, `spin`, `patience`,
+//! `slice` and `yielding`. All else is reached through the traits in `contract`, so the loom models run these very files.
 //!
 //! Invariants:
 //! - Whenever the lock is free, either all links are armed or one of the three is bound to come.
@@ -16,6 +16,7 @@ mod clock;
 mod contract;
 mod lock;
 mod owner;
+mod patience;
 #[cfg(not(loom))]
 mod raw_lock;
 mod slice;
@@ -31,4 +32,5 @@ mod yielding;
 pub use contract::{Driven, Executor, Kernel, Wait};
 pub use lock::{Poisoned, Shared};
 pub use owner::Woken;
+pub use patience::Spinning;
 pub use watchdog::Drivers;

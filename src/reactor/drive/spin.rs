@@ -8,10 +8,11 @@
 //! ```
 //!
 //! The silence is counted for the worker, never for each future, and only traffic ends it. A future's limit shrinks
-//! after spins in vain. The worker's shrinks after long sleeps, which no spin would have saved.
+//! after spins in vain. The worker's is its [`Patience`].
 
 use std::time::Duration;
 
+use super::patience::{Patience, Spinning};
 use crate::transport::Meter;
 
 /// Cold links, and what was put off, are looked at this often while the worker is busy.
@@ -20,7 +21,6 @@ const TICK: Duration = Duration::from_micros(100);
 const FUTURE_SPIN: Duration = Duration::from_micros(60);
 /// The longest that the worker does, with its drivers, before it sleeps. Waking costs some tens of microseconds.
 const WORKER_SPIN: Duration = Duration::from_micros(250);
-const SHORTEST_WORKER_SPIN: Duration = Duration::from_micros(4);
 /// A long transfer has long gaps, as while a socket drains. So each byte grants a little more spinning, up to a limit.
 const BYTES_PER_EXTRA_NANOSECOND: u64 = 2;
 const MOST_EXTRA: Duration = Duration::from_millis(2);
@@ -68,7 +68,11 @@ pub enum Advice {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Phase {
     Awake,
-    Asleep { since: Duration },
+    /// `is_spent` unless it went to sleep early, as the driver thread does when it has woken a task.
+    Asleep {
+        since: Duration,
+        is_spent: bool,
+    },
 }
 
 #[derive(Debug)]
@@ -86,7 +90,9 @@ pub struct SpinPolicy {
     /// Extra spin time granted for recent bytes, so that a long transfer does not sleep between chunks.
     extra: Duration,
     future_limit: Duration,
-    worker_limit: Duration,
+    patience: Patience,
+    /// The last pass since the worker woke has found nothing.
+    is_waiting: bool,
     /// Spins of futures in a row that ended with nothing.
     misses: u32,
     /// The task whose future last had to wait.
@@ -94,7 +100,7 @@ pub struct SpinPolicy {
 }
 
 impl SpinPolicy {
-    pub fn new(now: Duration, stretch: Stretch) -> SpinPolicy {
+    pub fn new(now: Duration, stretch: Stretch, spinning: Spinning) -> SpinPolicy {
         SpinPolicy {
             phase: Phase::Awake,
             stretch,
@@ -105,7 +111,8 @@ impl SpinPolicy {
             silence: Duration::ZERO,
             extra: Duration::ZERO,
             future_limit: stretch.of(FUTURE_SPIN),
-            worker_limit: stretch.of(WORKER_SPIN),
+            patience: Patience::new(spinning, stretch.of(WORKER_SPIN)),
+            is_waiting: false,
             misses: 0,
             last_waiter: 0,
         }
@@ -171,17 +178,28 @@ impl SpinPolicy {
 
     #[inline]
     pub fn advise_future(&self, meter: Meter) -> Advice {
-        self.advise(meter, || self.future_limit.min(self.worker_limit))
+        self.advise(meter, || self.future_limit.min(self.patience.limit()))
     }
 
     /// For the task and the thread. No extra time is granted while other threads want the core.
     pub fn advise_driver(&self, meter: Meter, is_crowded: bool) -> Advice {
-        self.advise(meter, || self.worker_limit + if is_crowded { Duration::ZERO } else { self.extra })
+        self.advise(meter, || {
+            self.patience.limit().saturating_add(if is_crowded { Duration::ZERO } else { self.extra })
+        })
     }
 
     #[inline]
     fn advise(&self, meter: Meter, limit: impl FnOnce() -> Duration) -> Advice {
-        if self.silence(meter).is_some_and(|silence| silence >= limit()) { Advice::Stop } else { Advice::Spin }
+        let is_over = self.patience.limit().is_zero() || self.silence(meter).is_some_and(|silence| silence >= limit());
+        if is_over { Advice::Stop } else { Advice::Spin }
+    }
+
+    /// A pass over the links has ended.
+    #[inline(always)]
+    pub fn handle_pass(&mut self, moved: bool) {
+        if std::mem::replace(&mut self.is_waiting, !moved) && moved {
+            self.patience.handle_reward();
+        }
     }
 
     /// A future's spin was rewarded.
@@ -205,19 +223,18 @@ impl SpinPolicy {
         !matches!(self.phase, Phase::Awake)
     }
 
-    pub fn handle_sleep(&mut self, now: Duration) {
+    pub fn handle_sleep(&mut self, now: Duration, is_spent: bool) {
         if !self.is_asleep() {
-            self.phase = Phase::Asleep { since: now };
+            (self.phase, self.is_waiting) = (Phase::Asleep { since: now, is_spent }, false);
         }
     }
 
-    /// From now on the worker spins longer if that would have saved this sleep, and shorter if not.
     pub fn handle_wake(&mut self, now: Duration) {
-        let Phase::Asleep { since } = std::mem::replace(&mut self.phase, Phase::Awake) else { return };
+        let Phase::Asleep { since, is_spent } = std::mem::replace(&mut self.phase, Phase::Awake) else { return };
         self.clock = now;
-        let longest = self.stretch.of(WORKER_SPIN);
-        let was_short = now.saturating_sub(since) < longest * 2;
-        self.worker_limit = if was_short { longest } else { (self.worker_limit / 2).max(SHORTEST_WORKER_SPIN) };
+        if is_spent || self.patience.limit().is_zero() {
+            self.patience.handle_sleep(now.saturating_sub(since));
+        }
     }
 }
 
@@ -234,7 +251,11 @@ mod tests {
 
     impl Bench {
         fn new(stretch: Stretch) -> Bench {
-            Bench { policy: SpinPolicy::new(Duration::ZERO, stretch), now: Duration::ZERO, meter: Meter::default() }
+            Bench {
+                policy: SpinPolicy::new(Duration::ZERO, stretch, Spinning::WhereItPays),
+                now: Duration::ZERO,
+                meter: Meter::default(),
+            }
         }
 
         /// For how many microseconds `advise` allows spinning after `bytes` have moved.
@@ -258,7 +279,7 @@ mod tests {
         }
 
         fn sleep(&mut self, micros: u64) {
-            self.policy.handle_sleep(self.now);
+            self.policy.handle_sleep(self.now, true);
             self.now += Duration::from_micros(micros);
             self.policy.handle_wake(self.now);
         }
@@ -285,13 +306,14 @@ mod tests {
     }
 
     #[test]
-    fn long_sleeps_shorten_the_workers_spin_and_a_short_one_restores_it() {
+    fn only_traffic_after_an_empty_pass_rewards_the_workers_spin() {
         let mut bench = Bench::new(Stretch::NONE);
-        let spins = [500, 500, 500, 500, 500, 500, 500, 499].map(|micros| {
-            bench.sleep(micros);
+        let spins = [&[true, false][..], &[true, true, false], &[true, false, true]].map(|passes| {
+            passes.iter().for_each(|&moved| bench.policy.handle_pass(moved));
+            bench.sleep(10);
             bench.driver_spin(1)
         });
-        assert_eq!(spins, [125, 63, 32, 16, 8, 4, 4, 250]);
+        assert_eq!(spins, [63, 16, 250]);
     }
 
     #[test]

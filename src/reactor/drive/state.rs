@@ -4,16 +4,27 @@ use std::time::Duration;
 
 use super::contract::{Driven, Platform};
 use super::owner::{Gate, Owner, Progress, WatchdogTimer};
+use super::patience::Spinning;
 use super::slice::TimeSlice;
 use super::spin::{Advice, SpinPolicy, Stretch, Stride};
 use super::watchdog::Drivers;
 use super::yielding::YieldPolicy;
+use crate::transport::Turn;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Health {
     Sound,
     /// A panic under the lock may have left the core in any state.
     Poisoned,
+}
+
+/// Why the links are armed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sleep {
+    /// The worker has spun for as long as it may.
+    Spent,
+    /// Whoever was polling cannot stay, or makes way for a task.
+    Early,
 }
 
 /// The core, and the state machines that decide how it is driven. Each of them guards its own invariants.
@@ -28,21 +39,24 @@ pub struct State<C, P: Platform> {
     pub holder_was_unwinding: bool,
     watchdog_period: Duration,
     sleeps: u64,
+    /// Passes that found nothing.
+    pub spins: u64,
 }
 
 impl<C: Driven, P: Platform> State<C, P> {
-    pub fn new(core: C, platform: &P, drivers: Drivers) -> State<C, P> {
+    pub fn new(core: C, platform: &P, drivers: Drivers, spinning: Spinning) -> State<C, P> {
         let (now, stretch) = (platform.now(), Stretch::for_system_call(platform.system_call_time()));
         State {
             core,
             progress: Progress::new(),
-            spin: SpinPolicy::new(now, stretch),
+            spin: SpinPolicy::new(now, stretch, spinning),
             slice: TimeSlice::new(stretch),
             yielding: YieldPolicy::new(now, stretch),
             health: Health::Sound,
             holder_was_unwinding: false,
             watchdog_period: drivers.first_period(),
             sleeps: 0,
+            spins: 0,
         }
     }
 
@@ -54,6 +68,15 @@ impl<C: Driven, P: Platform> State<C, P> {
     #[inline]
     pub fn step(&mut self, stride: Stride) -> bool {
         self.spin.step(self.core.meter(), stride)
+    }
+
+    /// Polls the links once, and says whether any bytes moved.
+    #[inline(always)]
+    pub fn pass(&mut self, turn: Turn) -> bool {
+        let moved = self.core.pass(turn);
+        self.spin.handle_pass(moved);
+        self.spins += u64::from(!moved);
+        moved
     }
 
     /// Whether the task or the thread has spun for long enough.
@@ -77,7 +100,7 @@ impl<C: Driven, P: Platform> State<C, P> {
     }
 
     /// Arms the links, and leaves them without an owner; `false` if there is work after all.
-    pub fn try_sleep(&mut self, platform: &P) -> bool {
+    pub fn try_sleep(&mut self, platform: &P, reason: Sleep) -> bool {
         let is_busy = |core: &C| core.has_output() || core.wants_settling();
         self.core.settle();
         if is_busy(&self.core) || !self.core.arm() || is_busy(&self.core) {
@@ -88,7 +111,7 @@ impl<C: Driven, P: Platform> State<C, P> {
             platform.open_gate();
         }
         self.slice.end();
-        self.spin.handle_sleep(platform.now());
+        self.spin.handle_sleep(platform.now(), reason == Sleep::Spent);
         if self.is_finished() {
             platform.kick();
         }
@@ -97,7 +120,7 @@ impl<C: Driven, P: Platform> State<C, P> {
 
     /// For a party that cannot stay.
     pub fn sleep_or_kick(&mut self, platform: &P) {
-        if self.progress.owner() != Owner::Thread && !self.try_sleep(platform) {
+        if self.progress.owner() != Owner::Thread && !self.try_sleep(platform, Sleep::Early) {
             self.progress.handle_kick();
             platform.kick();
         }

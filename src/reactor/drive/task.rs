@@ -9,6 +9,7 @@ use super::contract::{Driven, Platform};
 use super::lock::{Poisoned, Shared};
 use super::owner::{Owner, TaskTurn};
 use super::spin::Stride;
+use super::state::Sleep;
 use crate::transport::{Turn, WAKE_BATCH};
 
 /// Passes in a turn, while they find a little work and wake nobody.
@@ -63,7 +64,7 @@ fn turn<C: Driven, P: Platform>(shared: &Shared<C, P>) -> Result<ControlFlow<()>
     state.slice.end();
     let mut moved = false;
     for _ in 0..TURN_PASSES {
-        moved = state.core.pass(Turn::Full);
+        moved = state.pass(Turn::Full);
         if !moved || state.core.woken() > woken || state.step(Stride::Working) {
             break;
         }
@@ -74,7 +75,8 @@ fn turn<C: Driven, P: Platform>(shared: &Shared<C, P>) -> Result<ControlFlow<()>
         locked = shared.keep_time_idly(locked)?;
     }
     let state = locked.state();
-    if state.progress.owner() == Owner::Task && state.should_sleep() && state.try_sleep(shared.platform()) {
+    if state.progress.owner() == Owner::Task && state.should_sleep() && state.try_sleep(shared.platform(), Sleep::Spent)
+    {
         state.progress.handle_task_end();
         return Ok(Break(()));
     }

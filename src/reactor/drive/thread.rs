@@ -4,6 +4,7 @@ use super::contract::{Driven, Platform};
 use super::lock::{Locked, Poisoned, Shared};
 use super::owner::{Owner, ThreadTurn, Woken};
 use super::spin::Stride;
+use super::state::Sleep;
 use super::sync::contain_panic;
 use super::watchdog::{Verdict, Watchdog};
 use crate::transport::Turn;
@@ -50,11 +51,12 @@ impl<C: Driven, P: Platform> Shared<C, P> {
         locked.poll_cold();
         while locked.state().progress.owner() == Owner::Thread {
             let state = locked.state();
-            let moved = state.core.pass(Turn::Full);
+            let moved = state.pass(Turn::Full);
             // A task that is woken will do its own spinning, and may need this core for it.
             let woke = state.core.woken() > 0;
             state.core.forget_woken();
-            if (woke || state.should_sleep() || state.progress.is_retiring()) && state.try_sleep(self.platform()) {
+            let reason = if woke || state.progress.is_retiring() { Sleep::Early } else { Sleep::Spent };
+            if (reason == Sleep::Early || state.should_sleep()) && state.try_sleep(self.platform(), reason) {
                 break;
             }
             if state.step(Stride::Spinning) || state.yielding.is_crowded() {

@@ -142,7 +142,7 @@ impl<C: Driven, P: Platform> Shared<C, P> {
         let mut turn = Turn::Short;
         loop {
             let state = locked.state();
-            let moved = state.core.pass(turn);
+            let moved = state.pass(turn);
             if operation.is_ready(&mut state.core) {
                 state.spin.handle_hit();
                 return Ok((locked, Stop::Ready));
