@@ -9,6 +9,7 @@ mod conformance;
 mod faults;
 mod harness_checks;
 mod independence;
+mod one_host;
 mod pipelines;
 mod run;
 mod services;
@@ -17,3 +18,4 @@ mod soak;
 mod terminal;
 #[cfg(any(feature = "verbs", feature = "verbs-bundled"))]
 mod verbs;
+mod waiting;

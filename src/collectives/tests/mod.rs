@@ -1,6 +1,7 @@
 //! The algorithms against sequential references, on an imaginary network.
 
 mod algorithms;
+mod board;
 mod kernels;
 mod network;
 

@@ -262,3 +262,6 @@ fn keep_until_hang_up(buffer: Storage, socket: &UnixStream) {
         }
     });
 }
+
+#[cfg(test)]
+mod tests;

@@ -3,10 +3,7 @@
 use std::{fs::File, iter, time::Duration};
 
 use libc::{ENOSYS, EPERM, SYS_io_uring_enter, SYS_io_uring_setup, SYS_memfd_create};
-use rustix::{
-    process::{Resource, Rlimit},
-    thread::{CpuSet, sched_getcpu, sched_setaffinity},
-};
+use rustix::process::{Resource, Rlimit};
 use tagwire::{ErrorKind, IoDriver, Transport, Worker};
 
 use super::exchange_with_all;
@@ -17,7 +14,6 @@ over_transports!(
     tight_descriptor_limit_works_or_is_named,
     listener_rests_while_descriptors_are_used_up_and_then_recovers,
     message_beyond_the_address_space_limit_is_an_error,
-    ranks_that_share_one_core_hand_it_on,
 );
 
 fn assert_exchange_uses(job: Job, transport: Transport) {
@@ -208,41 +204,5 @@ fn message_beyond_the_address_space_limit_is_an_error(variant: Variant) {
             assert_fails(world.recv_into(0, 1, bytes::BytesMut::new()).await, ErrorKind::TooLarge, &["ulimit -v"]);
             exchange_with_all(world).await.unwrap();
         }
-    });
-}
-
-/// A rank that waits must yield or sleep. One that spun until the kernel took the core away would do neither, and would
-/// use a whole time slice for each hop.
-fn ranks_that_share_one_core_hand_it_on(variant: Variant) {
-    let laps: u32 = if variant.transport() == tagwire::Transport::Verbs { 50 } else { 1000 };
-    // Linux gives no less than this. Only the rank's own processor time counts, so a busy machine adds nothing.
-    let slice = Duration::from_micros(700) * if is_emulated() { 100 } else { 1 };
-    Job::new(8).variant(variant).run(async |me| {
-        if me.rank == 0 {
-            me.post("core", sched_getcpu());
-        }
-        let mut core = CpuSet::new();
-        core.set(me.wait("core").await.parse().unwrap());
-        sched_setaffinity(None, &core).unwrap();
-        let world = tagwire::init().await.unwrap();
-        let (next, previous) = ((me.rank + 1) % 8, (me.rank + 7) % 8);
-        let (mut slices_used_up, mut before) = (0, own_cpu_time());
-        for lap in 0..laps {
-            if me.rank == 0 {
-                world.send(next, 0, vec![lap]).await.unwrap();
-            }
-            let token = world.recv_into(previous, 0, Vec::<u32>::new()).await.unwrap().into_payload();
-            assert_eq!(token, [lap]);
-            if me.rank != 0 {
-                world.send(next, 0, token).await.unwrap();
-            }
-            let now = own_cpu_time();
-            slices_used_up += u32::from(now - std::mem::replace(&mut before, now) >= slice);
-        }
-        assert!(
-            slices_used_up < laps / 2,
-            "this rank kept the core for a time slice in {slices_used_up} of {laps} laps"
-        );
-        world.close().await.unwrap();
     });
 }

@@ -1,0 +1,81 @@
+//! A call on the board gives what its plan gives, to the bit.
+
+use super::network::{Random, members, run};
+use crate::collectives::board::{Board, Sight};
+use crate::collectives::call::{Call, Member};
+use crate::collectives::plan::Tuning;
+use crate::collectives::{Kind, Op, Segments};
+use crate::shm::NamedSegments;
+
+fn on_board(members: &[Member], call_of: impl FnMut(&Member) -> Call) -> Vec<Call> {
+    let len = Board::segment_bytes(&members[0]);
+    let (_, name, _keeps_name) = NamedSegments.create(len).unwrap();
+    let open = |member| Board::new(NamedSegments.open(name, len).unwrap(), member, |_| true);
+    let (mut boards, mut calls): (Vec<_>, Vec<_>) =
+        (members.iter().map(open).collect(), members.iter().map(call_of).collect());
+    for (rank, member) in members.iter().enumerate() {
+        assert!(rank == 0 || boards[0].look() == Sight::Incomplete);
+        boards[rank].post(5, &calls[rank], member);
+    }
+    for (rank, member) in members.iter().enumerate() {
+        assert_eq!(boards[rank].look(), Sight::Complete);
+        calls[rank].conclude(&boards[rank], member).unwrap();
+    }
+    calls
+}
+
+/// Compares what `result_of` makes of each rank's call, in groups of many sizes and with every root.
+fn compare<T: PartialEq + std::fmt::Debug>(
+    call_of: impl Fn(&Member, usize) -> Call,
+    result_of: impl Fn(Call, &Member) -> T,
+) {
+    for (size, crowded) in (2..=19).chain([32]).flat_map(|size| [(size, false), (size, true)]) {
+        let members = members(&vec![0; size], crowded, &Tuning::DEFAULT);
+        for root in [0, size / 2, size - 1] {
+            let results = |calls: Vec<Call>| {
+                calls.into_iter().zip(&members).map(|(call, me)| result_of(call, me)).collect::<Vec<_>>()
+            };
+            let (planned, posted) =
+                (run(&members, 1, |me| call_of(me, root)), on_board(&members, |me| call_of(me, root)));
+            assert_eq!(results(posted), results(planned), "{size} ranks, root {root}");
+        }
+    }
+}
+
+#[test]
+fn sums_of_floats_have_the_same_bits() {
+    // Of mixed magnitudes, so that any other brackets would round otherwise.
+    let operand = |rank: usize| {
+        let mut random = Random(rank as u64);
+        (0..40).map(|_| (random.next() as i32) as f32 / (1 << random.below(8)) as f32).collect::<Vec<_>>()
+    };
+    for kind in [Kind::AllReduce, Kind::ReduceScatter, Kind::Reduce, Kind::Scan, Kind::ExclusiveScan] {
+        let call_of = |me: &Member, root| {
+            me.reduction(kind, if kind == Kind::Reduce { root } else { 0 }, operand(me.rank), Op::Sum.into()).unwrap()
+        };
+        compare(call_of, |call, me| {
+            let has_result = match kind {
+                Kind::Reduce => me.rank == call.root(),
+                _ => (kind, me.rank) != (Kind::ExclusiveScan, 0),
+            };
+            has_result.then(|| call.into_vector::<f32>(1).into_iter().map(f32::to_bits).collect::<Vec<_>>())
+        });
+    }
+}
+
+#[test]
+fn parts_of_any_lengths_reach_the_same_ranks() {
+    let part = |from: usize, to: usize| vec![(from * 32 + to) as u8; (from + 2 * to) % 5 * 9];
+    let parts = |me: &Member| (0..me.size()).map(|to| part(me.rank, to)).collect::<Vec<_>>();
+    compare(|me, _| me.all_gather(Kind::AllGather, part(me.rank, 1).into()), |call, me| call.into_parts(me.rank));
+    compare(|me, _| me.all_to_all(parts(me)).unwrap(), |call, me| call.into_parts(me.rank));
+    compare(|me, root| me.scatter(root, parts(me)).unwrap(), |call, me| call.into_part(me.rank, me.size()));
+    compare(
+        |me, root| me.gather(root, part(me.rank, root).into()).unwrap(),
+        |call, me| (me.rank == call.root()).then(|| call.into_parts(me.rank)),
+    );
+    compare(
+        |me, root| me.broadcast(root, vec![me.rank as u32; me.rank % 7]).unwrap(),
+        |call, _| call.into_vector::<u32>(1),
+    );
+}

@@ -1,0 +1,127 @@
+//! Short collectives on a group's board. `src/collectives/tests/board.rs` holds their results against the plans'.
+
+use std::fs;
+
+use rustix::process::{DumpableBehavior, set_dumpable_behavior};
+use tagwire::{ErrorKind, Group, Op, WaitKind};
+
+use crate::harness::{Job, MIB, Variant, assert_fails, assert_idle, assert_stays_pending, until};
+
+/// Well past the call with which a group takes up its board.
+async fn warm_up(group: &Group) {
+    for _ in 0..20 {
+        group.barrier().await.unwrap();
+    }
+}
+
+/// Makes short calls of several kinds, and says whether they took any message.
+async fn sends_messages(world: &Group) -> bool {
+    let sent = || world.worker().stats().total.sent.messages;
+    let (before, rank, size) = (sent(), world.rank(), world.size());
+    assert_eq!(world.all_reduce(vec![rank], Op::Max).await.unwrap(), [size - 1]);
+    assert_eq!(world.broadcast(1, vec![rank]).await.unwrap(), [1]);
+    assert_eq!(world.all_gather([rank as u8]).await.unwrap().concat(), Vec::from_iter(0..size as u8));
+    assert_eq!(world.all_to_all(vec![[rank as u8]; size]).await.unwrap().concat(), Vec::from_iter(0..size as u8));
+    sent() > before
+}
+
+#[test]
+fn short_calls_take_no_message_unless_shared_memory_is_ruled_out() {
+    for (variant, expected) in [(Variant::SHM, false), (Variant::EPOLL, true)] {
+        Job::new(5).variant(variant).run_world(async |_, world| {
+            warm_up(world).await;
+            assert_eq!(sends_messages(world).await, expected);
+        });
+    }
+}
+
+#[test]
+fn group_does_without_if_the_board_cannot_be_opened() {
+    Job::new(3).each(|process| process.unprivileged()).run_world(async |_, world| {
+        set_dumpable_behavior(DumpableBehavior::NotDumpable).unwrap();
+        warm_up(world).await;
+        assert!(sends_messages(world).await);
+    });
+}
+
+#[test]
+fn ranks_sleep_while_one_is_late_and_a_snapshot_names_it() {
+    Job::new(7).run_world(async |me, world| {
+        warm_up(world).await;
+        for late in [3, 0] {
+            let mut barrier = (me.rank != late).then(|| world.barrier());
+            me.meet().await;
+            if let Some(barrier) = &mut barrier {
+                assert_stays_pending(barrier).await;
+                let waiting = world.worker().snapshot().waiting;
+                let entries: Vec<_> = waiting.iter().map(|entry| (entry.kind, entry.other)).collect();
+                assert_eq!(entries, [(WaitKind::Receive, Some(late))]);
+                assert!(waiting[0].to_string().contains("barrier"), "{}", waiting[0]);
+                assert_idle().await;
+            }
+            me.meet().await;
+            barrier.unwrap_or_else(|| world.barrier()).await.unwrap();
+        }
+    });
+}
+
+#[test]
+fn one_long_part_sends_the_whole_call_by_messages() {
+    Job::new(3).run_world(async |me, world| {
+        warm_up(world).await;
+        let part = |rank: usize| vec![rank as u8; if rank == 1 { MIB } else { 3 }];
+        assert_eq!(world.all_gather(part(me.rank)).await.unwrap(), [0, 1, 2].map(part));
+        assert!(!sends_messages(world).await);
+    });
+}
+
+#[test]
+fn calls_that_differ_fail_everywhere_whether_short_or_long() {
+    for odd_len in [2, MIB] {
+        Job::new(4).run(async |me| {
+            let world = tagwire::init().await.unwrap();
+            warm_up(&world).await;
+            let data = vec![1u8; if me.rank == 2 { odd_len } else { 1 }];
+            assert_fails(world.all_reduce(data, Op::Sum).await, ErrorKind::Mismatch, &["length", "rank 2"]);
+            me.meet().await;
+        });
+    }
+}
+
+#[test]
+fn rank_that_dies_or_leaves_fails_the_call() {
+    for kind in [ErrorKind::PeerLost, ErrorKind::Closed] {
+        let dies = kind == ErrorKind::PeerLost;
+        Job::new(6).rank(4, |process| if dies { process.is_killed() } else { process }).run(async |me| {
+            let world = tagwire::init().await.unwrap();
+            warm_up(&world).await;
+            let barrier = (me.rank != 4).then(|| world.barrier());
+            me.meet().await;
+            match barrier {
+                None if dies => me.die(),
+                None => world.close().await.unwrap(),
+                Some(barrier) => {
+                    assert_eq!(assert_fails(barrier.await, kind, &[]).rank(), Some(4));
+                    me.meet_without(4).await;
+                }
+            }
+        });
+    }
+}
+
+#[test]
+fn boards_of_closed_groups_are_unmapped() {
+    let mappings = || fs::read_to_string("/proc/self/maps").unwrap().matches("memfd:tagwire").count();
+    Job::new(2).run_world(async |me, world| {
+        warm_up(world).await;
+        let before = mappings();
+        for _ in 0..300 {
+            let group = world.duplicate().await.unwrap();
+            warm_up(&group).await;
+            assert!(mappings() > before);
+            group.close().await.unwrap();
+        }
+        until(|| mappings() == before).await;
+        me.meet().await;
+    });
+}
