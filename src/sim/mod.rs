@@ -12,6 +12,7 @@ mod cluster;
 mod large_jobs;
 mod ledger;
 mod net;
+mod orderings;
 mod pair;
 mod random;
 mod rest;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures::{TryStreamExt, future::try_join_all};
-use tagwire::{Op, Peer, TagFilter};
+use tagwire::{Op, Peer, TagFilter, Worker};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::tight_job;
@@ -231,3 +231,29 @@ fn unread_streams_of_tiny_writes_hold_up_nothing() {
 fn thousands_of_unread_streams_hold_up_nothing() {
     assert_unread_streams_hold_up_nothing(3000, 2, 500);
 }
+
+fn calls_that_wait_behind_a_full_link_all_get_their_replies(variant: Variant) {
+    const CALLS: usize = 400;
+    Job::new(2).variant(variant).run(async |me| {
+        let peer = me.connect_pair(&Worker::new().unwrap()).await;
+        if me.rank == 0 {
+            let mut requests = peer.requests(TagFilter::ANY);
+            me.meet().await;
+            while let Some(request) = requests.try_next().await.unwrap() {
+                request.reply("done").await.unwrap();
+            }
+        } else {
+            me.meet().await;
+            me.stop(0);
+            let calls: Vec<_> = (0..CALLS).map(|at| tokio::spawn(peer.call(1, pattern(at, at % 60 * KIB)))).collect();
+            tokio::time::sleep(Duration::from_millis(30)).await;
+            me.resume(0);
+            for call in calls {
+                assert_eq!(call.await.unwrap().unwrap(), "done");
+            }
+        }
+        peer.close().await.unwrap();
+    });
+}
+
+over_transports!(calls_that_wait_behind_a_full_link_all_get_their_replies);
