@@ -189,12 +189,14 @@ impl Closing {
         self.pending().next().map(|conn| self.timed_out(&format!("delivery to {}", conns[conn].title())))
     }
 
-    /// Withdraws a group's unfinished sends, and tells each receiver that misses some.
-    pub fn give_up_sends(&mut self, conns: &mut Connections, error: &Error) {
-        let (first, last) = (*self.contexts.start(), *self.contexts.end());
+    /// Withdraws a group's unfinished sends, and tells each receiver that misses some. Returns the connections on
+    /// which that has ended the group's shuffles too.
+    pub fn give_up_sends(&mut self, conns: &mut Connections, error: &Error) -> Vec<ConnId> {
+        let (first, last, mut without_shuffles) = (*self.contexts.start(), *self.contexts.end(), Vec::new());
         for (conn, step) in std::mem::take(&mut self.pending) {
             if last != first && context::is_shuffles(last) && conns[conn].has_unfinished(&(last..=last)) {
                 conns.post(conn, &Frame::Left { context: last, how: Leaving::GaveUp, calls: 0 });
+                without_shuffles.push(conn);
             }
             if conns[conn].has_unfinished(&self.contexts) {
                 conns.post(conn, &Frame::Left { context: first, how: Leaving::GaveUp, calls: self.calls });
@@ -203,6 +205,7 @@ impl Closing {
                 conns.post(conn, &self.left_frame());
             }
         }
+        without_shuffles
     }
 
     pub fn finish(&mut self, out: &mut Output, result: Result<()>) {

@@ -177,8 +177,15 @@ impl Job {
             if let Some(error) = closing.give_up_error(lower.conns) {
                 let is_told = |conn| self.membership.ready_at(lower.conns[conn].name() as u32).is_some();
                 self.is_in_debt |= !closing.pending().all(is_told);
-                closing.give_up_sends(lower.conns, &error);
-                group.undelivered = Some(error);
+                let without_shuffles = closing.give_up_sends(lower.conns, &error);
+                group.undelivered = Some(error.clone());
+                // Those ranks send this one nothing more, so a reader here must not take their silence for their end.
+                if let Some(shuffles) = self.open_shuffles(id) {
+                    for conn in without_shuffles {
+                        let job_rank = lower.conns[conn].name() as u32;
+                        self.depart(lower, shuffles, job_rank, Departure::Failed(error.clone()));
+                    }
+                }
             } else if collectives.is_some() && group.calls_finished < group.calls_started {
                 let call = group.calls_finished;
                 group.undelivered = Some(timed_out.clone());

@@ -199,6 +199,30 @@ fn close_that_gave_up_on_a_shuffle_fails_at_both_ends() {
 }
 
 #[test]
+fn rank_whose_close_gave_up_does_not_read_a_shuffle_to_a_clean_end() {
+    tight_job(2).env("TAGWIRE_CLOSE_TIMEOUT", SHORT_TIMEOUT).run(async |me| {
+        let world = tagwire::init().await.unwrap();
+        let (sender, receiver) = world.shuffle();
+        world.barrier().await.unwrap();
+        if me.rank == 0 {
+            (0..COUNT).for_each(|index| drop(sender.send(1, numbered(index))));
+            drop(sender.finish());
+            assert_fails(world.close().await, ErrorKind::TimedOut, &[]);
+            me.wait("left").await;
+            let failure = receiver.try_for_each(async |_| Ok(())).await;
+            assert_eq!(assert_fails(failure, ErrorKind::TimedOut, &["gave up"]).rank(), Some(1));
+        } else {
+            assert_fails(world.recv(0, 0).await, ErrorKind::PeerLost, &["gave up"]);
+            assert_fails(sender.send(0, "too late").await, ErrorKind::PeerLost, &[]);
+            drop((sender, receiver));
+            world.close().await.unwrap();
+            me.post("left", "");
+        }
+        me.meet().await;
+    });
+}
+
+#[test]
 fn close_of_a_group_delivers_its_shuffles() {
     tight_job(2).run(async |me| {
         let world = tagwire::init().await.unwrap();
