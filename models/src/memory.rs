@@ -73,7 +73,6 @@ pub unsafe fn copy(from: &[u8], to: *mut u8) {
 pub use copy as copy_short;
 
 /// A hint, which changes nothing that a program can see.
-pub fn prefetch<T>(_: T) {}
 pub fn prefetch_for_writing<T>(_: T) {}
 
 /// Streaming stores are outside loom's memory model, so every run is copied plainly.

@@ -14,16 +14,19 @@ const GAP: u64 = u64::MAX;
 pub(crate) struct Parts {
     /// What has arrived, and what this rank passes on.
     held: Vec<Option<Bytes>>,
-    /// What this rank sends straight to its destination.
+    /// What this rank sends straight to its destination. Without any, that is its own part for each.
     outgoing: Vec<Option<Payload>>,
+    /// What is coming over a board's stage.
+    arriving: Vec<Option<Storage>>,
     /// Parts below this length travel in bundles; zero in a group that does without.
     bundled_bytes: usize,
 }
 
 impl Parts {
-    fn new(size: usize, tuning: &Tuning) -> Box<Parts> {
+    fn new(size: usize, outgoing_count: usize, tuning: &Tuning) -> Box<Parts> {
         let bundled_bytes = if tuning.bundles(size) { tuning.bundled_bytes } else { 0 };
-        Box::new(Parts { held: vec![None; size], outgoing: (0..size).map(|_| None).collect(), bundled_bytes })
+        let (held, outgoing) = ((0..size).map(|_| None).collect(), (0..outgoing_count).map(|_| None).collect());
+        Box::new(Parts { held, outgoing, arriving: Vec::new(), bundled_bytes })
     }
 
     /// What the root of a broadcast says first: its vector's length, and the vector itself if that is short.
@@ -32,22 +35,19 @@ impl Parts {
             let inline = if bytes.len() <= tuning.short_bytes { bytes } else { &[] };
             Bytes::from([&(bytes.len() as u64).to_le_bytes(), inline].concat())
         });
-        Box::new(Parts { held: vec![text], outgoing: Vec::new(), bundled_bytes: 0 })
+        Box::new(Parts { held: vec![text], outgoing: Vec::new(), arriving: Vec::new(), bundled_bytes: 0 })
     }
 
     /// One part for all ranks.
     pub fn for_all(part: Payload, size: usize, tuning: &Tuning) -> Box<Parts> {
-        let (mut parts, part) = (Parts::new(size, tuning), part.into_bytes());
-        if !tuning.bundles(size) {
-            parts.outgoing[1..].fill_with(|| Some(part.clone().into()));
-        }
-        parts.held[0] = Some(part);
+        let mut parts = Parts::new(size, 0, tuning);
+        parts.held[0] = Some(part.into_bytes());
         parts
     }
 
     /// One part for the rank `distance` ahead.
     pub fn for_one(part: Payload, distance: usize, size: usize, tuning: &Tuning) -> Box<Parts> {
-        let mut parts = Parts::new(size, tuning);
+        let mut parts = Parts::new(size, size, tuning);
         if distance == 0 || part.len() < parts.bundled_bytes {
             parts.held[0] = Some(part.into_bytes());
         } else {
@@ -58,7 +58,7 @@ impl Parts {
 
     /// A part for each rank in rank order, or none at all.
     pub fn for_each(each: impl IntoIterator<Item = Payload>, rank: usize, size: usize, tuning: &Tuning) -> Box<Parts> {
-        let mut parts = Parts::new(size, tuning);
+        let mut parts = Parts::new(size, size, tuning);
         for (slot, part) in (size - rank..size).chain(0..size - rank).zip(each) {
             if slot == 0 {
                 parts.held[0] = Some(part.into_bytes());
@@ -74,14 +74,30 @@ impl Parts {
 
     /// Before anything has moved: this rank's part for the rank `distance` ahead, unless it is in several pieces.
     pub fn own(&self, distance: usize) -> Option<&[u8]> {
-        match &self.outgoing[distance] {
+        match self.outgoing.get(distance).and_then(Option::as_ref) {
             Some(payload) => Some(payload.first_run()).filter(|&(run, len)| run.len() == len).map(|(run, _)| run),
             None => self.held[distance].as_ref().or(self.held[0].as_ref()).map(|part| &part[..]),
         }
     }
 
     pub fn take_outgoing(&mut self, slot: u32) -> Option<Payload> {
-        self.outgoing[slot as usize].take()
+        self.outgoing.get_mut(slot as usize).map_or_else(|| self.held[0].clone().map(Payload::from), Option::take)
+    }
+
+    /// The buffer for a slot's pieces, which is made for `len` bytes at the first. `None` without memory.
+    pub fn arriving(&mut self, slot: usize, len: usize) -> Option<&mut Storage> {
+        self.arriving.resize_with(self.held.len(), || None);
+        if self.arriving[slot].is_none() {
+            self.arriving[slot] = Storage::allocate(len);
+        }
+        self.arriving[slot].as_mut()
+    }
+
+    /// The last pieces have come.
+    pub fn hold_arrived(&mut self) {
+        for (slot, part) in (0..).zip(std::mem::take(&mut self.arriving)) {
+            part.into_iter().for_each(|part| self.hold(slot, part));
+        }
     }
 
     pub fn held(&self, slot: u32) -> Option<&Bytes> {

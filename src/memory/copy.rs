@@ -61,6 +61,17 @@ pub unsafe fn stream(from: &[u8], to: *mut u8) {
     unsafe { to.copy_from_nonoverlapping(from.as_ptr(), from.len()) }
 }
 
+/// A hint that `address` is about to be written.
+#[inline(always)]
+pub fn prefetch_for_writing(address: *const u8) {
+    // SAFETY: a prefetch touches no memory and never faults; processors without this one ignore it.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
+    }
+    let _ = address;
+}
+
 #[cfg(test)]
 mod tests {
     #[test]

@@ -13,7 +13,7 @@ pub(crate) mod pool;
 mod segment;
 mod storage;
 
-pub(crate) use copy::{copy, stream};
+pub(crate) use copy::{copy, prefetch_for_writing, stream};
 pub use element::{Element, ElementType};
 pub(crate) use loan::{Loan, LoanMut};
 pub use payload::Payload;

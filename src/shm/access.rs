@@ -3,7 +3,8 @@
 
 pub use std::sync::atomic::{AtomicU64, fence};
 
-pub use super::copy::{Copier, LONG_RUN_BYTES, prefetch, prefetch_for_writing};
+pub use super::copy::{Copier, LONG_RUN_BYTES};
+pub(super) use crate::memory::prefetch_for_writing;
 
 /// # Safety
 /// `to` is valid for writing `from.len()` bytes, apart from `from`.

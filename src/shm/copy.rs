@@ -48,25 +48,3 @@ impl Copier {
         }
     }
 }
-
-/// A hint that `address` is about to be written.
-#[inline(always)]
-pub fn prefetch_for_writing(address: *const u8) {
-    // SAFETY: a prefetch touches no memory and never faults; processors without this one ignore it.
-    #[cfg(target_arch = "x86_64")]
-    unsafe {
-        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
-    }
-    let _ = address;
-}
-
-/// A hint that `address` is about to be read.
-#[inline(always)]
-pub fn prefetch(address: *const u8) {
-    // SAFETY: a prefetch touches no memory and never faults.
-    #[cfg(target_arch = "x86_64")]
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
-    }
-    let _ = address;
-}

@@ -115,8 +115,6 @@ impl Link {
     /// Publishes what was written, and wakes the other end if it sleeps.
     #[inline(always)]
     pub fn publish(&mut self) {
-        // An answer may be there already, and can travel while the fence waits.
-        self.reader.fetch_ahead();
         if self.writer.flush() {
             self.ring();
         }

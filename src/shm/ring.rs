@@ -347,12 +347,6 @@ impl Reader {
         self.ring.word(self.position).load(Relaxed) == 0
     }
 
-    /// Asks for the next record's line.
-    #[inline(always)]
-    pub fn fetch_ahead(&self) {
-        access::prefetch(self.ring.bytes.as_ptr().wrapping_add(offset(self.position)));
-    }
-
     /// Shows the next record to `take`, and returns its length: 0 if there is none, `None` if it cannot be one.
     #[inline]
     pub fn read(&mut self, take: impl FnOnce(&[u8])) -> Option<usize> {

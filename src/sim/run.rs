@@ -23,6 +23,7 @@ const TUNING: Tuning = Tuning {
     bundled_bytes: 40,
     marker_ranks: 3,
     first_board_call: 1,
+    share_bytes: 256,
 };
 
 pub struct Run {

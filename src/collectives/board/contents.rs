@@ -72,6 +72,15 @@ impl Call {
         }
     }
 
+    /// This rank's contribution, if every other rank is to get all of it.
+    pub(super) fn bytes_for_all(&self, member: &Member) -> Option<&[u8]> {
+        match (&self.reducer, &self.vector, &self.parts) {
+            (None, Some(vector), None) => Some(if member.rank == self.root() { vector.as_slice() } else { &[] }),
+            (None, None, Some(parts)) if matches!(Routing::of(self), Routing::ToAll) => parts.own(0),
+            _ => None,
+        }
+    }
+
     /// Takes this rank's result from a board on which the call is complete.
     #[inline(always)]
     pub(in crate::collectives) fn conclude(&mut self, board: &Board, member: &Member) -> Result<()> {
@@ -118,7 +127,7 @@ impl Call {
 }
 
 #[cold]
-fn no_memory(rank: usize) -> Error {
+pub(super) fn no_memory(rank: usize) -> Error {
     Error::new(ErrorKind::TooLarge, format!("rank {rank} has no memory for a collective's result")).with_rank(rank)
 }
 

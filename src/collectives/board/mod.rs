@@ -1,17 +1,20 @@
-//! The board: one shared segment through which the ranks of a group on one host make their short calls.
+//! The board: one shared segment through which the ranks of a group on one host make most of their calls.
 //!
 //! Each rank *posts* every call in a slot of its own: the signature, and its contribution if that is short. When all
-//! have, each rank works out its result from the slots, so the call takes one round and no message. A rank whose
-//! contribution is long posts only that fact, and all go on to the call's plan.
+//! have, each rank works out its result from the slots, so the call takes one round and no message. A long broadcast,
+//! all-gather or all-reduce goes over the board's `stage`, in several rounds. In any other call a rank posts only that its
+//! contribution is long, and all go on to the call's plan.
 //!
 //! Invariants:
-//! - No call ends before every rank has begun it. So no rank is more than one call ahead of another, and two slots for
-//!   each rank, used in turn, are never overwritten while somebody reads them.
+//! - No round ends before every rank has begun it. So no rank is more than one round ahead of another, and a rank's
+//!   slots, used in turn, are never overwritten while somebody reads them.
 //! - A rank that sleeps is woken by a frame from one that has seen the round end, and passes that on in the same way.
 //!   Every plan connects a rank to the next, so this reaches all.
 
 mod contents;
 mod formation;
+mod stage;
+mod staged_reduction;
 
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
@@ -23,20 +26,23 @@ pub(crate) use formation::{SegmentName, Segments};
 
 use super::call::{Call, Member};
 use super::signature::Signature;
-use crate::memory::Segment;
+use crate::memory::{self, Segment};
 
 /// Every rank reads every slot, which in larger groups costs more than the rounds of a plan.
 const MOST_RANKS: usize = 32;
+/// For each rank. Two would do, but with more the next is free while this one is posted, and can be fetched in advance.
+const SLOTS: usize = 4;
 /// Ranks keep this far apart, since cache lines are fetched in pairs.
 const LINE_PAIR: usize = 128;
-/// The low bits of a stamp hold the contribution's length, or `LONG`.
+/// The low bits of a stamp hold the contribution's length, `PIECE` or `LONG`.
 const LEN_BITS: u32 = 24;
 const LONG: usize = (1 << LEN_BITS) - 1;
+const PIECE: usize = LONG - 1;
 
 /// The contribution follows it, so one of up to 40 bytes shares its cache line.
 #[repr(C)]
 struct Header {
-    /// The call's number plus one, above the length. It is written last.
+    /// The round's number, from 1, above the length. It is written last.
     stamp: AtomicU64,
     signature: [AtomicU64; 2],
 }
@@ -46,6 +52,8 @@ struct Header {
 pub(super) enum Sight {
     Incomplete,
     Complete,
+    /// All have posted, and some have put a piece on the stage.
+    Pieces,
     /// Some contribution is too long for its slot.
     Long,
     /// This rank has made another call.
@@ -54,7 +62,7 @@ pub(super) enum Sight {
 
 /// One rank's view of its group's board. Sets of ranks are bit masks.
 pub(super) struct Board {
-    /// The set of sleepers, and then each rank's two slots.
+    /// The set of sleepers, then each rank's slots, and then the stage.
     segment: Segment,
     rank: usize,
     others: u64,
@@ -68,7 +76,10 @@ pub(super) struct Board {
     first_slot: usize,
     /// The ranks whose posts have not been seen.
     missing: u64,
-    has_seen_long: bool,
+    /// The greatest of the lengths seen.
+    longest: usize,
+    /// The rounds of this call that have gone over the stage.
+    pieces: usize,
     is_asleep: bool,
 }
 
@@ -82,8 +93,12 @@ impl Board {
         (size_of::<Header>() + member.tuning.short_bytes).next_multiple_of(LINE_PAIR)
     }
 
+    fn stage_offset(member: &Member) -> usize {
+        LINE_PAIR + SLOTS * member.size() * Board::slot_bytes(member)
+    }
+
     pub fn segment_bytes(member: &Member) -> usize {
-        LINE_PAIR + 2 * member.size() * Board::slot_bytes(member)
+        Board::stage_offset(member) + 2 * member.size() * member.tuning.share_bytes
     }
 
     pub fn new(segment: Segment, member: &Member, is_neighbour: impl Fn(usize) -> bool) -> Board {
@@ -100,7 +115,8 @@ impl Board {
             signature: Signature([0; 2]),
             first_slot: LINE_PAIR,
             missing: 0,
-            has_seen_long: false,
+            longest: 0,
+            pieces: 0,
             is_asleep: false,
         }
     }
@@ -116,28 +132,38 @@ impl Board {
     /// The slot of a member for the posted call, and the start of its contribution.
     #[inline(always)]
     fn slot(&self, rank: usize) -> (&Header, NonNull<u8>) {
-        let offset = self.first_slot + 2 * rank * self.slot_bytes;
-        assert!(offset < self.segment.len());
-        // SAFETY: the segment ends with a whole slot, so this one lies within it. A header holds only atomics.
+        let offset = self.first_slot + SLOTS * rank * self.slot_bytes;
+        assert!(offset + self.slot_bytes <= self.segment.len());
+        // SAFETY: the slot lies within the segment. A header holds only atomics.
         unsafe {
             let header = self.segment.start().add(offset).cast::<Header>();
             (header.as_ref(), header.add(1).cast())
         }
     }
 
-    /// Posts the call with this number. The one before must have ended.
+    /// Posts the call's next round. The one before must have ended.
     #[inline(always)]
-    pub fn post(&mut self, number: u64, call: &Call, member: &Member) {
-        (self.stamp, self.signature) = ((number + 1) << LEN_BITS, call.signature);
-        self.first_slot = LINE_PAIR + number as usize % 2 * self.slot_bytes;
+    pub fn post(&mut self, call: &Call, member: &Member) {
+        (self.stamp, self.signature) = (self.stamp.wrapping_add(1 << LEN_BITS), call.signature);
+        self.first_slot = LINE_PAIR + self.round() % SLOTS * self.slot_bytes;
         let (header, bytes) = self.slot(self.rank);
-        // SAFETY: only this rank writes the slot, and all have read what it held two calls ago.
+        // SAFETY: only this rank writes the slot, and all have read what it held before.
         let room =
             unsafe { NonNull::slice_from_raw_parts(bytes.cast::<MaybeUninit<u8>>(), self.capacity_bytes).as_mut() };
-        let len = call.contribute(member, room);
+        let whole = if self.pieces == 0 { call.contribute(member, room) } else { None };
+        let len = whole.unwrap_or_else(|| self.put_piece(call, member, room));
         header.signature.iter().zip(call.signature.0).for_each(|(word, value)| word.store(value, Relaxed));
-        header.stamp.store(self.stamp | len.unwrap_or(LONG) as u64, SeqCst);
-        (self.missing, self.has_seen_long) = (self.others, len.is_none());
+        header.stamp.store(self.stamp | len as u64, SeqCst);
+        let next_slot = SLOTS * self.rank + (self.round() + 1) % SLOTS;
+        memory::prefetch_for_writing(
+            self.segment.start().as_ptr().wrapping_add(LINE_PAIR + next_slot * self.slot_bytes),
+        );
+        (self.missing, self.longest) = (self.others, len);
+    }
+
+    #[inline(always)]
+    fn round(&self) -> usize {
+        (self.stamp >> LEN_BITS) as usize
     }
 
     #[inline(always)]
@@ -150,13 +176,14 @@ impl Board {
             if self.signature_of(rank) != self.signature {
                 return Sight::Differs(rank);
             }
-            self.has_seen_long |= len == LONG as u64;
+            self.longest = self.longest.max(len as usize);
             self.missing &= !(1 << rank);
         }
-        match (self.has_seen_long, self.missing) {
-            (true, _) => Sight::Long,
-            (false, 0) => Sight::Complete,
-            (false, _) => Sight::Incomplete,
+        match (self.longest, self.missing) {
+            (..PIECE, 0) => Sight::Complete,
+            (PIECE, 0) => Sight::Pieces,
+            (LONG, _) => Sight::Long,
+            _ => Sight::Incomplete,
         }
     }
 

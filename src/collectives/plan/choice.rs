@@ -24,6 +24,8 @@ pub(crate) struct Tuning {
     pub marker_ranks: usize,
     /// A group on one host takes up a board with the call of this number. One that is hardly used is spared the cost.
     pub first_board_call: u64,
+    /// What a rank puts on a board's stage in one round. A power of two.
+    pub share_bytes: usize,
 }
 
 impl Tuning {
@@ -36,6 +38,7 @@ impl Tuning {
         bundled_bytes: 512,
         marker_ranks: 8,
         first_board_call: 8,
+        share_bytes: 64 << 10,
     };
 
     /// Whether a group of `size` ranks routes its small parts in bundles.

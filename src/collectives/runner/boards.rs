@@ -3,7 +3,7 @@
 //! A board raises no event. The runner's holder calls [`Runner::poll_boards`] in every pass while any is watched, and
 //! [`Runner::arm_boards`] before it sleeps.
 
-use super::Runner;
+use super::{Entry, Runner};
 use crate::collectives::board::{Board, Formation, Formed, Segments, Sight};
 use crate::proto::{Engine, GroupId, Links, Unfinished};
 
@@ -64,33 +64,39 @@ impl Runner {
     ) -> Option<bool> {
         match sight {
             Sight::Incomplete => (engine.has_departures(id) && self.fail_if_deserted(engine, id)).then_some(false),
-            _ => Some(self.end_round(engine, links, id, sight)),
+            _ => self.end_round(engine, links, id, sight),
         }
     }
 
     #[inline(never)]
-    fn end_round(&mut self, engine: &mut Engine, links: &mut impl Links, id: GroupId, sight: Sight) -> bool {
-        let group = &mut self.groups[id];
-        let (board, key) = (group.board.as_ref().expect("the call was posted"), group.queue[0]);
-        self.rounds_on_boards += 1;
-        board.take_sleepers().for_each(|rank| engine.nudge(group.context, rank));
-        let error = match sight {
-            Sight::Complete => match self.calls[key].call.conclude(board, &group.member) {
-                Ok(()) => {
-                    group.queue.pop_front();
-                    self.end(engine, id, key, Ok(()));
-                    return true;
+    fn end_round(&mut self, engine: &mut Engine, links: &mut impl Links, id: GroupId, sight: Sight) -> Option<bool> {
+        let super::Group { board, member, context, queue, .. } = &mut self.groups[id];
+        let (board, key) = (board.as_mut().expect("the call was posted"), queue[0]);
+        let Entry { call, number, .. } = &mut self.calls[key];
+        self.bytes_on_boards += 1;
+        board.take_sleepers().for_each(|rank| engine.nudge(*context, rank));
+        let outcome = match sight {
+            Sight::Complete => call.conclude(board, member),
+            Sight::Pieces => {
+                self.bytes_on_boards += member.tuning.share_bytes as u64;
+                match board.take_pieces(call, member) {
+                    Ok(false) => {
+                        board.post(call, member);
+                        return None;
+                    }
+                    outcome => outcome.map(drop),
                 }
-                Err(error) => error,
-            },
-            Sight::Differs(rank) => {
-                let entry = &self.calls[key];
-                entry.call.signature.mismatch(entry.number, group.member.rank, board.signature_of(rank), rank)
             }
-            Sight::Long | Sight::Incomplete => return self.begin_plan(engine, links, id),
+            Sight::Differs(rank) => Err(call.signature.mismatch(*number, member.rank, board.signature_of(rank), rank)),
+            Sight::Long | Sight::Incomplete => return Some(self.begin_plan(engine, links, id)),
         };
-        self.fail(engine, id, |_, _| error);
-        false
+        if let Err(error) = outcome {
+            self.fail(engine, id, |_, _| error);
+            return Some(false);
+        }
+        queue.pop_front();
+        self.end(engine, id, key, Ok(()));
+        Some(true)
     }
 
     /// Fails the running call if a rank has left without posting it, and says whether it did.
@@ -106,10 +112,10 @@ impl Runner {
         !self.watched.is_empty()
     }
 
-    /// Grows with every call that has been on a board.
+    /// Roughly. It grows with every round.
     #[inline(always)]
-    pub fn rounds_on_boards(&self) -> u64 {
-        self.rounds_on_boards
+    pub fn bytes_on_boards(&self) -> u64 {
+        self.bytes_on_boards
     }
 
     #[inline(always)]
@@ -139,6 +145,7 @@ impl Runner {
                 }
                 has_moved = true;
             }
+            has_moved |= sight == Sight::Pieces;
         }
         has_moved
     }

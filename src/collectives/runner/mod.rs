@@ -91,7 +91,7 @@ pub(crate) struct Runner {
     with_boards: Vec<GroupId>,
     /// The groups whose running call waits for other ranks' posts.
     watched: Vec<GroupId>,
-    rounds_on_boards: u64,
+    bytes_on_boards: u64,
 }
 
 impl Runner {
@@ -192,7 +192,7 @@ impl Runner {
         match &mut group.board {
             _ if !matches!(entry.state, State::Unfinished) => false,
             Some(board) => {
-                board.post(entry.number, &entry.call, &group.member);
+                board.post(&entry.call, &group.member);
                 let sight = board.look();
                 self.act_on_sight(engine, links, id, sight).unwrap_or_else(|| {
                     self.watched.push(id);

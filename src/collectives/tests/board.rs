@@ -1,6 +1,6 @@
 //! A call on the board gives what its plan gives, to the bit.
 
-use super::network::{Random, members, run};
+use super::network::{Random, TINY, members, run};
 use crate::collectives::board::{Board, Sight};
 use crate::collectives::call::{Call, Member};
 use crate::collectives::plan::Tuning;
@@ -13,13 +13,20 @@ fn on_board(members: &[Member], call_of: impl FnMut(&Member) -> Call) -> Vec<Cal
     let open = |member| Board::new(NamedSegments.open(name, len).unwrap(), member, |_| true);
     let (mut boards, mut calls): (Vec<_>, Vec<_>) =
         (members.iter().map(open).collect(), members.iter().map(call_of).collect());
-    for (rank, member) in members.iter().enumerate() {
-        assert!(rank == 0 || boards[0].look() == Sight::Incomplete);
-        boards[rank].post(5, &calls[rank], member);
-    }
-    for (rank, member) in members.iter().enumerate() {
-        assert_eq!(boards[rank].look(), Sight::Complete);
-        calls[rank].conclude(&boards[rank], member).unwrap();
+    let mut is_whole = false;
+    while !is_whole {
+        for (rank, member) in members.iter().enumerate() {
+            assert!(rank == 0 || boards[0].look() == Sight::Incomplete);
+            boards[rank].post(&calls[rank], member);
+        }
+        let end_round = |((board, call), member): ((&mut Board, &mut Call), _)| match board.look() {
+            Sight::Complete => call.conclude(board, member).map(|()| true).unwrap(),
+            Sight::Pieces => board.take_pieces(call, member).unwrap(),
+            sight => panic!("{sight:?}"),
+        };
+        let verdicts: Vec<_> = boards.iter_mut().zip(&mut calls).zip(members).map(end_round).collect();
+        is_whole = verdicts[0];
+        assert_eq!(verdicts, vec![is_whole; members.len()]);
     }
     calls
 }
@@ -42,13 +49,26 @@ fn compare<T: PartialEq + std::fmt::Debug>(
     }
 }
 
+/// Of mixed magnitudes, so that any other brackets would round otherwise.
+fn floats(rank: usize, len: usize) -> Vec<f32> {
+    let mut random = Random(rank as u64);
+    (0..len).map(|_| (random.next() as i32) as f32 / (1 << random.below(8)) as f32).collect()
+}
+
+#[test]
+fn long_sums_over_the_stage_have_the_same_bits() {
+    const TUNING: Tuning = Tuning { share_bytes: 128, ring_block_bytes: 50, ..TINY };
+    for (size, len) in [3, 4, 7, 32].into_iter().flat_map(|size| (64..900).step_by(13).map(move |len| (size, len))) {
+        let members = members(&vec![0; size], false, &TUNING);
+        let call_of = |me: &Member| me.reduction(Kind::AllReduce, 0, floats(me.rank, len), Op::Sum.into()).unwrap();
+        let bits = |calls: Vec<Call>| Vec::from_iter(calls.into_iter().map(|call| call.into_vector::<u32>(1)));
+        assert_eq!(bits(on_board(&members, call_of)), bits(run(&members, 1, call_of)), "{size} ranks, {len} elements");
+    }
+}
+
 #[test]
 fn sums_of_floats_have_the_same_bits() {
-    // Of mixed magnitudes, so that any other brackets would round otherwise.
-    let operand = |rank: usize| {
-        let mut random = Random(rank as u64);
-        (0..40).map(|_| (random.next() as i32) as f32 / (1 << random.below(8)) as f32).collect::<Vec<_>>()
-    };
+    let operand = |rank: usize| floats(rank, 40);
     for kind in [Kind::AllReduce, Kind::ReduceScatter, Kind::Reduce, Kind::Scan, Kind::ExclusiveScan] {
         let call_of = |me: &Member, root| {
             me.reduction(kind, if kind == Kind::Reduce { root } else { 0 }, operand(me.rank), Op::Sum.into()).unwrap()
@@ -78,4 +98,22 @@ fn parts_of_any_lengths_reach_the_same_ranks() {
         |me, root| me.broadcast(root, vec![me.rank as u32; me.rank % 7]).unwrap(),
         |call, _| call.into_vector::<u32>(1),
     );
+}
+
+#[test]
+fn long_broadcasts_and_all_gathers_go_over_the_stage() {
+    let data = |rank: usize, len: usize| (0..len).map(|at| (at * 31 + rank) as u16).collect::<Vec<_>>();
+    for (size, len) in [3, 4, 7, 32].into_iter().flat_map(|size| (9..140).map(move |len| (size, len))) {
+        let members = members(&vec![0; size], false, &TINY);
+        let calls =
+            on_board(&members, |me| me.broadcast(2, data(me.rank, if me.rank == 2 { len } else { 50 })).unwrap());
+        calls.into_iter().for_each(|call| assert_eq!(call.into_vector::<u16>(1), data(2, len)));
+
+        let part = |rank: usize| bytemuck::cast_slice::<_, u8>(&data(rank, len * (rank % 3) / 2)).to_vec();
+        for (rank, call) in
+            on_board(&members, |me| me.all_gather(Kind::AllGather, part(me.rank).into())).into_iter().enumerate()
+        {
+            assert_eq!(call.into_parts(rank), Vec::from_iter((0..size).map(part)));
+        }
+    }
 }

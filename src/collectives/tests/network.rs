@@ -26,6 +26,7 @@ pub const TINY: Tuning = Tuning {
     bundled_bytes: 12,
     marker_ranks: 3,
     first_board_call: 0,
+    share_bytes: 8,
 };
 
 pub fn members(hosts: &[usize], crowded: bool, tuning: &'static Tuning) -> Vec<Member> {

@@ -1,11 +1,11 @@
-//! Short collectives on a group's board. `src/collectives/tests/board.rs` holds their results against the plans'.
+//! Collectives on a group's board. `src/collectives/tests/board.rs` holds their results against the plans'.
 
 use std::fs;
 
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 use tagwire::{ErrorKind, Group, Op, WaitKind};
 
-use crate::harness::{Job, MIB, Variant, assert_fails, assert_idle, assert_stays_pending, until};
+use crate::harness::{Job, MIB, Variant, assert_fails, assert_idle, assert_stays_pending, pattern, until};
 
 /// Well past the call with which a group takes up its board.
 async fn warm_up(group: &Group) {
@@ -66,12 +66,28 @@ fn ranks_sleep_while_one_is_late_and_a_snapshot_names_it() {
 }
 
 #[test]
-fn one_long_part_sends_the_whole_call_by_messages() {
+fn one_long_part_sends_a_whole_all_to_all_by_messages() {
     Job::new(3).run_world(async |me, world| {
         warm_up(world).await;
         let part = |rank: usize| vec![rank as u8; if rank == 1 { MIB } else { 3 }];
-        assert_eq!(world.all_gather(part(me.rank)).await.unwrap(), [0, 1, 2].map(part));
+        assert_eq!(world.all_to_all(vec![part(me.rank); 3]).await.unwrap(), [0, 1, 2].map(part));
         assert!(!sends_messages(world).await);
+    });
+}
+
+#[test]
+fn long_broadcast_all_gather_and_all_reduce_take_no_message() {
+    Job::new(5).run_world(async |me, world| {
+        warm_up(world).await;
+        let before = world.worker().stats().total.sent.messages;
+        let part = |rank: usize| pattern(rank, [0, 3, 9000, MIB, 3 * MIB + 1][rank]);
+        assert!(world.all_gather(part(me.rank)).await.unwrap() == [0, 1, 2, 3, 4].map(part));
+        for root in 0..5 {
+            assert!(world.broadcast(root, part(me.rank)).await.unwrap() == part(root));
+        }
+        let multiples = |factor: usize| (0..1_500_001).map(|at| at * factor).collect::<Vec<_>>();
+        assert!(world.all_reduce(multiples(me.rank), Op::Sum).await.unwrap() == multiples(10));
+        assert_eq!(world.worker().stats().total.sent.messages, before);
     });
 }
 

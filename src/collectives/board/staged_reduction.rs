@@ -1,0 +1,93 @@
+//! A long all-reduce over the stage, in one pass over the vector.
+//!
+//! Each rank reduces one block, and has a cell for every block in its share. In round `k` it puts piece `k` of each
+//! other block into that block's cell, and the finished piece `k - 1` of its own into its own. The blocks, and the order
+//! of their operands, are those of [`Algorithm::Ring`], so a sum has the same bits either way.
+
+use std::ops::Range;
+
+use super::{Board, stage};
+use crate::collectives::call::{Call, Member};
+use crate::collectives::kernels::Kernel;
+use crate::collectives::plan::{Algorithm, Span};
+use crate::collectives::reduction::Reducer;
+
+/// How a vector is cut: into segments, each of those into blocks, and each of those into pieces.
+pub(super) struct Cuts {
+    kernel: Kernel,
+    size: usize,
+    vector_bytes: usize,
+    segment_bytes: usize,
+    cell_bytes: usize,
+    element_bytes: usize,
+}
+
+impl Cuts {
+    /// `None` for any other call.
+    pub fn of(call: &Call, member: &Member) -> Option<Cuts> {
+        let (Algorithm::Ring, &Some(Reducer::Kernel(kernel))) = (call.algorithm, &call.reducer) else { return None };
+        let (size, element_bytes) = (member.size(), call.element_bytes as usize);
+        Some(Cuts {
+            kernel,
+            size,
+            vector_bytes: call.vector.as_ref()?.as_slice().len(),
+            segment_bytes: call.algorithm.segment_bytes(size, member.tuning)?.next_multiple_of(element_bytes),
+            cell_bytes: Some(member.tuning.share_bytes / size.next_power_of_two()).filter(|&it| it >= element_bytes)?,
+            element_bytes,
+        })
+    }
+
+    /// The pieces of the longest block, in a segment of `bytes`.
+    fn pieces_in(&self, bytes: usize) -> usize {
+        ((bytes / self.element_bytes).div_ceil(self.size) * self.element_bytes).div_ceil(self.cell_bytes)
+    }
+
+    fn piece_count(&self) -> usize {
+        let (whole, rest) = (self.vector_bytes / self.segment_bytes, self.vector_bytes % self.segment_bytes);
+        whole * self.pieces_in(self.segment_bytes) + self.pieces_in(rest)
+    }
+
+    /// Its place in the vector, counting on through the segments. Empty for `None`, and beyond the last.
+    fn piece(&self, block: usize, number: Option<usize>) -> Range<usize> {
+        let Some(number) = number.filter(|&number| number < self.piece_count()) else { return 0..0 };
+        let per_segment = self.pieces_in(self.segment_bytes);
+        let start = number / per_segment * self.segment_bytes;
+        let segment = start..self.vector_bytes.min(start + self.segment_bytes);
+        let block = Span::block(block, self.size).within(segment, self.element_bytes);
+        let edge = |index: usize| block.end.min(block.start + index * self.cell_bytes);
+        edge(number % per_segment)..edge(number % per_segment + 1)
+    }
+}
+
+impl Board {
+    pub(super) fn put_operands(&self, cuts: &Cuts, call: &Call, member: &Member) {
+        let vector = call.vector.as_ref().expect("it was cut").as_slice();
+        for block in 0..cuts.size {
+            let piece = cuts.piece(block, self.pieces.checked_sub(usize::from(block == self.rank)));
+            let cell = self.on_stage(member, self.rank, block * cuts.cell_bytes, cuts.cell_bytes);
+            // SAFETY: the cell lies in this rank's share.
+            unsafe { stage::put(cell, &vector[piece]) };
+        }
+    }
+
+    /// Says whether the result is whole.
+    pub(super) fn take_operands(&self, cuts: &Cuts, call: &mut Call, member: &Member) -> bool {
+        let vector = call.vector.as_mut().expect("it was cut").as_mut_slice();
+        // SAFETY: every rank has posted, and leaves its share alone until this one has posted again.
+        let cell =
+            |rank, block: usize, len| unsafe { self.on_stage(member, rank, block * cuts.cell_bytes, len).as_ref() };
+        let others = (1..cuts.size).rev().map(|distance| member.behind(distance));
+        for rank in others.clone() {
+            let finished = &mut vector[cuts.piece(rank, self.pieces.checked_sub(1))];
+            finished.copy_from_slice(cell(rank, rank, finished.len()));
+        }
+        let own = &mut vector[cuts.piece(self.rank, Some(self.pieces))];
+        if !own.is_empty() {
+            let mut operands = others.map(|rank| cell(rank, self.rank, own.len()));
+            let mut sum = operands.next().expect("there are other ranks").to_vec();
+            operands.for_each(|operand| (cuts.kernel)(&mut sum, operand));
+            (cuts.kernel)(own, &sum);
+        }
+        self.pieces == cuts.piece_count()
+    }
+}
