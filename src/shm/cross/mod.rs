@@ -185,7 +185,8 @@ impl Cross {
             self.stage = Stage::Reading { since: Instant::now() };
             wake();
         }
-        let bytes = request.claim_first().map_or(0..0, |index| pieces.bytes(index));
+        // A sender that has a message of ours to read will hardly help.
+        let bytes = pieces.bytes(request.claim_first(if self.named.is_empty() { 1 } else { pieces.per_step() }));
         if !bytes.is_empty() {
             let (from, proof) =
                 (fetch.address.wrapping_add(bytes.start as u64), Notices::of(&self.segment, 1 - self.side).proof());
@@ -217,7 +218,7 @@ impl Cross {
             return 0;
         };
         let all = self.named.get(&offer).map_or(&[][..], |payload| payload.run_at(0));
-        let bytes = Pieces::of(all.len()).bytes(index);
+        let bytes = Pieces::of(all.len()).bytes(index..index + 1);
         let written = match bytes.is_empty() {
             true => Err(io::Error::other("it asked for a piece that no message has")),
             // SAFETY: the other end keeps a buffer of the message's length there until the piece is reported.

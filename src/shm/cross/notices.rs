@@ -71,10 +71,15 @@ impl Pieces {
         self.len.div_ceil(self.piece_bytes)
     }
 
+    /// How many may be copied at once.
+    pub fn per_step(self) -> usize {
+        (PIECE_BYTES / self.piece_bytes).max(1)
+    }
+
     /// Empty beyond the last.
-    pub fn bytes(self, index: usize) -> Range<usize> {
+    pub fn bytes(self, pieces: Range<usize>) -> Range<usize> {
         let edge = |index: usize| index.saturating_mul(self.piece_bytes).min(self.len);
-        edge(index)..edge(index + 1)
+        edge(pieces.start)..edge(pieces.end)
     }
 }
 
@@ -105,14 +110,17 @@ impl Request {
         self.claims.store(pieces.count() as u64, Release);
     }
 
-    pub fn claim_first(&self) -> Option<usize> {
-        let claim = |claims| (!free(claims).is_empty()).then(|| claims + (1 << INDEX_BITS));
-        self.claims.fetch_update(Relaxed, Relaxed, claim).ok().map(|claims| free(claims).start)
+    /// Takes up to `most` pieces from the front.
+    pub fn claim_first(&self, most: usize) -> Range<usize> {
+        let taken = |claims| free(claims).len().min(most);
+        let claim = |claims| Some(claims + ((taken(claims) as u64) << INDEX_BITS)).filter(|&new| new != claims);
+        let claims = self.claims.fetch_update(Relaxed, Relaxed, claim).unwrap_or_default();
+        free(claims).start..free(claims).start + taken(claims)
     }
 
     /// Leaves the helper no further piece.
     pub fn claim_all(&self) {
-        while self.claim_first().is_some() {}
+        self.claim_first(usize::MAX);
     }
 
     /// With no piece free: whether the helper has written all of its own. `None` while it is writing one.
@@ -145,7 +153,7 @@ impl Request {
 fn pieces_cover_a_message_and_none_is_long() {
     for len in [1, 4097, 65_536, 262_144, 524_289, 1 << 20, 3_000_001, 1 << 32] {
         let pieces = Pieces::of(len);
-        let all: Vec<_> = (0..pieces.count()).map(|index| pieces.bytes(index)).collect();
+        let all: Vec<_> = (0..pieces.count()).map(|index| pieces.bytes(index..index + 1)).collect();
         assert!(all.iter().all(|piece| (1..=PIECE_BYTES).contains(&piece.len())), "{len}");
         assert!(
             all[0].start == 0
