@@ -9,13 +9,13 @@ use bytes::Bytes;
 use futures::future::join_all;
 use futures::{SinkExt, StreamExt};
 use rustix::time::{ClockId, clock_gettime};
-use tagwire::{Peer, TagFilter, Transport, Worker};
+use tagwire::{IoDriver, Peer, TagFilter, Transport, Worker};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::Runtime;
 use tokio_uring::buf::BoundedBuf;
 use tokio_util::codec::{Framed, LengthDelimitedCodec};
 
-use crate::process::Server;
+use crate::process::{Server, with_busy_cores};
 use crate::{Run, percentile};
 
 const REQUEST_BYTES: usize = 64;
@@ -32,14 +32,16 @@ pub enum Stack {
     TokioUring,
     Shm,
     Tcp,
+    /// TCP without io_uring.
+    Epoll,
 }
 
 impl Stack {
-    pub const ALL: [Stack; 4] = [Stack::Tokio, Stack::TokioUring, Stack::Shm, Stack::Tcp];
+    pub const ALL: [Stack; 5] = [Stack::Tokio, Stack::TokioUring, Stack::Shm, Stack::Tcp, Stack::Epoll];
     pub const OURS: [Stack; 2] = [Stack::Shm, Stack::Tcp];
 
     pub(crate) fn name(self) -> &'static str {
-        ["tokio", "tokio-uring", "tagwire shm", "tagwire tcp"][self as usize]
+        ["tokio", "tokio-uring", "tagwire shm", "tagwire tcp", "  with epoll"][self as usize]
     }
 
     fn usable() -> Vec<Stack> {
@@ -48,10 +50,8 @@ impl Stack {
     }
 
     pub(crate) fn worker(self) -> Worker {
-        Worker::builder()
-            .transports([if self == Stack::Shm { Transport::Shm } else { Transport::Tcp }])
-            .build()
-            .unwrap()
+        let builder = Worker::builder().transports([if self == Stack::Shm { Transport::Shm } else { Transport::Tcp }]);
+        if self == Stack::Epoll { builder.io(IoDriver::Epoll) } else { builder }.build().unwrap()
     }
 
     pub(crate) fn serve(self, threads: usize, announce: impl FnOnce(SocketAddr)) {
@@ -82,7 +82,7 @@ impl Stack {
                 announce(address);
                 serve_uring(listener).await;
             }),
-            Stack::Shm | Stack::Tcp => runtime(threads).block_on(async {
+            Stack::Shm | Stack::Tcp | Stack::Epoll => runtime(threads).block_on(async {
                 let listener = self.worker().listen(any_port).await.unwrap();
                 announce(listener.local_addr());
                 loop {
@@ -287,11 +287,16 @@ pub(crate) fn compare(run: &mut Run) {
         };
         for (index, stack) in stacks.iter().enumerate() {
             let [rate, p50, p99, fairness] = [0, 1, 2, 3].map(|figure| median(index, figure));
-            let mut rivals = 0..stacks.len() - Stack::OURS.len();
+            let mut rivals =
+                (0..stacks.len()).filter(|&rival| matches!(stacks[rival], Stack::Tokio | Stack::TokioUring));
             let ahead = rivals.all(|rival| rate > median(rival, 0) && p99 < median(rival, 2));
             let goal = match (stack, clients) {
                 (Stack::Shm, 1) => run.goal("ahead, and 10 times tokio's rate", ahead && rate >= 10.0 * median(0, 0)),
                 (Stack::Shm | Stack::Tcp, _) => run.goal("ahead in rate and p99", ahead),
+                (Stack::Epoll, _) => {
+                    let ratio = median(index - 1, 0) / rate;
+                    run.goal(&format!("io_uring, at {ratio:.2} of this rate, has 0.95"), ratio >= 0.95)
+                }
                 _ => String::new(),
             };
             println!("{clients:7}  {:12}{rate:12.0}{p50:11.1}{p99:11.1}{fairness:14.2}   {goal}", stack.name());
@@ -299,10 +304,35 @@ pub(crate) fn compare(run: &mut Run) {
     }
 }
 
-pub(crate) fn wake(run: &mut Run) {
-    println!("one way to a server that has been idle for {PAUSE:?}\nstack         median µs     p99 µs");
-    for stack in Stack::usable() {
-        let mut samples = stack.drive(run.threads, 1, Load::Paused(run.time(Duration::from_secs(2)))).concat();
-        println!("{:12}{:11.1}{:11.1}", stack.name(), percentile(&mut samples, 50), percentile(&mut samples, 99));
+/// Prints each stack's median and 99th percentile with one client, and holds our `figure` against tokio's.
+fn one_client(run: &mut Run, load: Load, (goal, most): (&str, f64), figure: fn(&mut [Duration]) -> f64) {
+    let stacks = [Stack::Tokio, Stack::Shm, Stack::Tcp];
+    let mut samples = stacks.map(|_| Vec::new());
+    for _ in 0..TURNS {
+        (0..stacks.len()).for_each(|at| samples[at].extend(stacks[at].drive(run.threads, 1, load).concat()));
     }
+    println!("stack           mean µs  median µs     p99 µs");
+    let theirs = figure(&mut samples[0]);
+    for (stack, samples) in stacks.into_iter().zip(&mut samples) {
+        let verdict =
+            if stack == Stack::Tokio { String::new() } else { run.goal(goal, figure(samples) <= most * theirs) };
+        let (p50, p99) = (percentile(samples, 50), percentile(samples, 99));
+        println!("{:12}{:11.1}{p50:11.1}{p99:11.1}   {verdict}", stack.name(), mean(samples));
+    }
+}
+
+fn mean(samples: &mut [Duration]) -> f64 {
+    samples.iter().sum::<Duration>().as_secs_f64() * 1e6 / samples.len() as f64
+}
+
+pub(crate) fn wake(run: &mut Run) {
+    println!("one way to a server that has been idle for {PAUSE:?}");
+    let load = Load::Paused(run.time(Duration::from_secs(1)));
+    one_client(run, load, ("a median within 5% of tokio's", 1.05), |samples| percentile(samples, 50));
+}
+
+pub(crate) fn beside_busy_loops(run: &mut Run) {
+    println!("round trips of one client, with a busy loop on each core");
+    let load = Load::FlatOut(run.time(Duration::from_secs(1)));
+    with_busy_cores(|| one_client(run, load, ("a mean no longer than tokio's", 1.0), mean));
 }

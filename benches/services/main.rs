@@ -1,6 +1,6 @@
 //! What a service gets from the library, beside tokio's sockets and tokio-uring's.
 //!
-//!     cargo bench --bench services -- [echo] [asleep] [idle] [churn] [timer] [--short] [--threads=N]
+//!     cargo bench --bench services -- [echo] [asleep] [busy] [idle] [churn] [timer] [--short] [--threads=N]
 //!
 //! Prints each figure beside its goal, and fails if one is missed. `--short` only shows that everything runs: it cuts
 //! times and counts, and fails on no figure. Servers are child processes; clients run in this one. Each side has half of
@@ -40,9 +40,10 @@ fn percentile(samples: &mut [Duration], percent: usize) -> f64 {
 
 type Part = (&'static str, fn(&mut Run));
 
-const PARTS: [Part; 5] = [
+const PARTS: [Part; 6] = [
     ("echo", echo::compare),
     ("asleep", echo::wake),
+    ("busy", echo::beside_busy_loops),
     ("idle", connections::idle),
     ("churn", connections::churn),
     ("timer", timer::measure),

@@ -4,8 +4,9 @@ use std::io::{BufRead, BufReader, Read};
 use std::net::SocketAddr;
 use std::process::{Child, Command, Stdio};
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
-use std::{env, fs, thread};
+use std::{env, fs, panic, thread};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
@@ -26,6 +27,26 @@ pub(crate) fn take_half_of_the_cores() -> usize {
     sched_setaffinity(None, &own).unwrap();
     SERVER_CORES.get_or_init(|| servers);
     half
+}
+
+/// Runs `work` while a thread computes on each of the clients' and the servers' cores.
+pub(crate) fn with_busy_cores(work: impl FnOnce()) {
+    let (is_over, own) = (&AtomicBool::new(false), sched_getaffinity(None).unwrap());
+    thread::scope(|scope| {
+        for core in (0..CpuSet::MAX_CPU).filter(|&core| own.is_set(core) || SERVER_CORES.wait().is_set(core)) {
+            scope.spawn(move || {
+                let mut only = CpuSet::new();
+                only.set(core);
+                sched_setaffinity(None, &only).unwrap();
+                while !is_over.load(Relaxed) {
+                    std::hint::spin_loop();
+                }
+            });
+        }
+        let outcome = panic::catch_unwind(panic::AssertUnwindSafe(work));
+        is_over.store(true, Relaxed);
+        outcome.unwrap_or_else(|carried| panic::resume_unwind(carried));
+    });
 }
 
 /// An echo server, which ends when this is dropped or this process ends.
