@@ -29,6 +29,7 @@ mod bootstrap;
 mod collectives;
 mod config;
 mod error;
+mod fork;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzzing;

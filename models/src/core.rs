@@ -84,6 +84,10 @@ impl Driven for Core {
         false
     }
 
+    fn is_gathering_batch(&self) -> bool {
+        false
+    }
+
     fn push(&mut self) {}
 
     fn settle(&mut self) {}

@@ -14,13 +14,14 @@ use crate::tokio::Runtime;
 
 type Reactor = Shared<Core, Machine>;
 
-#[derive(Default)]
-struct Signal(Mutex<bool>, Condvar);
+/// With the kernel, if the thread that it wakes may be listening there.
+struct Signal(Mutex<bool>, Condvar, Option<Machine>);
 
 impl Wake for Signal {
     fn wake(self: Arc<Self>) {
         *self.0.lock().unwrap() = true;
         self.1.notify_one();
+        self.2.iter().for_each(Machine::unpark);
     }
 }
 
@@ -30,16 +31,19 @@ enum Executor {
     /// Sleeps, with no tokio runtime.
     Other,
     Tokio,
+    TokioWithIo,
     /// Has a runtime, and keeps it from running.
     BlockedTokio,
 }
 
 /// Waits for `message` on this thread.
 fn receive(reactor: &Arc<Reactor>, executor: Executor, message: usize) {
-    let signal = Arc::new(Signal::default());
+    let kernel = (executor == Executor::TokioWithIo).then(|| reactor.platform().clone());
+    let signal = Arc::new(Signal(Mutex::default(), Condvar::new(), kernel));
+    let runs_tasks = matches!(executor, Executor::Tokio | Executor::TokioWithIo);
     let waker = Waker::from(signal.clone());
     while reactor.wait(&mut Context::from_waker(&waker), &mut Receive(message), |_, _| ()).is_pending() {
-        while executor == Executor::Tokio && !*signal.0.lock().unwrap() && Runtime::current().unwrap().run_one() {}
+        while runs_tasks && !*signal.0.lock().unwrap() && Runtime::current().unwrap().run_one() {}
         let mut woken = signal.0.lock().unwrap();
         while !std::mem::take(&mut *woken) {
             woken = signal.1.wait(woken).unwrap();
@@ -61,7 +65,7 @@ fn model(preemptions: usize, drivers: Drivers, callers: &'static [Caller]) {
             let (reactor, kernel) = (reactor.clone(), kernel.clone());
             loom::thread::spawn(move || {
                 if executor != Executor::Other {
-                    Runtime::start();
+                    Runtime::start(executor == Executor::TokioWithIo);
                 }
                 body(&reactor, executor, &kernel);
                 Runtime::stop();
@@ -111,6 +115,15 @@ fn a_spinner_that_leaves_does_not_strand_a_parked_future() {
 fn a_runtime_that_ends_passes_its_duty_on() {
     model(2, Drivers::TaskAndThread, &[(Executor::Tokio, leaves), (Executor::Other, stays)]);
     model(2, Drivers::TaskAndThread, &[(Executor::Tokio, leaves), (Executor::Tokio, stays)]);
+}
+
+#[test]
+fn a_task_that_listens_strands_nobody() {
+    model(3, Drivers::TaskAndThread, &[(Executor::TokioWithIo, ping_pong)]);
+    model(2, Drivers::TaskAndThread, &[(Executor::TokioWithIo, leaves), (Executor::Other, stays)]);
+    model(2, Drivers::TaskAndThread, &[(Executor::TokioWithIo, leaves), (Executor::Tokio, stays)]);
+    model(2, Drivers::TaskAndThread, &[(Executor::Other, leaves), (Executor::TokioWithIo, stays)]);
+    model(2, Drivers::TaskAndThread, &[(Executor::Tokio, leaves), (Executor::TokioWithIo, stays)]);
 }
 
 #[test]

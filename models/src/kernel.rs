@@ -21,6 +21,9 @@ struct Flags {
     gate_shut: bool,
     kicked: bool,
     watchdog_set: bool,
+    roused: bool,
+    /// The runtime that listens has another task to run.
+    unparked: bool,
 }
 
 struct Inner {
@@ -44,10 +47,10 @@ impl Machine {
         action(&mut self.0.flags.lock().unwrap())
     }
 
-    /// For a change that may end the wait at the gate.
+    /// For a change that may end a wait.
     fn signal(&self, action: impl FnOnce(&mut Flags)) {
         self.with(action);
-        self.0.changed.notify_one();
+        self.0.changed.notify_all();
     }
 
     /// The other process sends a message.
@@ -73,6 +76,26 @@ impl Machine {
             flags.armed = flags.messages.is_empty();
             flags.armed
         })
+    }
+
+    pub fn rouse(&self) {
+        self.signal(|flags| flags.roused = true);
+    }
+
+    pub fn unpark(&self) {
+        self.signal(|flags| flags.unparked = true);
+    }
+
+    /// Sleeps as a runtime does whose driver task listens. Says whether that task is woken.
+    pub fn park(&self) -> bool {
+        let mut flags = self.0.flags.lock().unwrap();
+        loop {
+            let is_woken = std::mem::take(&mut flags.roused) || flags.rung;
+            if is_woken || std::mem::take(&mut flags.unparked) {
+                return is_woken;
+            }
+            flags = self.0.changed.wait(flags).unwrap();
+        }
     }
 
     pub fn disarm(&self) {
@@ -111,6 +134,10 @@ impl Kernel for Machine {
 
     fn open_gate(&self) {
         self.signal(|flags| flags.gate_shut = false);
+    }
+
+    fn has_link_event(&self) -> bool {
+        self.with(|flags| flags.rung)
     }
 
     fn kick(&self) {

@@ -6,13 +6,16 @@ use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 
-use crate::drive::Executor;
+use crate::drive::{Executor, Listen};
 use crate::kernel::Machine;
 
 type Task = Pin<Box<dyn Future<Output = ()>>>;
 
-#[derive(Clone, Default)]
-pub struct Runtime(Rc<RefCell<VecDeque<Task>>>);
+#[derive(Clone)]
+pub struct Runtime {
+    tasks: Rc<RefCell<VecDeque<Task>>>,
+    has_io: bool,
+}
 
 loom::thread_local! {
     static CURRENT: RefCell<Option<Runtime>> = RefCell::new(None);
@@ -20,8 +23,8 @@ loom::thread_local! {
 
 impl Runtime {
     /// Gives this thread a runtime.
-    pub fn start() {
-        CURRENT.with(|current| current.replace(Some(Runtime::default())));
+    pub fn start(has_io: bool) {
+        CURRENT.with(|current| current.replace(Some(Runtime { tasks: Rc::default(), has_io })));
     }
 
     /// Ends this thread's runtime, if it has one, and drops its tasks.
@@ -33,14 +36,22 @@ impl Runtime {
         CURRENT.with(|current| current.borrow().clone())
     }
 
-    /// Polls one task, if there is any. Tasks here only ever yield, so all are always ready.
+    /// Polls one task, if there is any. A task that listens sleeps within its poll, so all are always ready.
     pub fn run_one(&self) -> bool {
-        let Some(mut task) = self.0.borrow_mut().pop_front() else { return false };
+        let Some(mut task) = self.tasks.borrow_mut().pop_front() else { return false };
         if task.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending() {
-            self.0.borrow_mut().push_back(task);
+            self.tasks.borrow_mut().push_back(task);
         }
         true
     }
+}
+
+impl Listen for Machine {
+    async fn listen(&mut self) -> bool {
+        std::future::poll_fn(|_| if self.park() { Poll::Ready(true) } else { Poll::Pending }).await
+    }
+
+    fn mute(&mut self) {}
 }
 
 /// Its budget never runs out.
@@ -48,17 +59,26 @@ impl Executor for Machine {
     type Runtime = Runtime;
     type RuntimeId = usize;
     type Charge = ();
+    type Listener = Machine;
 
     fn current_runtime() -> Option<Runtime> {
         Runtime::current()
     }
 
     fn runtime_id(runtime: &Runtime) -> usize {
-        Rc::as_ptr(&runtime.0).addr()
+        Rc::as_ptr(&runtime.tasks).addr()
     }
 
     fn spawn(runtime: &Runtime, task: impl Future<Output = ()> + Send + 'static) {
-        runtime.0.borrow_mut().push_back(Box::pin(task));
+        runtime.tasks.borrow_mut().push_back(Box::pin(task));
+    }
+
+    fn listener(&self) -> Option<Machine> {
+        Runtime::current().filter(|runtime| runtime.has_io).map(|_| self.clone())
+    }
+
+    fn rouse_listener(&self) {
+        self.rouse();
     }
 
     fn yield_now() -> impl Future<Output = ()> + Send {

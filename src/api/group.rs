@@ -67,7 +67,7 @@ impl Group {
     ///
     /// # Cancel safety
     /// A dropped send still runs to its end.
-    #[inline]
+    #[inline(always)]
     pub fn send(&self, to: usize, tag: u64, payload: impl Into<Payload>) -> SendFuture {
         SendFuture::start(&self.handle, self.route(to.into()), [tag, 0], payload.into(), false)
     }
@@ -88,7 +88,7 @@ impl Group {
     ///
     /// # Cancel safety
     /// A dropped receive loses no message, and no report of a death.
-    #[inline]
+    #[inline(always)]
     pub fn recv(&self, from: impl Into<Source>, tag: impl Into<TagFilter>) -> RecvFuture {
         RecvFuture::start(&self.handle, self.route(from.into()), tag.into())
     }
@@ -100,7 +100,7 @@ impl Group {
     ///
     /// # Cancel safety
     /// A dropped receive loses no message, but its buffer does not come back.
-    #[inline]
+    #[inline(always)]
     pub fn recv_into<B: RecvBuffer>(
         &self,
         from: impl Into<Source>,

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use super::Worker;
+use crate::Result;
 use crate::proto::Endpoint;
-use crate::reactor::{Awaited, Reactor};
+use crate::reactor::{Awaited, Core, Reactor};
 
 /// Keeps an endpoint, and its number in the engine, alive.
 #[derive(Debug)]
@@ -19,6 +20,12 @@ pub struct Handle {
 impl Handle {
     pub fn new(worker: Worker, endpoint: Option<Endpoint>) -> Arc<Handle> {
         Arc::new(Handle { endpoint, reactor: worker.reactor().clone(), worker })
+    }
+
+    /// Runs `call` under the lock.
+    #[inline(always)]
+    pub fn enter<T>(&self, call: impl FnOnce(&mut Core) -> Result<T>) -> Result<T> {
+        self.reactor.enter(call)?
     }
 
     /// For a future that is dropped, and whose operation needs no word of that.

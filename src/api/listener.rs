@@ -32,6 +32,7 @@ impl Listener {
     ///
     /// Dropping the future loses no peer.
     pub async fn accept(&self) -> Result<Peer> {
+        self.worker.check_origin()?;
         let arrival = self.listening.arrivals.lock().await.recv().await;
         let stopped = || Error::new(ErrorKind::Closed, format!("the listener on {} has stopped", self.local_addr()));
         Ok(Peer::new(self.worker.clone(), arrival.ok_or_else(stopped)?.claim()))

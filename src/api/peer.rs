@@ -43,7 +43,7 @@ impl Peer {
     ///
     /// # Cancel safety
     /// A dropped send still runs to its end.
-    #[inline]
+    #[inline(always)]
     pub fn send(&self, tag: u64, payload: impl Into<Payload>) -> SendFuture {
         SendFuture::start(&self.handle, self.route(), [tag, 0], payload.into(), false)
     }
@@ -60,7 +60,7 @@ impl Peer {
     ///
     /// # Cancel safety
     /// A dropped receive loses no message.
-    #[inline]
+    #[inline(always)]
     pub fn recv(&self, tag: impl Into<TagFilter>) -> RecvFuture {
         RecvFuture::start(&self.handle, self.route(), tag.into())
     }
@@ -72,7 +72,7 @@ impl Peer {
     ///
     /// # Cancel safety
     /// A dropped receive loses no message, but its buffer does not come back.
-    #[inline]
+    #[inline(always)]
     pub fn recv_into<B: RecvBuffer>(&self, tag: impl Into<TagFilter>, buffer: B) -> RecvIntoFuture<B> {
         RecvIntoFuture::start(&self.handle, self.route(), tag.into(), buffer)
     }

@@ -33,10 +33,14 @@ impl<O: GiveUp> Pending<O> {
     /// `start` runs under the lock.
     #[inline(always)]
     pub fn start(handle: &Arc<Handle>, start: impl FnOnce(&mut Core) -> Result<O>) -> Pending<O> {
-        let state = match handle.reactor.enter(start) {
-            Ok(Ok(operation)) => State::Running(Awaited::new(operation)),
-            Ok(Err(error)) => State::Failed(error),
-            Err(poisoned) => State::Failed(poisoned.into()),
+        Pending::new(handle, handle.enter(start))
+    }
+
+    #[inline(always)]
+    pub fn new(handle: &Arc<Handle>, started: Result<O>) -> Pending<O> {
+        let state = match started {
+            Ok(operation) => State::Running(Awaited::new(operation)),
+            Err(error) => State::Failed(error),
         };
         Pending { state: ManuallyDrop::new(state), handle: handle.clone() }
     }

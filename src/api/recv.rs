@@ -29,14 +29,19 @@ impl From<TagFilter> for Filter {
 impl Receiving {
     #[inline(always)]
     fn post(handle: &Arc<Handle>, from: Route, filter: TagFilter, target: impl Into<RecvTarget>) -> Receiving {
-        Pending::start(
-            handle,
-            #[inline(always)]
-            |core| core.engine.recv(from, wanted(filter), target),
-        )
+        // Only the id comes back from the call, for the reason that `SendFuture::start_by` gives.
+        #[inline(never)]
+        fn post(handle: &Handle, from: Route, filter: TagFilter, target: impl Into<RecvTarget>) -> Result<RecvId> {
+            handle.enter(
+                #[inline(always)]
+                |core| core.engine.recv(from, wanted(filter), target),
+            )
+        }
+        Pending::new(handle, post(handle, from, filter, target))
     }
 
     /// Starts a receive into memory that the library allocates.
+    #[inline(always)]
     pub fn allocating(handle: &Arc<Handle>, from: Route, filter: TagFilter) -> Receiving {
         /// With a type of its own the target is known where the receive is made.
         struct Fresh;
@@ -99,7 +104,7 @@ impl Delivery {
 pub struct RecvFuture(Receiving);
 
 impl RecvFuture {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn start(handle: &Arc<Handle>, from: Route, filter: TagFilter) -> RecvFuture {
         RecvFuture(Receiving::allocating(handle, from, filter))
     }
@@ -123,7 +128,7 @@ impl Future for RecvFuture {
 pub struct RecvIntoFuture<B>(Receiving, PhantomData<fn() -> B>);
 
 impl<B: RecvBuffer> RecvIntoFuture<B> {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn start(handle: &Arc<Handle>, from: Route, filter: TagFilter, buffer: B) -> RecvIntoFuture<B> {
         RecvIntoFuture(Receiving::post(handle, from, filter, buffer), PhantomData)
     }

@@ -40,6 +40,36 @@ thread_local! {
     static AWAITED: Cell<bool> = const { Cell::new(false) };
 }
 
+/// The first [`State`], without its handle.
+#[repr(u8)]
+enum Begun {
+    Sent,
+    Written(u64),
+    Started(SendTicket),
+}
+
+#[inline(never)]
+fn begin(handle: &Handle, mut message: Outgoing, send: impl FnOnce(&mut Core, &mut Outgoing) -> SendTicket) -> Begun {
+    let mut core = match handle.reactor.lock() {
+        Ok(core) => core,
+        Err(poisoned) => return Begun::Started(SendTicket::Failed(poisoned.into())),
+    };
+    let alone = AWAITED.replace(false);
+    match send(&mut core, &mut message) {
+        // A ring has no backlog: a flush is all that is left to do.
+        SendTicket::Written { conn, .. } if core.links.is_ring(conn) => {
+            let is_sent = alone && core.links.flush_if_cheap(conn) && core.needs_no_poll();
+            let flushes = core.links.flushes();
+            handle.reactor.leave(core);
+            if is_sent { Begun::Sent } else { Begun::Written(flushes) }
+        }
+        ticket => {
+            handle.reactor.leave(core);
+            Begun::Started(ticket)
+        }
+    }
+}
+
 impl SendFuture {
     #[inline(always)]
     pub(crate) fn start(
@@ -59,29 +89,18 @@ impl SendFuture {
     }
 
     /// `send` starts the send, under the lock. What it leaves of `message` is dropped after unlocking.
+    // The future is put together in the caller's frame. One that a call returned would be copied just after it was
+    // written, in pieces of another size, which stalls the processor.
     #[inline(always)]
     pub(super) fn start_by(
         handle: &Arc<Handle>,
-        mut message: Outgoing,
+        message: Outgoing,
         send: impl FnOnce(&mut Core, &mut Outgoing) -> SendTicket,
     ) -> SendFuture {
-        let Ok(mut core) = handle.reactor.lock() else {
-            return SendFuture::of(handle, SendTicket::Failed(Poisoned.into()));
-        };
-        let alone = AWAITED.replace(false);
-        match send(&mut core, &mut message) {
-            // A ring has no backlog: a flush is all that is left to do.
-            SendTicket::Written { conn, .. } if core.links.is_ring(conn) => {
-                let is_sent = alone && core.links.flush_if_cheap(conn) && core.needs_no_poll();
-                let flushes = core.links.flushes();
-                handle.reactor.leave(core);
-                drop(message);
-                SendFuture::new(if is_sent { State::Sent } else { State::Written(handle.clone(), flushes) })
-            }
-            ticket => {
-                handle.reactor.leave(core);
-                SendFuture::of(handle, ticket)
-            }
+        match begin(handle, message, send) {
+            Begun::Sent => SendFuture::new(State::Sent),
+            Begun::Written(flushes) => SendFuture::new(State::Written(handle.clone(), flushes)),
+            Begun::Started(ticket) => SendFuture::of(handle, ticket),
         }
     }
 

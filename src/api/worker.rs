@@ -47,6 +47,7 @@ impl Worker {
     ///
     /// The pool grows rather than waits, and fails with [`TooLarge`](crate::ErrorKind::TooLarge) if it cannot.
     pub fn alloc(&self, len: usize) -> Result<Buffer> {
+        self.check_origin()?;
         let buffer = self.0.pool.alloc(len);
         if self.0.pool.take_outgrown() {
             // Settling sets the alarm by which the pool shrinks again, even if there is never any traffic.
@@ -63,6 +64,11 @@ impl Worker {
     #[inline]
     pub(crate) fn reactor(&self) -> &Arc<Reactor> {
         &self.0.reactor
+    }
+
+    /// Fails in a forked child. What takes the worker's lock needs no such check.
+    pub(super) fn check_origin(&self) -> Result<()> {
+        self.0.setup.origin.check()
     }
 
     pub(super) fn setup(&self) -> &SetupThread {

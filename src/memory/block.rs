@@ -4,7 +4,12 @@ use std::alloc::{self, Layout};
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ptr::NonNull;
 
+use rustix::mm::{self, Advice};
+
 use super::Element;
+
+/// On x86-64, and on ARM with pages of 4 KiB.
+const HUGE_PAGE_BYTES: usize = 2 << 20;
 
 /// A `Vec<T>` seen as bytes, or bytes allocated with a chosen alignment.
 pub struct Block {
@@ -13,7 +18,7 @@ pub struct Block {
     /// The first `len` bytes are initialised; at most `capacity`.
     len: usize,
     capacity: usize,
-    align: u8,
+    align: u32,
     /// The size of an element; divides `capacity`.
     unit: u8,
 }
@@ -26,15 +31,28 @@ unsafe impl Sync for Block {}
 impl Block {
     /// An empty block with room for `capacity` bytes, or `None` if there is no such memory.
     #[inline]
-    pub fn allocate(capacity: usize, align: u8, unit: u8) -> Option<Block> {
+    pub fn allocate(capacity: usize, align: u32, unit: u8) -> Option<Block> {
         let capacity = capacity.checked_next_multiple_of(unit.into())?;
-        let layout = Layout::from_size_align(capacity, align.into()).ok()?;
+        let layout = Layout::from_size_align(capacity, align as usize).ok()?;
         let start = match capacity {
             0 => std::ptr::without_provenance_mut(layout.align()),
             // SAFETY: the layout's size is not zero.
             _ => unsafe { alloc::alloc(layout) },
         };
         Some(Block { start: NonNull::new(start)?, len: 0, capacity, align, unit })
+    }
+
+    /// As [`Block::allocate`], for bytes that will all be written. A large one asks for huge pages, which are quicker to
+    /// fault in, and for the kernel to copy to and from.
+    pub fn allocate_dense(capacity: usize, align: u32) -> Option<Block> {
+        if capacity < HUGE_PAGE_BYTES {
+            return Block::allocate(capacity, align, 1);
+        }
+        let block = Block::allocate(capacity, HUGE_PAGE_BYTES as u32, 1)?;
+        let whole_pages = capacity - capacity % HUGE_PAGE_BYTES;
+        // SAFETY: the range lies within the block, and the advice changes no contents. A refusal only costs speed.
+        let _ = unsafe { mm::madvise(block.start.as_ptr().cast(), whole_pages, Advice::LinuxHugepage) };
+        Some(block)
     }
 
     /// An empty block for the same element type.
@@ -49,7 +67,7 @@ impl Block {
             start: NonNull::new(vec.as_mut_ptr().cast()).expect("a vector's pointer is never null"),
             len: vec.len() * size_of::<T>(),
             capacity: vec.capacity() * size_of::<T>(),
-            align: align_of::<T>() as u8,
+            align: align_of::<T>() as u32,
             unit: size_of::<T>() as u8,
         }
     }
@@ -57,7 +75,7 @@ impl Block {
     /// Whether the block was allocated as a `Vec<T>` would be.
     #[inline(always)]
     pub fn holds<T: Element>(&self) -> bool {
-        usize::from(self.align) == align_of::<T>() && usize::from(self.unit) == size_of::<T>()
+        self.align as usize == align_of::<T>() && usize::from(self.unit) == size_of::<T>()
     }
 
     /// Takes the whole elements of a block that [holds](Block::holds) them, and leaves it without room.
@@ -144,9 +162,24 @@ impl Drop for Block {
         if self.capacity > 0 {
             // SAFETY: this is the layout that the block was allocated with.
             unsafe {
-                let layout = Layout::from_size_align_unchecked(self.capacity, self.align.into());
+                let layout = Layout::from_size_align_unchecked(self.capacity, self.align as usize);
                 alloc::dealloc(self.start.as_ptr(), layout);
             }
         }
     }
+}
+
+#[test]
+fn large_block_asks_for_huge_pages() {
+    if !std::fs::exists("/sys/kernel/mm/transparent_hugepage").unwrap() {
+        return eprintln!("skipped: this kernel has no huge pages");
+    }
+    let block = Block::allocate_dense(5 << 20, 64).unwrap();
+    let (maps, start) = (std::fs::read_to_string("/proc/self/smaps").unwrap(), block.start.addr().get());
+    let holds_start = |line: &&str| {
+        let edges = line.split([' ', '-']).take(2).map_while(|edge| usize::from_str_radix(edge, 16).ok());
+        matches!(edges.collect::<Vec<_>>()[..], [first, end] if (first..end).contains(&start))
+    };
+    let flags = maps.lines().skip_while(|line| !holds_start(line)).find(|line| line.starts_with("VmFlags")).unwrap();
+    assert!(start.is_multiple_of(HUGE_PAGE_BYTES) && flags.contains(" hg"), "{flags}");
 }

@@ -7,11 +7,14 @@ use std::ptr::{self, NonNull};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
 
+use crate::fork::Origin;
+
 /// Memory that two processes share. Its size is sealed, so the other cannot cause a `SIGBUS` by shrinking it.
 #[derive(Debug)]
 pub struct Segment {
     start: NonNull<u8>,
     len: usize,
+    origin: Origin,
 }
 
 // SAFETY: a mapping belongs to the process, not to a thread.
@@ -51,7 +54,11 @@ impl Segment {
             unsafe { mm::mmap(ptr::null_mut(), len, ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED, memfd, 0)? };
         // SAFETY: the range is that mapping. Without this a forked child would keep the pages alive.
         let _ = unsafe { mm::madvise(start, len, Advice::LinuxDontFork) };
-        Ok(Segment { start: NonNull::new(start.cast()).expect("mmap never succeeds with null"), len })
+        Ok(Segment {
+            start: NonNull::new(start.cast()).expect("mmap never succeeds with null"),
+            len,
+            origin: Origin::default(),
+        })
     }
 
     #[inline]
@@ -62,6 +69,12 @@ impl Segment {
     #[inline]
     pub fn start(&self) -> NonNull<u8> {
         self.start
+    }
+
+    /// In a forked child it is not mapped, and must not be touched.
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        self.origin.is_inherited()
     }
 
     /// Makes the rest of the mapping, from a page boundary on, read-only in this process.
@@ -81,8 +94,10 @@ impl Segment {
 
 impl Drop for Segment {
     fn drop(&mut self) {
-        // SAFETY: this is the mapping that `open` made, and its users are dropped with it.
-        let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
+        if !self.is_inherited() {
+            // SAFETY: this is the mapping that `open` made, and its users are dropped with it.
+            let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
+        }
     }
 }
 

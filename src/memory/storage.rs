@@ -10,7 +10,7 @@ use super::{Element, cache};
 
 /// What the library promises of a payload that it allocates.
 #[inline]
-fn alignment(len: usize) -> u8 {
+fn alignment(len: usize) -> u32 {
     if len < 1024 { 8 } else { 64 }
 }
 
@@ -95,7 +95,7 @@ impl Storage {
     /// The contents with the promised alignment. This copies only what lies in a buffer that a user gave.
     #[inline(always)]
     pub(crate) fn into_aligned_bytes(self) -> Bytes {
-        let is_aligned = |bytes: &[u8]| bytes.as_ptr().addr().is_multiple_of(alignment(bytes.len()).into());
+        let is_aligned = |bytes: &[u8]| bytes.as_ptr().addr().is_multiple_of(alignment(bytes.len()) as usize);
         match self.0 {
             Kind::Block(mut block) if block.holds::<u8>() && block.is_full() && is_aligned(block.as_slice()) => {
                 block.take_vec::<u8>().into_boxed_slice().into()
@@ -111,7 +111,7 @@ impl Storage {
         if bytes.is_empty() {
             return Bytes::from_static(bytemuck::cast_slice(&EMPTY));
         }
-        if !bytes.as_ptr().addr().is_multiple_of(alignment(bytes.len()).into())
+        if !bytes.as_ptr().addr().is_multiple_of(alignment(bytes.len()) as usize)
             && let Some(aligned) = Storage::copy_of(bytes)
         {
             return aligned.into_bytes();
@@ -164,7 +164,7 @@ impl Storage {
             Kind::Block(block) => Some(Storage(Kind::Block(block.allocate_alike(len)?))),
             Kind::Cached(_) | Kind::View(_) => Storage::allocate(len),
             Kind::Bytes(_) => {
-                let align = usize::from(alignment(len));
+                let align = alignment(len) as usize;
                 let mut vec = Vec::<u8>::new();
                 vec.try_reserve_exact(len.checked_add(align)?).ok()?;
                 vec.resize(align - vec.as_ptr().addr() % align, 0);

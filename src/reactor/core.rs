@@ -170,6 +170,12 @@ impl Core {
         self.runner.poll_boards(&mut self.engine, &mut self.links);
     }
 
+    #[inline(always)]
+    fn engine_has_output(&self) -> bool {
+        let output = self.engine.output();
+        self.engine.wants_transmit() || output.actions.len() | output.events.len() != 0
+    }
+
     fn act_on_links(&mut self) {
         while let Some(action) = self.engine.output_mut().actions.pop_front() {
             match (action, &self.dialer) {
@@ -203,7 +209,7 @@ impl Driven for Core {
     #[inline]
     fn meter(&self) -> Meter {
         let mut meter = self.links.meter();
-        meter.count_bytes(self.runner.rounds_on_boards() as usize);
+        meter.count_bytes(self.runner.bytes_on_boards() as usize);
         meter
     }
 
@@ -286,8 +292,11 @@ impl Driven for Core {
 
     #[inline(always)]
     fn has_output(&self) -> bool {
-        let output = self.engine.output();
-        self.engine.wants_transmit() || output.actions.len() | output.events.len() != 0 || self.links.has_unflushed()
+        self.engine_has_output() || self.links.has_unflushed()
+    }
+
+    fn is_gathering_batch(&self) -> bool {
+        !self.engine_has_output() && self.links.is_gathering_batch()
     }
 
     #[inline]

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
-use rustix::event::{EventfdFlags, eventfd};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
 use super::drive::Woken;
 use crate::transport::{Poller, Timer};
@@ -52,6 +52,14 @@ impl Gate {
             EventData::new_u64(Gate::LINKS),
             EventFlags::IN | EventFlags::ONESHOT,
         );
+    }
+
+    pub fn poller(&self) -> Arc<OwnedFd> {
+        self.poller.clone()
+    }
+
+    pub fn has_link_event(&self) -> bool {
+        poll(&mut [PollFd::new(&self.poller, PollFlags::IN)], Some(&Timespec::default())) != Ok(0)
     }
 
     pub fn set_watchdog(&self, after: Duration) {

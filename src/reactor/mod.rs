@@ -7,14 +7,17 @@
 //! | `waiters` | the wakers of parked futures |
 //! | `core` | joins the engine to those three; it is what the lock guards |
 //! | `drive` | the lock, and who polls when |
-//! | `system`, `gate`, `budget` | the kernel and tokio, as `drive` needs them |
+//! | `forks` | what becomes of a worker in a forked child |
+//! | `system`, `gate`, `listener`, `budget` | the kernel and tokio, as `drive` needs them |
 
 mod budget;
 mod core;
 mod drive;
+mod forks;
 mod gate;
 mod housekeeping;
 mod links;
+mod listener;
 mod system;
 #[cfg(test)]
 mod tests;
@@ -40,7 +43,10 @@ pub type Reactor = drive::Shared<Core, System>;
 
 impl From<Poisoned> for Error {
     #[cold]
-    fn from(_: Poisoned) -> Error {
+    fn from(why: Poisoned) -> Error {
+        if why == Poisoned::ByFork {
+            return crate::fork::inherited();
+        }
         let text = "the worker has stopped after an internal panic, and its connections are closed; make a new \
                     worker, and report the panic's message as a bug in tagwire";
         Error::new(ErrorKind::Io, text)
@@ -60,6 +66,7 @@ impl Reactor {
         let system =
             System::new(core.links.poller(), config).map_err(|cause| Error::io("cannot start a worker", cause))?;
         let reactor = Arc::new(Reactor::new(core, system, drivers, spinning));
+        forks::register(&reactor);
         let driven = reactor.clone();
         spawn_without_signals("tagwire-driver", move || driven.run_thread())
             .map_err(|cause| Error::io("cannot start a worker's thread", cause))?;

@@ -1,15 +1,18 @@
 //! The real kernel and the real tokio, as the drivers see them.
 
 use std::io;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use tokio::runtime::{self, Handle};
+use tokio::sync::Notify;
 use tokio::task::coop::RestoreOnPending;
 
 use super::budget;
 use super::drive::{Executor, Kernel, Woken};
 use super::gate::Gate;
+use super::listener::Listener;
 use crate::config::Config;
 use crate::transport::Poller;
 
@@ -17,13 +20,14 @@ use crate::transport::Poller;
 #[derive(Debug)]
 pub struct System {
     gate: Gate,
+    rouse: Arc<Notify>,
     born: Instant,
     config: Config,
 }
 
 impl System {
     pub fn new(poller: &Poller, config: Config) -> io::Result<System> {
-        Ok(System { gate: Gate::new(poller)?, born: Instant::now(), config })
+        Ok(System { gate: Gate::new(poller)?, rouse: Arc::default(), born: Instant::now(), config })
     }
 
     pub fn config(&self) -> &Config {
@@ -67,6 +71,10 @@ impl Kernel for System {
         self.gate.open();
     }
 
+    fn has_link_event(&self) -> bool {
+        self.gate.has_link_event()
+    }
+
     fn kick(&self) {
         self.gate.kick();
     }
@@ -80,6 +88,7 @@ impl Executor for System {
     type Runtime = Handle;
     type RuntimeId = runtime::Id;
     type Charge = RestoreOnPending;
+    type Listener = Listener;
 
     fn current_runtime() -> Option<Handle> {
         Handle::try_current().ok()
@@ -91,6 +100,14 @@ impl Executor for System {
 
     fn spawn(runtime: &Handle, task: impl Future<Output = ()> + Send + 'static) {
         runtime.spawn(task);
+    }
+
+    fn listener(&self) -> Option<Listener> {
+        Listener::new(self.gate.poller(), self.rouse.clone()).ok()
+    }
+
+    fn rouse_listener(&self) {
+        self.rouse.notify_one();
     }
 
     fn yield_now() -> impl Future<Output = ()> + Send {

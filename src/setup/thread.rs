@@ -9,11 +9,14 @@ use std::{
 
 use tokio::{runtime, sync::oneshot, task};
 
-use crate::{Error, ErrorKind, Result, signals::spawn_without_signals};
+use crate::{Error, ErrorKind, Result, fork::Origin, signals::spawn_without_signals};
 
 /// Starts with the first task, and ends, with all its tasks and their sockets, when it is dropped.
 #[derive(Default)]
-pub(crate) struct SetupThread(Mutex<Option<Running>>);
+pub(crate) struct SetupThread {
+    running: Mutex<Option<Running>>,
+    pub origin: Origin,
+}
 
 struct Running {
     runtime: runtime::Handle,
@@ -24,13 +27,12 @@ struct Running {
 impl SetupThread {
     /// Runs `work` on the thread. The result may be awaited on any executor.
     pub fn spawn<T: Send + 'static>(&self, work: impl Future<Output = Result<T>> + Send + 'static) -> Task<T> {
-        let runtime =
-            self.runtime().map_err(|error| Error::io("cannot start the thread that makes connections", error));
-        Task(runtime.map(|runtime| runtime.spawn(work)))
+        let no_thread = |error| Error::io("cannot start the thread that makes connections", error);
+        Task(self.origin.check().and_then(|()| self.runtime().map_err(no_thread)).map(|runtime| runtime.spawn(work)))
     }
 
     fn runtime(&self) -> io::Result<runtime::Handle> {
-        let mut running = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut running = self.running.lock().unwrap_or_else(PoisonError::into_inner);
         match &*running {
             Some(running) => Ok(running.runtime.clone()),
             None => Ok(running.insert(Running::start()?).runtime.clone()),

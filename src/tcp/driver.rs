@@ -94,10 +94,11 @@ impl<'a> Op<'a> {
     }
 }
 
-/// Runs operations through io_uring, a whole batch in one system call, or else one by one.
+/// Runs a batch of operations through io_uring, in one system call, or else one by one. For a single operation the plain
+/// call is the quicker.
 #[derive(Debug)]
 pub struct Driver {
-    /// The ring is set up on first use, so that a worker without TCP has none.
+    /// The ring is set up on first use, so that a worker without batches has none.
     untried: bool,
     uring: Option<Uring>,
     jobs: Jobs,
@@ -131,8 +132,10 @@ impl Driver {
 
     #[inline]
     pub fn run(&mut self, ops: &mut [Op<'_>]) {
-        self.kind();
-        if let Some(uring) = &mut self.uring {
+        if ops.len() > 1
+            && self.kind() == IoDriver::Uring
+            && let Some(uring) = &mut self.uring
+        {
             let Err(cause) = uring.run(ops) else { return };
             self.jobs.defer(move || tracing::warn!(%cause, "io_uring failed; going on with epoll"));
             self.uring = None;

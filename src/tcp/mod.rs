@@ -10,6 +10,6 @@ mod stream;
 mod transport;
 mod uring;
 
-pub use sockets::{Sockets, Table};
+pub use sockets::{BATCH, Sockets, Table};
 pub use stream::Link;
 pub use uring::probe_uring;

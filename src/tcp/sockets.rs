@@ -11,7 +11,8 @@ use crate::{IoDriver, Result};
 
 /// The first read of a socket is short, so that most of a large body can go straight to its buffer.
 const FIRST_READ_BYTES: usize = 4 << 10;
-const BATCH: usize = 32;
+/// The sockets that one system call reads or flushes.
+pub const BATCH: usize = 32;
 const SCRATCH_BYTES: usize = BATCH * FIRST_READ_BYTES;
 /// A socket gets this many reads in a turn.
 const TURN_READS: usize = 4;

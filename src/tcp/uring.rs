@@ -16,7 +16,7 @@ use io_uring::{IoUring, Probe, opcode};
 use super::driver::{FLAGS, Op};
 
 /// A longer batch goes in several submissions.
-const ENTRIES: usize = 32;
+const ENTRIES: usize = super::BATCH;
 
 /// Whether io_uring can be used here.
 pub fn probe_uring() -> io::Result<()> {

@@ -19,3 +19,4 @@ mod terminal;
 #[cfg(any(feature = "verbs", feature = "verbs-bundled"))]
 mod verbs;
 mod waiting;
+mod waking;

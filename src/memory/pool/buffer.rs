@@ -60,7 +60,7 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        if let Some(stock) = self.pool.upgrade() {
+        if let Some(stock) = self.pool.upgrade().filter(|_| !self.region.is_inherited()) {
             Pool(stock).take_back(&self.region, self.block, self.borrower.take());
         }
     }
@@ -83,7 +83,7 @@ impl Buffer {
     }
 
     pub(super) fn private(len: usize) -> Option<Buffer> {
-        let mut block = Block::allocate(len, 64, 1)?;
+        let mut block = Block::allocate_dense(len, 64)?;
         block.spare().fill(std::mem::MaybeUninit::new(0));
         // SAFETY: just written.
         unsafe { block.advance(len) };

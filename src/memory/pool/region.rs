@@ -90,6 +90,11 @@ impl Region {
         self.block_bytes * self.blocks
     }
 
+    /// In a forked child it can only be dropped.
+    pub(super) fn is_inherited(&self) -> bool {
+        self.segment.is_inherited()
+    }
+
     pub(super) fn block_bytes(&self) -> usize {
         self.block_bytes
     }
@@ -122,6 +127,9 @@ impl Region {
 impl Drop for Region {
     fn drop(&mut self) {
         COUNT.fetch_sub(1, Relaxed);
+        if self.is_inherited() {
+            return;
+        }
         let lent: Vec<bool> = (0..self.blocks).map(|block| self.is_lent(block)).collect();
         let (page, mut start) = (rustix::param::page_size(), HEADER_BYTES);
         for run in lent.chunk_by(bool::eq) {
@@ -188,6 +196,9 @@ impl AsRef<[u8]> for View {
 
 impl Drop for View {
     fn drop(&mut self) {
+        if self.region.segment.is_inherited() {
+            return;
+        }
         // Pairs with the acquire in `Region::is_lent`.
         header(&self.region.segment).lent[self.place.block].store(0, Release);
     }

@@ -43,17 +43,28 @@ impl<C: Driven, P: Platform> Shared<C, P> {
             HandOver::Nothing => {}
             HandOver::Keep => state.claim(self.platform(), Owner::Caller),
             HandOver::Arm => state.sleep_or_kick(self.platform()),
+            HandOver::GiveToTask => state.claim(self.platform(), Owner::Task),
             HandOver::SpawnTask => {
                 state.claim(self.platform(), Owner::Task);
+                let may_listen = state.progress.may_listen();
                 drop(locked);
-                task::spawn(&runtime.expect("a task is asked for only on a runtime"), self.clone());
+                return task::spawn(&runtime.expect("a task is asked for only on a runtime"), self.clone(), may_listen);
             }
+        }
+        if state.progress.take_rouse() {
+            drop(locked);
+            self.platform().rouse_listener();
         }
     }
 
     /// The last handle is gone: the driver thread ends, and drops the links, once all closes have.
     pub fn retire(&self) {
-        self.lock_even_if_poisoned().state().progress.retire();
+        match self.lock() {
+            Ok(mut locked) => locked.state().progress.retire(),
+            Err(Poisoned::ByPanic) => {}
+            Err(Poisoned::ByFork) => return,
+        }
         self.platform().kick();
+        self.platform().rouse_listener();
     }
 }

@@ -45,7 +45,7 @@ impl<C: Driven, P: Platform> Shared<C, P> {
         }
         let State { core, spin, yielding, progress, .. } = locked.state();
         // Links that were armed meanwhile must be left alone, or an event would be taken and never followed up.
-        if !yielding.is_crowded() && progress.owner() != Owner::Nobody {
+        if !yielding.is_crowded() && !progress.is_armed() {
             core.poll_cold();
         }
         spin.start_stride(core.meter());

@@ -46,6 +46,9 @@ pub trait Driven: Send + 'static {
     /// Whether [`Driven::push`] has anything to do.
     fn has_output(&self) -> bool;
 
+    /// Whether all that it has to do is to flush a batch that has room for more.
+    fn is_gathering_batch(&self) -> bool;
+
     /// Gives each connection that has something to say one turn, and flushes.
     fn push(&mut self);
 
@@ -143,6 +146,9 @@ pub trait Kernel {
     /// Lets the links' next event, or one that is pending, end [`Kernel::wait_at_gate`].
     fn open_gate(&self);
 
+    /// Whether an armed link has raised an event that nobody has taken.
+    fn has_link_event(&self) -> bool;
+
     fn kick(&self);
 
     fn set_watchdog(&self, after: Duration);
@@ -154,12 +160,19 @@ pub trait Executor {
     type RuntimeId: Copy + Eq + Send;
     /// One unit of the task's budget, which goes back if it is dropped.
     type Charge;
+    type Listener: Listen + Send;
 
     fn current_runtime() -> Option<Self::Runtime>;
 
     fn runtime_id(runtime: &Self::Runtime) -> Self::RuntimeId;
 
     fn spawn(runtime: &Self::Runtime, task: impl Future<Output = ()> + Send + 'static);
+
+    /// `None` if the current runtime cannot wait for descriptors.
+    fn listener(&self) -> Option<Self::Listener>;
+
+    /// Ends the present [`Listen::listen`], or else the next.
+    fn rouse_listener(&self);
 
     /// Lets the runtime's other tasks run.
     fn yield_now() -> impl Future<Output = ()> + Send;
@@ -174,6 +187,16 @@ pub trait Executor {
 
     /// Has the task polled again after others have had the thread. The caller returns `Pending`.
     fn reschedule(cx: &mut Context<'_>);
+}
+
+/// A task's way to sleep on the armed links.
+pub trait Listen {
+    /// Ends when a link has an event, which may be pending already, or the task is roused. `false` means that the
+    /// runtime is shutting down.
+    fn listen(&mut self) -> impl Future<Output = bool> + Send;
+
+    /// Spares the runtime the links' events until the next [`Listen::listen`].
+    fn mute(&mut self);
 }
 
 /// All that lies outside the worker.

@@ -11,16 +11,21 @@ use std::thread::panicking;
 use super::contract::{Driven, Platform};
 use super::patience::Spinning;
 use super::spin::Stride;
-use super::state::{Health, State};
+use super::state::State;
 use super::sync::{Mutex, MutexGuard, contain_panic};
 use super::watchdog::Drivers;
 
 /// How often a driver yields, at most, to those who wait for the lock.
 const MOST_YIELDS: usize = 64;
 
-/// The worker has panicked under its lock. Its links are gone, and no operation can succeed.
+/// Why the worker's links are gone, and no operation can succeed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Poisoned;
+pub enum Poisoned {
+    /// A panic under the lock may have left the core in any state.
+    ByPanic,
+    /// This is a forked child's copy.
+    ByFork,
+}
 
 /// All that a worker's handles and drivers share.
 pub struct Shared<C, P: Platform> {
@@ -64,7 +69,7 @@ impl<C: Driven, P: Platform> Shared<C, P> {
     #[inline(always)]
     pub fn lock(&self) -> Result<Locked<'_, C, P>, Poisoned> {
         let mut locked = self.lock_even_if_poisoned();
-        if locked.state().health == Health::Sound { Ok(locked) } else { Err(Poisoned) }
+        locked.state().poisoned.map_or(Ok(locked), Err)
     }
 
     /// For calls that cannot fail, such as those that only read figures. The core may be in any state.
@@ -121,7 +126,7 @@ impl<C: Driven, P: Platform> Shared<C, P> {
     /// Unlocks when there is deferred work, or the thread is unwinding.
     #[inline(never)]
     fn unlock_slowly(&self, mut guard: MutexGuard<'_, State<C, P>>) {
-        if panicking() && !std::mem::take(&mut guard.holder_was_unwinding) && guard.health == Health::Sound {
+        if panicking() && !std::mem::take(&mut guard.holder_was_unwinding) && guard.poisoned.is_none() {
             self.poison(&mut guard);
         }
         let mut outcomes = run_deferred(guard);
@@ -140,7 +145,7 @@ impl<C: Driven, P: Platform> Shared<C, P> {
 
     #[cold]
     fn poison(&self, state: &mut State<C, P>) {
-        state.health = Health::Poisoned;
+        state.poisoned = Some(Poisoned::ByPanic);
         contain_panic(|| state.core.drop_links());
         contain_panic(|| state.core.wake_all());
         self.platform.kick();
@@ -190,10 +195,15 @@ impl<C: Driven, P: Platform> Locked<'_, C, P> {
         }
     }
 
-    /// Counts a call, and says whether a poll after it would have nothing to do: no output, and no clock to read.
+    /// Counts a send that has left through a ring, and says whether a poll after it would have nothing to do: no output, and no clock to read.
     #[inline(always)] // A call would cost a small message as much as the body does.
     pub fn needs_no_poll(&mut self) -> bool {
+        self.state().hold_off.handle_send();
         !self.has_output() && !self.state().step(Stride::Working)
+    }
+
+    pub fn poison_for_fork(&mut self) {
+        self.state().poisoned = Some(Poisoned::ByFork);
     }
 
     /// How often the links were polled in vain.

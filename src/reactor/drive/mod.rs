@@ -1,7 +1,7 @@
 //! The worker's lock, and the three parties that drive what is under it.
 //!
 //! - The future that waits (`wait`) spins briefly, so a hot exchange meets no waker, scheduler or system call.
-//! - The driver task (`task`) takes over on the caller's tokio runtime, and ends by arming the links.
+//! - The driver task (`task`) takes over on the caller's tokio runtime, and then arms the links. It ends, or sleeps on them.
 //! - The driver thread (`thread`) sleeps on the armed links, and steps in when neither of the others runs.
 //!
 //! Their decisions are made by state machines without I/O or clock: `owner`, `watchdog`, `spin`, `patience`,
@@ -14,6 +14,7 @@
 mod call;
 mod clock;
 mod contract;
+mod hold_off;
 mod lock;
 mod owner;
 mod patience;
@@ -29,8 +30,8 @@ mod wait;
 mod watchdog;
 mod yielding;
 
-pub use contract::{Driven, Executor, Kernel, Wait};
-pub use lock::{Poisoned, Shared};
+pub use contract::{Driven, Executor, Kernel, Listen, Wait};
+pub use lock::{Locked, Poisoned, Shared};
 pub use owner::Woken;
 pub use patience::Spinning;
 pub use watchdog::Drivers;

@@ -95,6 +95,8 @@ pub struct SpinPolicy {
     is_waiting: bool,
     /// Spins of futures in a row that ended with nothing.
     misses: u32,
+    /// One has ended with its result, since [`SpinPolicy::take_hit`].
+    has_hit: bool,
     /// The task whose future last had to wait.
     last_waiter: usize,
 }
@@ -114,6 +116,7 @@ impl SpinPolicy {
             patience: Patience::new(spinning, stretch.of(WORKER_SPIN)),
             is_waiting: false,
             misses: 0,
+            has_hit: false,
             last_waiter: 0,
         }
     }
@@ -205,9 +208,15 @@ impl SpinPolicy {
     /// A future's spin was rewarded.
     #[inline]
     pub fn handle_hit(&mut self) {
+        self.has_hit = true;
         if self.misses > 0 {
             (self.future_limit, self.misses) = (self.stretch.of(FUTURE_SPIN), 0);
         }
+    }
+
+    /// Whether one was, since the last call.
+    pub fn take_hit(&mut self) -> bool {
+        std::mem::take(&mut self.has_hit)
     }
 
     /// A future spun in vain. Its thread may be what the answer is waiting for, so the next ones spin less, though

@@ -3,6 +3,8 @@
 use std::time::Duration;
 
 use super::contract::{Driven, Platform};
+use super::hold_off::HoldOff;
+use super::lock::Poisoned;
 use super::owner::{Gate, Owner, Progress, WatchdogTimer};
 use super::patience::Spinning;
 use super::slice::TimeSlice;
@@ -11,12 +13,8 @@ use super::watchdog::Drivers;
 use super::yielding::YieldPolicy;
 use crate::transport::Turn;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Health {
-    Sound,
-    /// A panic under the lock may have left the core in any state.
-    Poisoned,
-}
+/// So many woken futures count as a queue.
+const QUEUE_FUTURES: usize = 8;
 
 /// Why the links are armed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,9 +30,10 @@ pub struct State<C, P: Platform> {
     pub core: C,
     pub progress: Progress<P::RuntimeId>,
     pub spin: SpinPolicy,
+    pub hold_off: HoldOff,
     pub slice: TimeSlice,
     pub yielding: YieldPolicy,
-    pub health: Health,
+    pub poisoned: Option<Poisoned>,
     /// The holder of the lock was unwinding before it took it, so that panic is not ours.
     pub holder_was_unwinding: bool,
     watchdog_period: Duration,
@@ -50,9 +49,10 @@ impl<C: Driven, P: Platform> State<C, P> {
             core,
             progress: Progress::new(),
             spin: SpinPolicy::new(now, stretch, spinning),
+            hold_off: HoldOff::default(),
             slice: TimeSlice::new(stretch),
             yielding: YieldPolicy::new(now, stretch),
-            health: Health::Sound,
+            poisoned: None,
             holder_was_unwinding: false,
             watchdog_period: drivers.first_period(),
             sleeps: 0,
@@ -79,6 +79,18 @@ impl<C: Driven, P: Platform> State<C, P> {
         moved
     }
 
+    /// Whether many woken futures are about to be polled, with the driver task behind them.
+    #[inline]
+    pub fn has_queue(&self) -> bool {
+        self.core.woken() >= QUEUE_FUTURES && self.progress.owner() == Owner::Task
+    }
+
+    /// Whether a poll should leave the output to a later one, so that one system call serves the sends of many tasks.
+    #[inline]
+    pub fn may_put_off_push(&self) -> bool {
+        self.has_queue() && self.core.is_gathering_batch()
+    }
+
     /// Whether the task or the thread has spun for long enough.
     pub fn should_sleep(&self) -> bool {
         self.spin.advise_driver(self.core.meter(), self.yielding.is_crowded()) == Advice::Stop
@@ -101,20 +113,28 @@ impl<C: Driven, P: Platform> State<C, P> {
 
     /// Arms the links, and leaves them without an owner; `false` if there is work after all.
     pub fn try_sleep(&mut self, platform: &P, reason: Sleep) -> bool {
+        if !self.try_arm(platform, reason) {
+            return false;
+        }
+        if self.progress.handle_armed() == Gate::Shut {
+            platform.open_gate();
+        }
+        if self.is_finished() {
+            platform.kick();
+        }
+        true
+    }
+
+    /// The same, for an owner that goes on to sleep on them itself.
+    pub fn try_arm(&mut self, platform: &P, reason: Sleep) -> bool {
         let is_busy = |core: &C| core.has_output() || core.wants_settling();
         self.core.settle();
         if is_busy(&self.core) || !self.core.arm() || is_busy(&self.core) {
             return false;
         }
-        self.sleeps += u64::from(self.progress.owner() != Owner::Nobody);
-        if self.progress.handle_armed() == Gate::Shut {
-            platform.open_gate();
-        }
+        self.sleeps += u64::from(!self.progress.is_armed());
         self.slice.end();
         self.spin.handle_sleep(platform.now(), reason == Sleep::Spent);
-        if self.is_finished() {
-            platform.kick();
-        }
         true
     }
 

@@ -1,11 +1,9 @@
-//! The driver task: spins between the other tasks of the caller's runtime, and ends by arming the links.
-//!
-//! It needs neither that runtime's I/O driver nor its timer.
+//! The driver task: spins between the other tasks of the caller's runtime, and then arms the links. It sleeps on them
+//! if it may and its runtime has an I/O driver, and otherwise ends. It never needs that runtime's timer.
 
-use std::ops::ControlFlow::{self, Break, Continue};
 use std::sync::Arc;
 
-use super::contract::{Driven, Platform};
+use super::contract::{Driven, Listen, Platform};
 use super::lock::{Poisoned, Shared};
 use super::owner::{Owner, TaskTurn};
 use super::spin::Stride;
@@ -24,33 +22,64 @@ impl<C: Driven, P: Platform> Drop for Duty<C, P> {
         let Ok(mut locked) = shared.lock() else { return };
         let state = locked.state();
         state.progress.handle_task_end();
-        if state.progress.owner() == Owner::Task {
+        if matches!(state.progress.owner(), Owner::Task | Owner::Listener) {
             state.sleep_or_kick(shared.platform());
         }
     }
 }
 
-pub fn spawn<C: Driven, P: Platform>(runtime: &P::Runtime, shared: Arc<Shared<C, P>>) {
+/// What the task does after a turn.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Next {
+    Yield,
+    Listen,
+    End,
+}
+
+pub fn spawn<C: Driven, P: Platform>(runtime: &P::Runtime, shared: Arc<Shared<C, P>>, may_listen: bool) {
     let duty = Duty(Some(shared));
     P::spawn(runtime, async move {
         let mut duty = duty;
-        while let Some(shared) = duty.0.as_deref().filter(|shared| turn(shared) == Ok(Continue(()))) {
-            shared.make_way();
-            P::yield_now().await;
+        let shared = duty.0.as_deref().expect("the duty has just begun");
+        let (mut listener, mut has_slept) = (may_listen.then(|| shared.platform().listener()).flatten(), false);
+        loop {
+            match (turn(shared, listener.is_some(), has_slept), &mut listener) {
+                (Ok(Next::Listen), Some(listening)) => {
+                    if !listening.listen().await {
+                        listener = None;
+                    }
+                    has_slept = true;
+                }
+                (Ok(Next::Yield), listener) => {
+                    // Not after the first turn, since the task that it has woken comes first.
+                    if !std::mem::take(&mut has_slept) {
+                        listener.iter_mut().for_each(Listen::mute);
+                    }
+                    shared.make_way();
+                    P::yield_now().await;
+                }
+                _ => break,
+            }
         }
         duty.0 = None;
     });
 }
 
-fn turn<C: Driven, P: Platform>(shared: &Shared<C, P>) -> Result<ControlFlow<()>, Poisoned> {
+fn turn<C: Driven, P: Platform>(shared: &Shared<C, P>, can_listen: bool, has_slept: bool) -> Result<Next, Poisoned> {
     let mut locked = shared.lock()?;
     let state = locked.state();
-    if state.progress.task_turn() == TaskTurn::End {
-        state.progress.handle_task_end();
-        state.sleep_or_kick(shared.platform());
-        return Ok(Break(()));
+    match state.progress.handle_task_turn(has_slept) {
+        TaskTurn::Drive => state.claim(shared.platform(), Owner::Task),
+        TaskTurn::Rest if can_listen && state.progress.may_listen() => {
+            state.progress.handle_listen();
+            return Ok(Next::Listen);
+        }
+        TaskTurn::Rest | TaskTurn::End => {
+            state.progress.handle_task_end();
+            state.sleep_or_kick(shared.platform());
+            return Ok(Next::End);
+        }
     }
-    state.claim(shared.platform(), Owner::Task);
     // Tokio may run this task ahead of those that it woke. While many of them are still getting their turns, waking
     // more would only overfill the queue. If none came back since the last turn, the rest are not about to.
     if !state.core.take_came_back() {
@@ -59,9 +88,13 @@ fn turn<C: Driven, P: Platform>(shared: &Shared<C, P>) -> Result<ControlFlow<()>
     let woken = state.core.woken();
     if woken >= WAKE_BATCH / 2 {
         state.core.push();
-        return Ok(Continue(()));
+        return Ok(Next::Yield);
     }
     state.slice.end();
+    // The futures poll the links themselves. A pass now would only take in a message just before its receive is posted.
+    if state.spin.take_hit() && state.core.parked() == 0 && !state.core.has_output() && !has_slept {
+        return Ok(Next::Yield);
+    }
     let mut moved = false;
     for _ in 0..TURN_PASSES {
         moved = state.pass(Turn::Full);
@@ -69,16 +102,25 @@ fn turn<C: Driven, P: Platform>(shared: &Shared<C, P>) -> Result<ControlFlow<()>
             break;
         }
     }
-    if moved {
+    if has_slept {
+        return Ok(Next::Yield);
+    } else if moved {
         shared.keep_time(state);
     } else {
         locked = shared.keep_time_idly(locked)?;
     }
     let state = locked.state();
-    if state.progress.owner() == Owner::Task && state.should_sleep() && state.try_sleep(shared.platform(), Sleep::Spent)
-    {
-        state.progress.handle_task_end();
-        return Ok(Break(()));
+    if state.progress.owner() != Owner::Task || !state.should_sleep() {
+        return Ok(Next::Yield);
     }
-    Ok(Continue(()))
+    if can_listen && state.progress.may_listen() {
+        if state.try_arm(shared.platform(), Sleep::Spent) {
+            state.progress.handle_listen();
+            return Ok(Next::Listen);
+        }
+    } else if state.try_sleep(shared.platform(), Sleep::Spent) {
+        state.progress.handle_task_end();
+        return Ok(Next::End);
+    }
+    Ok(Next::Yield)
 }

@@ -29,8 +29,9 @@ impl<C: Driven, P: Platform> Shared<C, P> {
                 continue;
             }
             let mut locked = self.lock()?;
-            match locked.state().progress.handle_thread_wake(woken) {
+            match locked.state().progress.handle_thread_wake(woken, || self.platform().has_link_event()) {
                 ThreadTurn::Sleep => {}
+                ThreadTurn::KeepWatch => self.platform().set_watchdog(watchdog.longest_period()),
                 ThreadTurn::Look => locked.look_everywhere(),
                 ThreadTurn::Drive => {
                     locked = self.drive(locked)?;

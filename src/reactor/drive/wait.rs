@@ -1,5 +1,6 @@
 //! A future's poll: the task that waits drives the worker.
 
+use std::hint::spin_loop;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 
@@ -17,7 +18,10 @@ const FEW_LINKS: usize = 4;
 /// Why a future has stopped polling the links.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Stop {
+    /// The result was there, in the engine or in a link.
     Ready,
+    /// It came while the future spun.
+    Arrived,
     /// There is nothing to be gained by going on.
     Park,
     /// Other tasks must have the thread for a moment.
@@ -41,7 +45,7 @@ impl<C: Driven, P: Platform> Shared<C, P> {
 
     /// As [`Shared::wait`], but the caller takes the result itself, and then calls [`Shared::leave_ready`].
     ///
-    /// A result costs one unit of the task's budget.
+    /// A result that is there costs one unit of the task's budget. One that was spun for counts against the time slice.
     // Inlined so that the guard stays in registers, and a result that is there already costs no call.
     #[inline(always)]
     pub fn wait_for(
@@ -51,7 +55,7 @@ impl<C: Driven, P: Platform> Shared<C, P> {
     ) -> Poll<Result<Locked<'_, C, P>, Poisoned>> {
         let charge = ready!(P::poll_budget(cx));
         let mut locked = self.lock()?;
-        if locked.has_output() {
+        if locked.has_output() && !locked.state().may_put_off_push() {
             locked.push();
             self.publish_flushes(&locked);
         }
@@ -63,13 +67,16 @@ impl<C: Driven, P: Platform> Shared<C, P> {
         } else {
             self.drive_for(locked, operation, cx.waker())?
         };
-        if stop == Stop::Ready {
-            P::spend(charge);
-            return Poll::Ready(Ok(locked));
+        match stop {
+            Stop::Ready => P::spend(charge),
+            Stop::Arrived => {}
+            Stop::Park | Stop::SliceOver => {
+                drop(charge);
+                self.leave_pending(locked, cx, stop);
+                return Poll::Pending;
+            }
         }
-        drop(charge);
-        self.leave_pending(locked, cx, stop);
-        Poll::Pending
+        Poll::Ready(Ok(locked))
     }
 
     /// Unlocks after [`Shared::wait_for`].
@@ -117,7 +124,7 @@ impl<C: Driven, P: Platform> Shared<C, P> {
         (locked, stop) = if advice == Advice::Spin && state.core.woken() == 0 {
             self.spin(locked, operation)?
         } else {
-            let stop = look_once(&mut state.core, operation);
+            let stop = look_once(state, operation);
             (locked, stop)
         };
         if stop == Stop::Park { self.park(locked, operation, waker) } else { Ok((locked, stop)) }
@@ -139,13 +146,18 @@ impl<C: Driven, P: Platform> Shared<C, P> {
         mut locked: Locked<'a, C, P>,
         operation: &mut impl Wait<C>,
     ) -> Result<(Locked<'a, C, P>, Stop), Poisoned> {
-        let mut turn = Turn::Short;
+        let pauses = locked.state().hold_off.take_pauses();
+        (0..pauses.unwrap_or(0)).for_each(|_| spin_loop());
+        let (mut turn, mut empty_passes, bytes_before) = (Turn::Short, 0, locked.meter().bytes());
         loop {
             let state = locked.state();
             let moved = state.pass(turn);
             if operation.is_ready(&mut state.core) {
                 state.spin.handle_hit();
-                return Ok((locked, Stop::Ready));
+                if pauses.is_some() {
+                    state.hold_off.handle_answer(empty_passes, state.core.meter().bytes().wrapping_sub(bytes_before));
+                }
+                return Ok((locked, if empty_passes == 0 { Stop::Ready } else { Stop::Arrived }));
             }
             if state.core.woken() > 0 || self.is_contended() {
                 return Ok((locked, Stop::Park));
@@ -153,8 +165,9 @@ impl<C: Driven, P: Platform> Shared<C, P> {
             // What came was for others, so more is likely to lie before the result.
             turn = if moved { Turn::Full } else { Turn::Short };
             if !moved {
+                empty_passes += 1;
                 // Without this the processor runs ahead through further passes, and has to undo them.
-                std::hint::spin_loop();
+                spin_loop();
             }
             let reads_clock = state.step(Stride::Spinning) || (!moved && state.yielding.is_crowded());
             if reads_clock || state.core.has_deferred() {
@@ -230,8 +243,9 @@ impl<C: Driven, P: Platform> Shared<C, P> {
 }
 
 /// What a poll does when others are waiting for the thread, or spinning has not paid of late.
-fn look_once<C: Driven>(core: &mut C, operation: &mut impl Wait<C>) -> Stop {
-    if core.hot_count() <= FEW_LINKS {
+fn look_once<C: Driven, P: Platform>(state: &mut State<C, P>, operation: &mut impl Wait<C>) -> Stop {
+    let (has_queue, core) = (state.has_queue(), &mut state.core);
+    if core.hot_count() <= FEW_LINKS && !has_queue {
         core.poll_hot(Turn::Full);
         core.push();
     }

@@ -54,8 +54,12 @@ impl Watchdog {
             self.period = self.first_period;
             return Verdict::Stalled;
         }
-        self.period = (self.period * 2).min(self.first_period * MOST_GROWTH);
+        self.period = (self.period * 2).min(self.longest_period());
         Verdict::LookAgainIn(self.period)
+    }
+
+    pub fn longest_period(&self) -> Duration {
+        self.first_period * MOST_GROWTH
     }
 
     /// The ticks so far were the thread's own, and say nothing of the next owner.

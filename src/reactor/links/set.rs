@@ -1,6 +1,7 @@
 //! Keeps track of which links are hot, unflushed or in need of upkeep, and passes each call on to the right one.
 
 use std::io;
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -142,6 +143,16 @@ impl LinkSet {
         let registered = (0..self.slots.0.len()).flat_map(|index| self.remove(ConnId::new(index))).collect();
         self.port.close(&self.common.poller);
         registered
+    }
+
+    /// In a forked child, whose copies of the sockets would hide its parent's death.
+    ///
+    /// # Safety
+    /// No link is used or dropped afterwards.
+    pub unsafe fn close_descriptors(&self) {
+        let descriptors = self.slots.0.iter().filter_map(|slot| with_transport!(&slot.link, |link| link.descriptor()));
+        // SAFETY: passed on from the caller.
+        descriptors.for_each(|fd| unsafe { rustix::io::close(fd.as_raw_fd()) });
     }
 
     pub fn fabric(&self) -> Option<Arc<dyn verbs::Fabric>> {
@@ -346,6 +357,12 @@ impl LinkSet {
     #[inline]
     pub fn has_unflushed(&self) -> bool {
         self.last_written.is_some() | !self.unflushed.is_empty()
+    }
+
+    /// Whether only sockets wait for it, and fewer than make a batch.
+    pub fn is_gathering_batch(&self) -> bool {
+        let mut waiting = self.last_written.iter().chain(self.unflushed.as_slice());
+        self.unflushed.len() + 1 < tcp::BATCH && waiting.all(|&conn| tcp::Table::get(&self.slots, conn).is_some())
     }
 
     /// How often [`LinkSet::flush`] has been called.

@@ -1,6 +1,7 @@
 //! Machines, host programs and peers that are not as one would wish.
 
 mod broken_peer;
+mod forks;
 mod host_program;
 mod machine;
 

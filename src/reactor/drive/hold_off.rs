@@ -1,0 +1,75 @@
+//! How long to leave a ring alone after a message has gone the other way.
+//!
+//! The writer of a ring takes the next cache lines in advance. A reader that looks too early takes one back, and the
+//! answer then costs two trips between the cores in place of one. So the first look waits until the answer is due, as
+//! learnt from earlier ones. All times here are in the processor's pauses, of which an empty pass has one.
+
+/// The estimate is kept in such parts of a pause, so that it moves slowly.
+const PARTS: u32 = 8;
+/// A look that is too early adds this many parts, and any other takes one away. So a third of them are too early:
+/// aiming for fewer would cost irregular answers more than it saves.
+const RISE: u32 = 2;
+/// For an answer that takes longer than this, one trip more hardly counts.
+const MOST_PAUSES: u64 = 24;
+/// An answer of several lines is quicker if the reader fetches the first while the others are written.
+const LINE_BYTES: u64 = 64;
+
+#[derive(Debug, Default)]
+pub struct HoldOff {
+    parts: u32,
+    /// A message has gone out on a ring, and no future has waited since.
+    expects_answer: bool,
+}
+
+impl HoldOff {
+    #[inline(always)]
+    pub fn handle_send(&mut self) {
+        self.expects_answer = true;
+    }
+
+    /// A future begins to spin. If it waits for an answer, how long to pause first.
+    #[inline(always)]
+    pub fn take_pauses(&mut self) -> Option<u32> {
+        std::mem::take(&mut self.expects_answer).then_some(self.parts / PARTS)
+    }
+
+    /// After those pauses and so many empty passes, an answer of `bytes` has come.
+    #[inline(always)]
+    pub fn handle_answer(&mut self, empty_passes: u64, bytes: u64) {
+        let was_early = empty_passes > 0 && u64::from(self.parts / PARTS) + empty_passes <= MOST_PAUSES;
+        self.parts = if was_early && bytes < LINE_BYTES { self.parts + RISE } else { self.parts.saturating_sub(1) };
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    /// The last pause, after many answers that each came `delay` after the send.
+    fn pauses_for(hold_off: &mut HoldOff, delay: u32, bytes: u64) -> u32 {
+        let exchange = |_| {
+            hold_off.handle_send();
+            let pauses = hold_off.take_pauses().unwrap();
+            hold_off.handle_answer(delay.saturating_sub(pauses).into(), bytes);
+            pauses
+        };
+        (0..1000).map(exchange).fold(0, |_, last| last)
+    }
+
+    #[test]
+    fn the_pause_follows_quick_answers_and_goes_for_slow_or_long_ones() {
+        let mut hold_off = HoldOff::default();
+        assert!((9..=10).contains(&pauses_for(&mut hold_off, 10, 40)));
+        assert_eq!(pauses_for(&mut hold_off, 0, 40), 0);
+        assert!((19..=20).contains(&pauses_for(&mut hold_off, 20, 40)));
+        assert_eq!(pauses_for(&mut hold_off, 100, 40), 0);
+        assert_eq!(pauses_for(&mut hold_off, 10, 300), 0);
+    }
+
+    #[test]
+    fn only_the_first_wait_after_a_send_pauses() {
+        let mut hold_off = HoldOff::default();
+        pauses_for(&mut hold_off, 10, 40);
+        assert_eq!(hold_off.take_pauses(), None);
+    }
+}
