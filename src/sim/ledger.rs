@@ -99,6 +99,8 @@ pub struct Ledger {
     /// Two nodes whose ranks cannot connect.
     pub firewall: Option<[usize; 2]>,
     pub has_had_stall: bool,
+    /// The nodes that ended while they held a shuffle, and so had not left every group.
+    pub exited_early: Vec<usize>,
 }
 
 impl Ledger {
@@ -192,12 +194,15 @@ impl Ledger {
     }
 
     /// Whether `own` may never learn that the rank `about` had closed before its process ended. If the two have not
-    /// talked, that depends on a leave record, which needs living ranks to carry it and names only the job's own group.
+    /// talked, that depends on a leave record, which needs living ranks to carry it, and names only the job's own group
+    /// unless the rank has left all groups and given up on nobody.
     pub fn may_pass_for_lost(&self, about: usize, own: usize) -> bool {
         let end = &self.ends[about];
         let lacks_carrier = self.firewall.is_some() || self.has_had_stall || self.ends.iter().any(|end| end.killed);
+        let has_no_record =
+            self.exited_early.contains(&end.node) || self.ends.iter().any(|it| it.node == end.node && it.expired);
         let have_talked = self.sent.iter().any(|sent| (sent.from, sent.to) == (about, own) && sent.receive.is_some());
-        !end.is_peer && (end.killed || end.exited) && lacks_carrier && !have_talked
+        !end.is_peer && (end.killed || end.exited) && (lacks_carrier || has_no_record) && !have_talked
     }
 
     pub fn can_send(&self, from: usize, to: usize) -> bool {

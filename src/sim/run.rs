@@ -270,6 +270,9 @@ impl Run {
             return false;
         };
         let node = self.leaving.swap_remove(at);
+        if self.held().into_iter().any(|end| self.ledger.ends[end].node == node && !self.shuffles_of(end).is_empty()) {
+            self.ledger.exited_early.push(node);
+        }
         for end in self.held() {
             if self.ledger.ends[end].node == node {
                 self.poll(end);

@@ -61,7 +61,7 @@ impl Run {
         self.cluster.tidy(self.ledger.ends[end].node);
     }
 
-    fn shuffles_of(&self, end: usize) -> Vec<usize> {
+    pub fn shuffles_of(&self, end: usize) -> Vec<usize> {
         (0..self.shuffles.len()).filter(|&at| self.shuffles[at].end == end && self.shuffles[at].id.is_some()).collect()
     }
 

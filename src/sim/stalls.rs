@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::Run;
+use super::ledger::Sent;
 use super::users::Operation;
 use crate::proto::RecvTarget;
 
@@ -26,8 +27,9 @@ impl Run {
         let first = self.ledger.asked.len();
         for &end in staying {
             let ledger = &self.ledger;
-            let unread =
-                || ledger.sent.iter().filter(|it| it.to == end && it.receive.is_none() && !it.void && !it.failed);
+            // A send that was too long may have failed after its future was dropped.
+            let can_come = |it: &&Sent| !it.void && !it.failed && it.len <= ledger.max_message_bytes;
+            let unread = || ledger.sent.iter().filter(|it| it.to == end && it.receive.is_none()).filter(can_come);
             // A receive must take the message that a probe has reported, whole or not.
             let is_claimed = unread()
                 .filter(|sent| self.cluster.stalled == Some(ledger.ends[sent.from].node))
