@@ -77,8 +77,8 @@ pub enum Event {
 pub(super) enum Notice {
     /// A connection may have nothing left to announce, or to send, in this context on the wire.
     Drained(ConnId, u64),
-    /// A send in this context has failed.
-    SendFailed { context: u64, error: Error, awaited: bool },
+    /// A send in this context has failed. It goes to the front of the queue, ahead of any notice that may end a close.
+    SendFailed { context: u64, error: Error, report: FailureReport },
     /// The link is to read or view what was registered for this offer.
     Fetch(ConnId, u64, Remote),
     /// This group's close may be able to go on.
@@ -109,4 +109,13 @@ impl Output {
             self.woken.push(waiter);
         }
     }
+}
+
+/// Whether a failed send's future tells the user.
+#[derive(Clone, Copy, Debug)]
+pub enum FailureReport {
+    Due,
+    Made,
+    /// It has none.
+    Never,
 }

@@ -27,6 +27,9 @@ mod users;
 
 use run::Run;
 
+/// Each of these has shown a fault of the engine's.
+const ONCE_FAILED: [u64; 9] = [3603, 20_081, 74_629, 216_246, 280_363, 510_099, 510_498, 658_056, 797_968];
+
 /// Plays the `usual` seeds, or those of `TEST_SEEDS`, and fails with the first few that break a promise.
 fn for_seeds(usual: impl Iterator<Item = u64>, play: fn(u64)) {
     let fails = |&seed: &u64| {
@@ -46,7 +49,7 @@ fn for_seeds(usual: impl Iterator<Item = u64>, play: fn(u64)) {
 
 #[test]
 fn promises_hold_whatever_the_links_and_users_do() {
-    for_seeds((0..300).chain([510_099]), |seed| {
+    for_seeds((0..300).chain(ONCE_FAILED), |seed| {
         let mut run = Run::new(seed);
         run.play();
         run.wind_down();

@@ -147,7 +147,11 @@ impl Shuffle {
         }
         let Some(senders) = relay.senders() else { return };
         let senders: Vec<_> = senders.collect();
-        self.reader.as_mut().map(|reader| reader.expect(engine, place.group, senders.into_iter()));
+        if let Some(reader) = &mut self.reader {
+            // As a rule they are connected. One that could not connect is found out only by dialling it.
+            let missing = reader.expect(engine, place.group, senders.into_iter());
+            missing.iter().for_each(|&rank| engine.contact(place.group, rank, None));
+        }
         self.relay = None;
         self.wake(engine);
     }

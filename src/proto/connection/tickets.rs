@@ -5,7 +5,7 @@ use super::sender::{self, Shared};
 use super::{Connection, Connections};
 use crate::proto::ids::{ConnId, SendId, WaiterId};
 use crate::proto::link::Links;
-use crate::proto::output::Owner;
+use crate::proto::output::{FailureReport, Notice, Owner};
 use crate::proto::stats::{Other, Unfinished, WaitKind};
 use crate::proto::wire::{Envelope, Frame, Lane, Version};
 use crate::{Error, Result};
@@ -57,10 +57,13 @@ impl Connections {
     }
 
     fn take_result(&mut self, id: SendId) -> Result<()> {
-        match self.shared.sends.remove(id).map(|send| send.state) {
-            Some(SendState::Done(result)) => result,
-            _ => unreachable!("only ended sends are collected"),
-        }
+        let Some(Send { state: SendState::Done(result), envelope, .. }) = self.shared.sends.remove(id) else {
+            unreachable!("only ended sends are collected")
+        };
+        result.inspect_err(|error| {
+            let (context, error, report) = (envelope.context, error.clone(), FailureReport::Made);
+            self.shared.out.notices.push_front(Notice::SendFailed { context, error, report });
+        })
     }
 
     /// Lets the send run to its end without a future.

@@ -291,8 +291,8 @@ impl Engine {
                     let outcome = inbound.fetch(conns, links, (conn, offer), remote);
                     self.end_on_fault(conn, outcome);
                 }
-                Notice::SendFailed { context, error, awaited } => {
-                    job.iter_mut().for_each(|job| job.on_send_failed(context, error.clone(), awaited));
+                Notice::SendFailed { context, error, report } => {
+                    job.iter_mut().for_each(|job| job.on_send_failure(context, error.clone(), report));
                 }
                 Notice::Drained(conn, wire) if wire < super::wire::context::WORLD => {
                     peers.advance_close(conns, inbound, links, conn);

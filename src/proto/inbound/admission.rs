@@ -63,7 +63,8 @@ impl Inbound {
             return;
         }
         let window = conns[conn].window(lane);
-        let in_window = window.release(bytes);
+        // What the buffer was rounded up by never took credit, and so must give none back.
+        let in_window = window.release(bytes.min(message.len + OVERHEAD_BYTES));
         if lane == Lane::Messages {
             self.budget.set_holds_window(conn, window.held_bytes() > 0);
             self.budget.release(conn, bytes - in_window);

@@ -3,7 +3,7 @@
 use slotmap::Key;
 
 use super::context::{Channels, Context, Inbox};
-use super::message::{Claim, Stage};
+use super::message::{Claim, Message, Stage};
 use super::receive::{Death, Filter};
 use super::state::{Inbound, Task};
 use crate::Error;
@@ -157,16 +157,17 @@ impl Inbound {
     }
 
     /// Throws away the first message that the inbox's sender will never finish, and all behind it. Otherwise a receive
-    /// would take one of those for the missing one.
-    pub fn cut_short(&mut self, conns: &mut Connections, inbox: InboxId) {
+    /// would take one of those for the missing one. A sender that `withdraws` its offers takes back whole ones too.
+    pub fn cut_short(&mut self, conns: &mut Connections, inbox: InboxId, withdraws: bool) {
         let all = self.messages_in(conns, inbox);
-        let whole = all.iter().take_while(|&&id| self.messages[id].stage == Stage::Whole).count();
-        all[whole..].iter().for_each(|&id| self.discard(conns, id, Refusal::Discarded));
+        let stays = |message: &Message| message.stage == Stage::Whole && !(withdraws && message.offer.is_some());
+        let count = all.iter().take_while(|&&id| stays(&self.messages[id])).count();
+        all[count..].iter().for_each(|&id| self.discard(conns, id, Refusal::Discarded));
     }
 
     /// Forgets the transfers of a connection that has ended.
     pub fn end_connection(&mut self, conns: &mut Connections, conn: ConnId) {
-        conns[conn].inboxes().into_iter().for_each(|inbox| self.cut_short(conns, inbox));
+        conns[conn].inboxes().into_iter().for_each(|inbox| self.cut_short(conns, inbox, false));
         let mut offered: Vec<_> = conns[conn].offers.values().copied().collect();
         offered.sort_unstable();
         for id in offered {

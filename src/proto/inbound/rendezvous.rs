@@ -108,8 +108,9 @@ impl Inbound {
         true
     }
 
+    /// A link may report on a read after its connection is gone.
     fn offered(&self, conns: &Connections, conn: ConnId, offer: u64, stage: Stage) -> Option<MessageId> {
-        conns[conn].offers.get(&offer).copied().filter(|&id| self.messages[id].stage == stage)
+        conns.get(conn)?.offers.get(&offer).copied().filter(|&id| self.messages[id].stage == stage)
     }
 
     pub fn on_data(
@@ -166,7 +167,7 @@ impl Inbound {
         (conn, offer): (ConnId, u64),
         remote: Remote,
     ) -> Result<(), Fault> {
-        let Some(id) = conns.get(conn).and_then(|_| self.offered(conns, conn, offer, Stage::Fetching)) else {
+        let Some(id) = self.offered(conns, conn, offer, Stage::Fetching) else {
             return Ok(());
         };
         let message = &mut self.messages[id];

@@ -115,6 +115,8 @@ pub struct Group {
     pub failure_seen: bool,
     /// Why a send failed that nobody waited for, or that `close` did.
     pub undelivered: Option<Error>,
+    /// How many failed sends have a future that has yet to say so, and the latest of their errors.
+    pub unreported: (isize, Option<Error>),
     pub closing: Option<Closing>,
     /// Its members are still its parent's, so the ranks in its errors would mean nothing to those that did get it.
     pub has_failed_to_form: bool,
@@ -140,6 +142,7 @@ impl Group {
             revocation: None,
             failure_seen: false,
             undelivered: None,
+            unreported: (0, None),
             closing: None,
             has_failed_to_form: false,
             released: false,
@@ -225,6 +228,12 @@ impl Group {
     pub fn close_verdict(&self) -> Result<()> {
         let unseen = self.revocation.as_ref().filter(|it| !self.failure_seen && it.call < self.calls_finished);
         let misuse = |error: &&Error| matches!(error.kind(), ErrorKind::Mismatch | ErrorKind::InvalidInput);
-        self.undelivered.as_ref().or(unseen.map(|it| &it.error).filter(misuse)).cloned().map_or(Ok(()), Err)
+        let unreported = self.unreported.1.as_ref().filter(|_| self.unreported.0 > 0);
+        self.undelivered
+            .as_ref()
+            .or(unreported)
+            .or(unseen.map(|it| &it.error).filter(misuse))
+            .cloned()
+            .map_or(Ok(()), Err)
     }
 }

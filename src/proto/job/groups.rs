@@ -301,7 +301,7 @@ impl Job {
                 let rank = group.members.rank_of(job_rank).expect("it is a member");
                 for context in group.contexts() {
                     let inbox = lower.inbound.context(context).inbox(rank);
-                    inbox.into_iter().for_each(|inbox| lower.inbound.cut_short(lower.conns, inbox));
+                    inbox.into_iter().for_each(|inbox| lower.inbound.cut_short(lower.conns, inbox, true));
                 }
             }
         }

@@ -17,7 +17,7 @@ use super::records::Stage;
 use crate::proto::closing::Closing;
 use crate::proto::ids::{ConnId, ContextId, Endpoint, GroupId};
 use crate::proto::link::Links;
-use crate::proto::output::Notice;
+use crate::proto::output::{FailureReport, Notice};
 use crate::proto::timers::Timer;
 use crate::proto::wire::{Frame, Leaving, context};
 use crate::{Error, ErrorKind};
@@ -62,12 +62,18 @@ impl Job {
         closing.filter(|group| group.collectives().is_some()).map(|group| group.wire)
     }
 
-    /// A send has failed: the group's close reports that, if nobody else will or it was waiting for it.
-    pub fn on_send_failed(&mut self, wire: u64, error: Error, awaited: bool) {
+    /// A send has failed: the group's close reports that, unless it failed before the close and its future has said so.
+    pub fn on_send_failure(&mut self, wire: u64, error: Error, report: FailureReport) {
         let Some(group) = self.group_on_wire(wire & !3).map(|id| &mut self.groups[id]) else { return };
-        let is_collective = wire == group.wire + context::COLLECTIVES;
-        if !is_collective && error.kind() != ErrorKind::Closed && (!awaited || group.closing.is_some()) {
-            group.undelivered.get_or_insert(error);
+        if wire == group.wire + context::COLLECTIVES || error.kind() == ErrorKind::Closed {
+            return;
+        }
+        match report {
+            FailureReport::Due if group.closing.is_none() => {
+                group.unreported = (group.unreported.0 + 1, Some(error));
+            }
+            FailureReport::Due | FailureReport::Never => _ = group.undelivered.get_or_insert(error),
+            FailureReport::Made => group.unreported.0 -= 1,
         }
     }
 
@@ -107,7 +113,9 @@ impl Job {
         // A loss is news for every member. If some are not connected, the whole job passes it on, or once this rank has
         // used up its notices, it dials them.
         let is_stranger = |&job_rank: &u32| match self.membership.standing(job_rank) {
-            Standing::Connected | Standing::Gone(_) => false,
+            // One that could never be reached may be alive behind a firewall, and must not hear only the leave record.
+            Standing::Gone(verdict) => !verdict.witnessed && verdict.stage < Stage::LeftAll,
+            Standing::Connected => false,
             _ => !group.gone.contains_key(&job_rank),
         };
         let strangers: Vec<_> =
@@ -116,6 +124,7 @@ impl Job {
         let must_dial = !strangers.is_empty()
             && !self.with_membership(lower, |membership, conns| membership.note_drop(conns, wire, own, calls));
         if must_dial {
+            self.is_in_debt |= strangers.iter().any(|&job_rank| self.membership.is_unreachable(job_rank));
             strangers.into_iter().for_each(|job_rank| _ = self.membership.connect(lower.conns, job_rank));
         }
         let audience = self.member_conns(id);
@@ -216,7 +225,6 @@ impl Job {
         if stage > self.membership.stage(self.membership.rank()) && !self.is_in_debt {
             self.handover = Some(Handover::start(lower.conns, &mut self.membership, stage));
         }
-        // Also so that failures of sends, which are queued before this, still count for the result.
         lower.conns.out().notices.push_back(Notice::Handover);
     }
 

@@ -9,7 +9,7 @@ use super::queues::{ChannelKey, Queues};
 use super::send::{Body, Outgoing, Send, SendState, Sends};
 use crate::proto::ids::{ConnId, SendId};
 use crate::proto::link::Links;
-use crate::proto::output::{Deferred, Event, Notice, Output, Owner};
+use crate::proto::output::{Deferred, Event, FailureReport, Notice, Output, Owner};
 use crate::proto::stats::Traffic;
 use crate::proto::wire::{Envelope, Frame, HEADER_BYTES, Header, Lane, Version};
 use crate::proto::wire::{OVERHEAD_BYTES, WINDOW_BYTES, context};
@@ -369,8 +369,8 @@ pub fn report(shared: &mut Shared, id: SendId, result: Result<()>) {
     let (Shared { sends, out }, failure) = (shared, result.as_ref().err().cloned());
     let send = &mut sends[id];
     if let Some(error) = failure {
-        let (context, awaited) = (send.envelope.context, send.owner != Owner::Nobody);
-        out.notices.push_back(Notice::SendFailed { context, error, awaited });
+        let report = if send.owner == Owner::Nobody { FailureReport::Never } else { FailureReport::Due };
+        out.notices.push_front(Notice::SendFailed { context: send.envelope.context, error, report });
     }
     match send.owner {
         Owner::Future | Owner::Parked(_) => {
