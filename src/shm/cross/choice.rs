@@ -13,10 +13,12 @@ use std::time::{Duration, Instant};
 const SAMPLES: u8 = 3;
 /// The first trial waits for this much, since the first messages meet page faults.
 const WARM_UP_BYTES: usize = 16 << 20;
+/// The ring's samples count once so much has gone through it, since it is slow until it is back in the caches.
+const RING_WARM_UP_BYTES: usize = 2 << 20;
 /// The bytes between two trials, as a multiple of those that a trial sent through the ring.
-const PERIOD: usize = 128;
+const PERIOD: usize = 96;
 /// The same after a trial that spoke for a change to the ring, which takes two in a row.
-const SHORT_PERIOD: usize = 8;
+const SHORT_PERIOD: usize = 4;
 /// Shorter records are not part of a long message, but for its end.
 pub const LONG_RECORD_BYTES: usize = 1 << 10;
 
@@ -105,7 +107,7 @@ impl Choice {
                 };
                 let Some(run) = slot.take_if(is_whole) else { return };
                 self.ring_rate = self.ring_rate.max(run.later_bytes as f64 / (now() - run.start).as_secs_f64());
-                *samples_left -= 1;
+                *samples_left -= u8::from(*declined_bytes > RING_WARM_UP_BYTES);
                 if let (0, trial_bytes) = (*samples_left, *declined_bytes) {
                     self.decide(trial_bytes);
                 }
@@ -125,7 +127,7 @@ impl Choice {
 
     fn decide(&mut self, trial_bytes: usize) {
         // The ring keeps both processors busy, and its time here leaves out its start, so it has to win clearly.
-        let ring_wins = self.ring_rate > 1.2 * self.direct_rate;
+        let ring_wins = self.ring_rate > 1.1 * self.direct_rate;
         let (way, period) = match (ring_wins, self.way) {
             (false, _) => (Way::Direct, PERIOD),
             (true, Way::Direct) => (Way::DirectInDoubt, SHORT_PERIOD),
@@ -162,7 +164,7 @@ mod tests {
     #[test]
     fn nearly_all_messages_take_the_faster_way_even_if_that_changes() {
         let mut choice = Choice::default();
-        assert!((1..100).contains(&through_ring(&mut choice, 10_000, [100, 200])));
+        assert!((1..120).contains(&through_ring(&mut choice, 10_000, [100, 200])));
         assert!((9400..10_000).contains(&through_ring(&mut choice, 10_000, [200, 100])));
         assert!(through_ring(&mut choice, 10_000, [100, 200]) < 500);
     }
@@ -170,12 +172,12 @@ mod tests {
     #[test]
     fn one_disturbed_trial_changes_nothing() {
         let mut choice = Choice::default();
-        assert_eq!(through_ring(&mut choice, 30, [900, 200]), 3);
-        assert_eq!(through_ring(&mut choice, 300, [100, 200]), 3);
+        assert_eq!(through_ring(&mut choice, 30, [900, 200]), 5);
+        assert_eq!(through_ring(&mut choice, 300, [100, 200]), 5);
     }
 
     #[test]
     fn a_narrow_lead_of_the_ring_is_not_enough() {
-        assert!(through_ring(&mut Choice::default(), 10_000, [110, 100]) < 100);
+        assert!(through_ring(&mut Choice::default(), 10_000, [105, 100]) < 120);
     }
 }
