@@ -42,7 +42,7 @@ fn frames_are_as_recorded() {
     let envelope = Envelope { context: 32, tag: 7, aux: 9 };
     let terms = |sync, zero_copy| Offer { id: 5, sync, zero_copy, out_of_turn: false };
     let offer = |sync, zero_copy| Frame::Offer { envelope, len: 1 << 32, offer: terms(sync, zero_copy) };
-    let revoke = |rank| Frame::Revoke { context: 32, call: 4, kind: ErrorKind::Mismatch, rank, text: "no".into() };
+    let halt = |rank| Frame::Halt { context: 32, call: 4, kind: ErrorKind::Mismatch, rank, text: "no".into() };
     let recorded = [
         (Frame::Eager { envelope, len: 258 }, "01 00 0000 02010000 w32 w7 w9"),
         (offer(false, ZeroCopy::None), "02 00 0000 10000000 w32 w7 w9 w5 w4294967296"),
@@ -62,8 +62,8 @@ fn frames_are_as_recorded() {
         (Frame::Left { context: 0, how: Leaving::Closed, calls: 0 }, "0a 00 0000 00000000 w0 w0 w0"),
         (Frame::LeftAck { context: 32 }, "0b 00 0000 00000000 w32 w0 w0"),
         (Frame::Dropped { context: 32, job_rank: 3, calls: 4 }, "0c 00 0000 00000000 w32 w4 w3"),
-        (revoke(Some(3)), "0d 02 0000 02000000 w32 w4 w3 6e6f"),
-        (revoke(None), "0d 02 0000 02000000 w32 w4 ffffffffffffffff 6e6f"),
+        (halt(Some(3)), "0d 02 0000 02000000 w32 w4 w3 6e6f"),
+        (halt(None), "0d 02 0000 02000000 w32 w4 ffffffffffffffff 6e6f"),
     ];
     for (frame, text) in recorded {
         check_frame(&frame, text, Version::V1);

@@ -19,7 +19,7 @@ pub(super) struct EnginePort<'a, L> {
     pub vector: &'a mut Option<Storage>,
     /// The engine has withdrawn the group's sends and receives, and the runner is about to hear of it. A call that has
     /// all it needs may still finish, but nothing new may borrow its vector.
-    pub is_revoked: bool,
+    pub is_halted: bool,
 }
 
 impl<L> EnginePort<'_, L> {
@@ -61,7 +61,7 @@ impl<L: Links> Port for EnginePort<'_, L> {
         };
         let [tag, aux] = self.signature.0;
         let mut message = proto::Outgoing { tag, aux, sync: false, body };
-        let ticket = (!self.is_revoked)
+        let ticket = (!self.is_halted)
             .then(|| self.engine.send(self.links, self.route(to), &mut message, Owner::Collective(self.group, 0)));
         if let Body::Owned(payload) = message.body {
             self.engine.output_mut().deferred.push(Deferred::Drop(payload));
@@ -77,7 +77,7 @@ impl<L: Links> Port for EnginePort<'_, L> {
     #[inline]
     fn receive(&mut self, from: u32, step: u32, into: Incoming) {
         let place = match into {
-            _ if self.is_revoked => return,
+            _ if self.is_halted => return,
             Incoming::Fresh => None,
             Incoming::Nothing => Some((0..0, None)),
             Incoming::Overwrite(range) => Some((range, None)),

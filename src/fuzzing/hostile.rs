@@ -68,7 +68,7 @@ fn credit_that_is_never_read_does_not_pile_up_for_ever() {
     let mut victim = Victim::new(OtherEnds::Ranks, 0);
     // Each query is answered with this frame of 1 KiB, until the unread answers are just below their limit of 16 MiB.
     let (context, text) = (context::WORLD, "x".repeat(1024 - HEADER_BYTES));
-    victim.hear(&Frame::Revoke { context, call: 0, kind: ErrorKind::Io, rank: None, text });
+    victim.hear(&Frame::Halt { context, call: 0, kind: ErrorKind::Io, rank: None, text });
     (0..(16 << 10) - 2).for_each(|_| victim.hear(&Frame::Query { context }));
 
     let mut message = Vec::new();
@@ -105,7 +105,7 @@ fn other_frames_about_made_up_groups_leave_nothing_behind() {
             Frame::Eager { envelope, len: 0 },
             offer(envelope, 0, 1, ZeroCopy::None),
             Frame::Left { context, how: Leaving::Dropped, calls: 0 },
-            Frame::Revoke { context, call: 0, kind: ErrorKind::Io, rank: None, text: String::new() },
+            Frame::Halt { context, call: 0, kind: ErrorKind::Io, rank: None, text: String::new() },
             Frame::Query { context },
             Frame::Note { context: context + context::SHUFFLES, words: [0; 2], body: Vec::new() },
         ];

@@ -61,7 +61,7 @@ pub enum Event {
     },
     Failed(Error),
     /// The running and later collectives fail. Their sends and receives are withdrawn, and use their loans no more.
-    Revoked(Error),
+    Halted(Error),
     /// Nothing new will come from this rank in the group's shuffles.
     Departed(usize),
     /// Rank `from` has sent a note about one of the group's shuffles.

@@ -50,7 +50,7 @@ impl DeferredWork {
 
 enum State {
     Unfinished,
-    /// Its arguments are wrong. It keeps its place in the queue until the group's revocation reaches it.
+    /// Its arguments are wrong. It keeps its place in the queue until the group's halt reaches it.
     Refused,
     Done,
     Failed(Error),
@@ -145,7 +145,7 @@ impl Runner {
     #[cold]
     pub fn refuse(&mut self, engine: &mut Engine, id: GroupId, error: Error) -> Error {
         if let Ok((call, _)) = self.enqueue(engine, id, Call::placeholder(), State::Refused, Owner::Nobody) {
-            engine.revoke(id, self.calls[call].number, error.clone());
+            engine.halt(id, self.calls[call].number, error.clone());
         }
         error
     }
@@ -251,7 +251,7 @@ impl Runner {
     fn fail(&mut self, engine: &mut Engine, id: GroupId, error: impl FnOnce(&Entry, &Member) -> Error) {
         let group = &self.groups[id];
         let entry = &self.calls[group.queue[0]];
-        engine.revoke(id, entry.number, error(entry, &group.member));
+        engine.halt(id, entry.number, error(entry, &group.member));
     }
 
     /// Whether [`Runner::collect_by`] may be called.

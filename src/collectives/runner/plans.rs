@@ -30,8 +30,8 @@ impl Runner {
         let super::Group { member, context, queue, execution, vector, formation, .. } = &mut self.groups[id];
         let (key, is_forming) = (queue[0], formation.is_some());
         let call = running(formation, &mut self.calls[key]);
-        let (is_revoked, signature) = (engine.is_revoked(id), call.signature);
-        let mut port = EnginePort { engine, links, group: id, context: *context, signature, vector, is_revoked };
+        let (is_halted, signature) = (engine.is_halted(id), call.signature);
+        let mut port = EnginePort { engine, links, group: id, context: *context, signature, vector, is_halted };
         match execution.advance(call, member, &mut port) {
             Ok(Progress::Waiting) => {}
             Ok(Progress::Compute(computation)) => self.deferred.push(DeferredWork::Compute(id, key, computation)),
@@ -93,9 +93,9 @@ impl Runner {
                 theirs => entry.call.signature.mismatch(entry.number, member.rank, theirs, from),
             }),
             Event::Failed(error) => self.fail(engine, id, |_, _| error),
-            Event::Revoked(error) => {
+            Event::Halted(error) => {
                 (group.execution, group.vector, group.formation) = Default::default();
-                group.shuffles.on_revoked();
+                group.shuffles.on_halted();
                 self.watched.retain(|&watched| watched != id);
                 while let Some(key) = self.groups[id].queue.pop_front() {
                     self.end(engine, id, key, Err(error.clone()));

@@ -332,7 +332,7 @@ impl Shuffles {
     }
 
     /// No further shuffle can be called.
-    pub(super) fn on_revoked(&mut self) {
+    pub(super) fn on_halted(&mut self) {
         self.by_number.retain(|_, shuffle| shuffle.life != Life::Announced);
     }
 
@@ -359,7 +359,7 @@ impl Shuffles {
         if engine.shuffle_context(place.group).is_none() {
             return;
         }
-        if number >= engine.collective_counts(place.group).0 && !engine.is_revoked(place.group) {
+        if number >= engine.collective_counts(place.group).0 && !engine.is_halted(place.group) {
             self.by_number.entry(number).or_insert_with(|| Shuffle::new(place));
         }
         match (kind, self.by_number.get_mut(&number)) {

@@ -86,7 +86,7 @@ impl Engine {
         self.job.as_mut().expect("groups exist only in a job").begin_call(id)
     }
 
-    /// The oldest running collective has ended. If that puts a revocation in force, an event follows.
+    /// The oldest running collective has ended. If that puts a halt in force, an event follows.
     #[inline(always)]
     pub fn end_collective(&mut self, id: GroupId, succeeded: bool) {
         let job = self.job.as_mut().expect("groups exist only in a job");
@@ -100,16 +100,16 @@ impl Engine {
         (self.job().group(id).calls_started, self.job().group(id).calls_finished)
     }
 
-    /// Whether a revocation is in force, so that the running collective may start no more sends or receives.
+    /// Whether a halt is in force, so that the running collective may start no more sends or receives.
     #[inline]
-    pub fn is_revoked(&self, id: GroupId) -> bool {
-        self.job().group(id).revocation_in_force().is_some()
+    pub fn is_halted(&self, id: GroupId) -> bool {
+        self.job().group(id).halt_in_force().is_some()
     }
 
-    /// Fails the group's collectives from number `call` on, on every member. An earlier or equal revocation stands.
+    /// Fails the group's collectives from number `call` on, on every member. An earlier or equal halt stands.
     #[cold]
-    pub fn revoke(&mut self, id: GroupId, call: u64, error: Error) {
-        self.with_job(|job, lower| job.revoke(lower, id, call, error));
+    pub fn halt(&mut self, id: GroupId, call: u64, error: Error) {
+        self.with_job(|job, lower| job.halt(lower, id, call, error));
     }
 
     /// Keeps the context of an open group's shuffles open, even past the group's close, until

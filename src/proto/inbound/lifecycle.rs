@@ -120,7 +120,7 @@ impl Inbound {
     }
 
     /// Forgets the receives of a context of collectives without a word, and throws its messages away from now on.
-    pub fn revoke_context(&mut self, conns: &mut Connections, id: ContextId) {
+    pub fn halt_context(&mut self, conns: &mut Connections, id: ContextId) {
         self.contexts[id.index()].refusal = Some(Refusal::Discarded);
         for inbox in self.context(id).all_inboxes() {
             self.purge(conns, inbox, Refusal::Discarded);

@@ -44,7 +44,7 @@ impl Job {
         match (self.membership.drop_of(group.wire, job_rank), self.membership.standing(job_rank)) {
             // Its last messages may still be on the way, and its own word comes behind them.
             (Some(calls), Standing::Connected) => {
-                self.revoke(lower, id, calls, group.explain(job_rank, &Departure::Left(Leaving::Dropped)));
+                self.halt(lower, id, calls, group.explain(job_rank, &Departure::Left(Leaving::Dropped)));
             }
             (Some(calls), _) => self.on_left(lower, id, job_rank, Leaving::Dropped, calls),
             (None, Standing::Absent(_)) if has_left(self.membership.stage(job_rank)) => {
@@ -58,12 +58,12 @@ impl Job {
                 let Verdict { stage, ref error, witnessed } = **verdict;
                 // One that had closed the job's own group may well have closed this one too, out of our sight. The
                 // collectives that need it still fail.
-                let revokes = error.kind() == ErrorKind::PeerLost && (witnessed || stage == Stage::Present);
+                let halts = error.kind() == ErrorKind::PeerLost && (witnessed || stage == Stage::Present);
                 let departure = Departure::Failed(error.clone());
                 let error = group.explain(job_rank, &departure);
                 self.depart(lower, id, job_rank, departure);
-                if revokes {
-                    self.revoke(lower, id, 0, error);
+                if halts {
+                    self.halt(lower, id, 0, error);
                 }
             }
             _ => {}

@@ -62,7 +62,7 @@ pub enum Departure {
 
 /// A group's collectives fail from number `call` on.
 #[derive(Debug)]
-pub struct Revocation {
+pub struct Halt {
     pub call: u64,
     pub error: Error,
 }
@@ -110,8 +110,8 @@ pub struct Group {
     pub watch: (usize, bool),
     pub calls_started: u64,
     pub calls_finished: u64,
-    pub revocation: Option<Revocation>,
-    /// Some collective has failed here, so `close` need not tell of the revocation.
+    pub halt: Option<Halt>,
+    /// Some collective has failed here, so `close` need not tell of the halt.
     pub failure_seen: bool,
     /// Why a send failed that nobody waited for, or that `close` did.
     pub undelivered: Option<Error>,
@@ -139,7 +139,7 @@ impl Group {
             watch: (1, false),
             calls_started: 0,
             calls_finished: 0,
-            revocation: None,
+            halt: None,
             failure_seen: false,
             undelivered: None,
             unreported: (0, None),
@@ -175,14 +175,14 @@ impl Group {
         Error::new(ErrorKind::Closed, "this rank has closed the group").with_rank(self.rank)
     }
 
-    /// The revocation, once every collective before it has ended.
+    /// The halt, once every collective before it has ended.
     #[inline]
-    pub fn revocation_in_force(&self) -> Option<&Revocation> {
-        self.revocation.as_ref().filter(|revocation| revocation.call <= self.calls_finished)
+    pub fn halt_in_force(&self) -> Option<&Halt> {
+        self.halt.as_ref().filter(|halt| halt.call <= self.calls_finished)
     }
 
-    pub fn revoke_frame(&self) -> Option<Frame> {
-        self.revocation.as_ref().map(|Revocation { call, error }| Frame::Revoke {
+    pub fn halt_frame(&self) -> Option<Frame> {
+        self.halt.as_ref().map(|Halt { call, error }| Frame::Halt {
             context: self.wire,
             call: *call,
             kind: error.kind(),
@@ -193,7 +193,7 @@ impl Group {
 
     /// The collectives that the other members can count on this rank for.
     pub fn calls_completed(&self) -> u64 {
-        self.revocation.as_ref().map_or(u64::MAX, |revocation| revocation.call).min(self.calls_finished)
+        self.halt.as_ref().map_or(u64::MAX, |halt| halt.call).min(self.calls_finished)
     }
 
     /// An error about the member with `job_rank`; `what` follows its name.
@@ -226,7 +226,7 @@ impl Group {
 
     /// What a close reports that has nothing left to wait for.
     pub fn close_verdict(&self) -> Result<()> {
-        let unseen = self.revocation.as_ref().filter(|it| !self.failure_seen && it.call < self.calls_finished);
+        let unseen = self.halt.as_ref().filter(|it| !self.failure_seen && it.call < self.calls_finished);
         let misuse = |error: &&Error| matches!(error.kind(), ErrorKind::Mismatch | ErrorKind::InvalidInput);
         let unreported = self.unreported.1.as_ref().filter(|_| self.unreported.0 > 0);
         self.undelivered

@@ -10,7 +10,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 use slotmap::SlotMap;
 
-use super::group::{Departure, Group, Life, Members, Revocation, Role};
+use super::group::{Departure, Group, Halt, Life, Members, Role};
 use super::handover::Handover;
 use super::membership::Membership;
 use crate::proto::connection::Connections;
@@ -122,8 +122,8 @@ impl Job {
         }
         group.life = Life::Open;
         let (wire, made_at, told) = (group.wire, group.made_at, std::mem::take(&mut group.gone));
-        if let Some(Revocation { call, error }) = group.revocation.take() {
-            self.revoke(lower, id, call, error);
+        if let Some(Halt { call, error }) = group.halt.take() {
+            self.halt(lower, id, call, error);
         }
         for (job_rank, words, body) in std::mem::take(&mut self.groups[id].early_notes) {
             self.on_note(lower, id, job_rank, words, body);
@@ -159,7 +159,7 @@ impl Job {
         if let Role::Main { shuffles, .. } = &mut self.groups[id].role {
             *shuffles = Some(sub);
         }
-        if self.groups[id].revocation_in_force().is_some() {
+        if self.groups[id].halt_in_force().is_some() {
             lower.inbound.seal_channels(lower.conns, self.groups[sub].messages);
         }
         if life == Life::Open {
@@ -249,10 +249,10 @@ impl Job {
                     lower.conns.out().notices.push_back(Notice::Drained(conn, context));
                 }
             }
-            Frame::Revoke { context, call, kind, rank, text } => {
+            Frame::Halt { context, call, kind, rank, text } => {
                 let error = Error::new(kind, text);
                 if let Some(id) = self.group_for(lower, from, context)? {
-                    self.revoke(lower, id, call, rank.map_or(error.clone(), |rank| error.with_rank(rank as usize)));
+                    self.halt(lower, id, call, rank.map_or(error.clone(), |rank| error.with_rank(rank as usize)));
                 }
             }
             Frame::Note { context, words, body } => {
@@ -282,7 +282,7 @@ impl Job {
             let how = if dropped.is_some() { Leaving::Dropped } else { Leaving::Closed };
             return conns.post(conn, &Frame::Left { context, how, calls: dropped.unwrap_or(0) });
         };
-        group.revoke_frame().into_iter().for_each(|revoke| conns.post(conn, &revoke));
+        group.halt_frame().into_iter().for_each(|halt| conns.post(conn, &halt));
         if let Some(closing) = group.closing.as_ref().filter(|it| group.life != Life::Finishing && !it.waits_for(conn))
         {
             conns.post(conn, &closing.left_frame());
@@ -294,9 +294,9 @@ impl Job {
         let group = &self.groups[id];
         match how {
             Leaving::Closed => {}
-            // A forming group has no numbers for its ranks yet, and so no error. It is revoked when it opens.
+            // A forming group has no numbers for its ranks yet, and so no error. It is halted when it opens.
             Leaving::Dropped if group.life == Life::Forming => {}
-            Leaving::Dropped => self.revoke(lower, id, calls, group.explain(job_rank, &Departure::Left(how))),
+            Leaving::Dropped => self.halt(lower, id, calls, group.explain(job_rank, &Departure::Left(how))),
             Leaving::GaveUp => {
                 let rank = group.members.rank_of(job_rank).expect("it is a member");
                 for context in group.contexts() {

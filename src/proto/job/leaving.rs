@@ -36,7 +36,7 @@ impl Job {
         lower.conns.out().notices.push_back(Notice::Closing(id));
         if how == Leaving::Dropped && group.calls_finished < group.calls_started {
             let (call, error) = (group.calls_finished, group.explain(self.membership.rank(), &Departure::Left(how)));
-            self.revoke(lower, id, call, error);
+            self.halt(lower, id, call, error);
         }
     }
 
@@ -44,7 +44,7 @@ impl Job {
     pub fn release(&mut self, lower: &mut Lower<'_>, id: GroupId) {
         if self.groups[id].life == Life::Forming {
             // The call that was to make it has failed here, but may have finished elsewhere, with whichever members.
-            (self.groups[id].revocation, self.groups[id].has_failed_to_form) = (None, true);
+            (self.groups[id].halt, self.groups[id].has_failed_to_form) = (None, true);
             self.open_group(lower, id, None);
         }
         self.close(lower, id, Leaving::Dropped);
@@ -198,7 +198,7 @@ impl Job {
             } else if collectives.is_some() && group.calls_finished < group.calls_started {
                 let call = group.calls_finished;
                 group.undelivered = Some(timed_out.clone());
-                self.revoke(lower, id, call, timed_out);
+                self.halt(lower, id, call, timed_out);
             }
         }
         self.advance_close(lower, links, id);

@@ -195,7 +195,7 @@ pub enum Frame {
         calls: u64,
     },
     /// A group's collectives fail, from number `call` on.
-    Revoke {
+    Halt {
         context: u64,
         call: u64,
         kind: ErrorKind,
@@ -218,7 +218,7 @@ pub enum Frame {
     Accepted {
         tag: u64,
     },
-    /// Asks whether the other end has left or revoked this group.
+    /// Asks whether the other end has left or halted this group.
     Query {
         context: u64,
     },
@@ -269,7 +269,7 @@ mod kind {
     pub const LEFT: u8 = 10;
     pub const LEFT_ACK: u8 = 11;
     pub const DROPPED: u8 = 12;
-    pub const REVOKE: u8 = 13;
+    pub const HALT: u8 = 13;
     pub const WITHDRAW: u8 = 14;
     pub const IN_TURN: u8 = 15;
     pub const CANCEL: u8 = 16;
@@ -327,7 +327,7 @@ impl Header {
         let (limit, control) = match (self.kind, version) {
             (kind::EAGER, _) => (MAX_EAGER_BYTES, false),
             (kind::DATA, _) => (MAX_DATA_BYTES, false),
-            (kind::OFFER..=kind::REVOKE, _) | (kind::WITHDRAW..=kind::NOTE, Version::V2) => (MAX_CONTROL_BYTES, true),
+            (kind::OFFER..=kind::HALT, _) | (kind::WITHDRAW..=kind::NOTE, Version::V2) => (MAX_CONTROL_BYTES, true),
             (unknown, _) => return Err(format!("a frame of unknown kind {unknown}")),
         };
         match self.len as usize {
@@ -365,10 +365,10 @@ impl Frame {
             Frame::Dropped { context, job_rank, calls } => {
                 put(kind::DROPPED, 0, [context, calls, job_rank.into()], &[])
             }
-            Frame::Revoke { context, call, kind, rank, ref text } => {
+            Frame::Halt { context, call, kind, rank, ref text } => {
                 let code = KINDS.iter().position(|known| *known == kind).unwrap_or(KINDS.len() - 1);
                 let text = &text[..text.floor_char_boundary(MAX_CONTROL_BYTES)];
-                put(kind::REVOKE, code as u8, [context, call, rank.map_or(u64::MAX, u64::from)], text.as_bytes());
+                put(kind::HALT, code as u8, [context, call, rank.map_or(u64::MAX, u64::from)], text.as_bytes());
             }
             Frame::Withdraw { id } => put(kind::WITHDRAW, 0, [id, 0, 0], &[]),
             Frame::InTurn { id } => put(kind::IN_TURN, 0, [id, 0, 0], &[]),
@@ -422,7 +422,7 @@ impl Frame {
             }
             (kind::LEFT_ACK, 0, 0, _) => Frame::LeftAck { context: a },
             (kind::DROPPED, 0, 0, _) => Frame::Dropped { context: a, calls: b, job_rank: job_rank(c)? },
-            (kind::REVOKE, ..) => Frame::Revoke {
+            (kind::HALT, ..) => Frame::Halt {
                 context: a,
                 call: b,
                 kind: *KINDS.get(usize::from(flags)).ok_or_else(malformed)?,

@@ -26,9 +26,9 @@ impl Frame {
             }
             kind::LEFT_ACK => Frame::LeftAck { context },
             kind::DROPPED => Frame::Dropped { context, job_rank, calls },
-            kind::REVOKE => {
+            kind::HALT => {
                 let (kind, rank) = (KINDS[len % KINDS.len()], flag.then_some(job_rank));
-                Frame::Revoke { context, call: calls, kind, rank, text: "é".repeat(pick) }
+                Frame::Halt { context, call: calls, kind, rank, text: "é".repeat(pick) }
             }
             kind::WITHDRAW => Frame::Withdraw { id },
             kind::IN_TURN => Frame::InTurn { id },
