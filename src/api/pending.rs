@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use super::handle::Handle;
-use crate::reactor::{Awaited, Core, Operation};
+use crate::reactor::{Awaited, Charged, Core, Operation};
 use crate::{Error, Result};
 
 /// An operation that must be told when its future is dropped.
@@ -58,7 +58,7 @@ impl<O: GiveUp> Pending<O> {
         collect: impl FnOnce(&mut O, &mut Core) -> Result<T>,
     ) -> Poll<Result<T>> {
         let State::Running(awaited) = &mut *self.state else { return Poll::Ready(Err(self.take_failure())) };
-        let mut core = ready!(self.handle.reactor.wait_for(cx, awaited))?;
+        let mut core = ready!(self.handle.reactor.wait_for(cx, awaited, Charged::UnlessSpunFor))?;
         // A value that would have to be dropped after a panic cannot stay in registers.
         let result = ManuallyDrop::new(collect(awaited.stop_waiting(&mut core), &mut core));
         *self.state = State::Resolved;

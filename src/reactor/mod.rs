@@ -27,7 +27,7 @@ use std::sync::Arc;
 
 pub use self::core::Core;
 pub use budget::poll_charge;
-pub use drive::{Driven, Poisoned};
+pub use drive::{Charged, Driven, Poisoned};
 pub use links::{Link, Terms};
 pub use waiters::{Awaited, Operation};
 

@@ -34,4 +34,5 @@ pub use contract::{Driven, Executor, Kernel, Listen, Wait};
 pub use lock::{Locked, Poisoned, Shared};
 pub use owner::Woken;
 pub use patience::Spinning;
+pub use wait::Charged;
 pub use watchdog::Drivers;

@@ -15,6 +15,14 @@ use crate::transport::Turn;
 /// A future that may not spin still looks at the hot links once, if they are no more than this.
 const FEW_LINKS: usize = 4;
 
+/// When a result costs one unit of the task's cooperative budget.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Charged {
+    Always,
+    /// For the answer in an exchange, where a yield would delay the next message. Spinning counts against the time slice.
+    UnlessSpunFor,
+}
+
 /// Why a future has stopped polling the links.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Stop {
@@ -37,21 +45,20 @@ impl<C: Driven, P: Platform> Shared<C, P> {
         operation: &mut W,
         collect: impl FnOnce(&mut W, &mut C) -> T,
     ) -> Poll<Result<T, Poisoned>> {
-        let mut locked = ready!(self.wait_for(cx, operation))?;
+        let mut locked = ready!(self.wait_for(cx, operation, Charged::Always))?;
         let result = collect(operation, &mut locked);
         self.leave_ready(locked);
         Poll::Ready(Ok(result))
     }
 
     /// As [`Shared::wait`], but the caller takes the result itself, and then calls [`Shared::leave_ready`].
-    ///
-    /// A result that is there costs one unit of the task's budget. One that was spun for counts against the time slice.
     // Inlined so that the guard stays in registers, and a result that is there already costs no call.
     #[inline(always)]
     pub fn wait_for(
         self: &Arc<Self>,
         cx: &mut Context<'_>,
         operation: &mut impl Wait<C>,
+        charged: Charged,
     ) -> Poll<Result<Locked<'_, C, P>, Poisoned>> {
         let charge = ready!(P::poll_budget(cx));
         let mut locked = self.lock()?;
@@ -68,8 +75,8 @@ impl<C: Driven, P: Platform> Shared<C, P> {
             self.drive_for(locked, operation, cx.waker())?
         };
         match stop {
-            Stop::Ready => P::spend(charge),
-            Stop::Arrived => {}
+            Stop::Arrived if charged == Charged::UnlessSpunFor => {}
+            Stop::Ready | Stop::Arrived => P::spend(charge),
             Stop::Park | Stop::SliceOver => {
                 drop(charge);
                 self.leave_pending(locked, cx, stop);
