@@ -58,7 +58,10 @@ pub use api::{
     TagFilter, Worker, init,
 };
 pub use api::{CollectiveFuture, ShuffleFuture, ShuffleReceiver, ShuffleSender};
+pub use api::{RecvSliceFuture, Scope};
 pub use api::{Snapshot, Stats, Waiting};
+#[doc(no_inline)]
+pub use bytemuck::Pod;
 #[doc(no_inline)]
 pub use bytes::{Bytes, BytesMut};
 pub use collectives::{Op, Reduction};
@@ -66,6 +69,7 @@ pub use config::{Builder, IoDriver, Spin, Transport};
 pub use error::{Error, ErrorKind, Result};
 pub use memory::{Buffer, Element, Payload, RecvBuffer};
 pub use proto::{PeerStats, Traffic, WaitKind};
+pub use reactor::block_on;
 
 /// Compiles and runs the manual's examples.
 #[cfg(doctest)]

@@ -31,7 +31,7 @@ pub struct CollectiveFuture<T> {
 
 /// How a call that has ended becomes its result.
 enum Finish<T> {
-    FromCall(fn(Call, Caller<'_>) -> T),
+    FromCall(fn(Call, Caller<'_>) -> Result<T>),
     /// The call has no data, and so need not leave the worker.
     Alone(fn() -> T),
 }
@@ -44,7 +44,11 @@ impl CollectiveFuture<()> {
 
 impl<T> CollectiveFuture<T> {
     #[inline(always)]
-    pub(super) fn start(group: &Group, call: Result<Call>, finish: fn(Call, Caller<'_>) -> T) -> CollectiveFuture<T> {
+    pub(super) fn start(
+        group: &Group,
+        call: Result<Call>,
+        finish: fn(Call, Caller<'_>) -> Result<T>,
+    ) -> CollectiveFuture<T> {
         CollectiveFuture::start_with(group, call, Finish::FromCall(finish))
     }
 
@@ -86,7 +90,7 @@ impl<T> Future for CollectiveFuture<T> {
             Finish::FromCall(finish) => {
                 let call = ready!(self.call.poll_with(cx, |id, core| core.runner.collect_by(*id, Call::take)))?;
                 let [rank, size] = self.place.map(|it| it as usize);
-                Poll::Ready(Ok(finish(call, Caller { rank, size, worker: &self.call.handle().worker })))
+                Poll::Ready(finish(call, Caller { rank, size, worker: &self.call.handle().worker }))
             }
         }
     }

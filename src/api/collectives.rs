@@ -1,10 +1,11 @@
 //! A group's collectives.
 
+use bytemuck::Pod;
 use bytes::Bytes;
 
 use super::collective_future::Caller;
 use crate::collectives::{Call, Kind};
-use crate::{CollectiveFuture, Element, Group, Payload, Reduction};
+use crate::{CollectiveFuture, Element, Group, Payload, Reduction, Result};
 
 /// # Collectives
 ///
@@ -29,9 +30,9 @@ impl Group {
     }
 
     /// Gives every rank the root's `data`. The other ranks' vectors are only buffers: they may have any length, and
-    /// are used in place if it is the right one.
-    pub fn broadcast<T: Element>(&self, root: usize, data: Vec<T>) -> CollectiveFuture<Vec<T>> {
-        CollectiveFuture::start(self, self.member.broadcast(root, data), |call, _| call.into_vector(1))
+    /// are used in place if it is the right one. Ranks must give the same number type, or records of the same size.
+    pub fn broadcast<T: Pod>(&self, root: usize, data: Vec<T>) -> CollectiveFuture<Vec<T>> {
+        CollectiveFuture::start(self, self.member.broadcast(root, data), |call, _| Ok(call.into_records()))
     }
 
     /// Combines all ranks' vectors, element by element, for the root. The other ranks get `None`.
@@ -42,27 +43,27 @@ impl Group {
         op: impl Into<Reduction<T>>,
     ) -> CollectiveFuture<Option<Vec<T>>> {
         let call = self.member.reduction(Kind::Reduce, root, data, op.into());
-        CollectiveFuture::start(self, call, |call, me| (me.rank == call.root()).then(|| call.into_vector(me.size)))
+        CollectiveFuture::start(self, call, |call, me| Ok((me.rank == call.root()).then(|| call.into_vector(me.size))))
     }
 
     /// Combines all ranks' vectors, element by element, for every rank. The result is `data`, changed in place.
     #[inline]
     pub fn all_reduce<T: Element>(&self, data: Vec<T>, op: impl Into<Reduction<T>>) -> CollectiveFuture<Vec<T>> {
         let call = self.member.reduction(Kind::AllReduce, 0, data, op.into());
-        CollectiveFuture::start(self, call, |call, me| call.into_vector(me.size))
+        CollectiveFuture::start(self, call, |call, me| Ok(call.into_vector(me.size)))
     }
 
     /// Combines all ranks' vectors, and gives each rank one block of the result: of `n` elements (or records, for a
     /// function), rank `r` gets those from `n * r / size` up to `n * (r + 1) / size`.
     pub fn reduce_scatter<T: Element>(&self, data: Vec<T>, op: impl Into<Reduction<T>>) -> CollectiveFuture<Vec<T>> {
         let call = self.member.reduction(Kind::ReduceScatter, 0, data, op.into());
-        CollectiveFuture::start(self, call, |call, me| call.into_block(me.rank, me.size))
+        CollectiveFuture::start(self, call, |call, me| Ok(call.into_block(me.rank, me.size)))
     }
 
     /// Combines the vectors of the ranks from 0 up to and including this one.
     pub fn scan<T: Element>(&self, data: Vec<T>, op: impl Into<Reduction<T>>) -> CollectiveFuture<Vec<T>> {
         let call = self.member.reduction(Kind::Scan, 0, data, op.into());
-        CollectiveFuture::start(self, call, |call, me| call.into_vector(me.rank + 1))
+        CollectiveFuture::start(self, call, |call, me| Ok(call.into_vector(me.rank + 1)))
     }
 
     /// Combines the vectors of the ranks before this one. Rank 0 gets `None`.
@@ -72,31 +73,42 @@ impl Group {
         op: impl Into<Reduction<T>>,
     ) -> CollectiveFuture<Option<Vec<T>>> {
         let call = self.member.reduction(Kind::ExclusiveScan, 0, data, op.into());
-        CollectiveFuture::start(self, call, |call, me| (me.rank > 0).then(|| call.into_vector(me.rank)))
+        CollectiveFuture::start(self, call, |call, me| Ok((me.rank > 0).then(|| call.into_vector(me.rank))))
     }
 
     /// Gives the root every rank's part, in rank order; their lengths may differ. The other ranks get `None`.
     pub fn gather(&self, root: usize, part: impl Into<Payload>) -> CollectiveFuture<Option<Vec<Bytes>>> {
         let call = self.member.gather(root, part.into());
-        CollectiveFuture::start(self, call, |call, me| (me.rank == call.root()).then(|| call.into_parts(me.rank)))
+        CollectiveFuture::start(self, call, |call, me| Ok((me.rank == call.root()).then(|| call.into_parts(me.rank))))
     }
 
     /// Gives each rank its one of the root's `parts`, whose lengths may differ. The other ranks' `parts` are ignored.
     pub fn scatter<P: Into<Payload>>(&self, root: usize, parts: Vec<P>) -> CollectiveFuture<Bytes> {
-        CollectiveFuture::start(self, self.member.scatter(root, parts), |call, me| call.into_part(me.rank, me.size))
+        CollectiveFuture::start(self, self.member.scatter(root, parts), |call, me| Ok(call.into_part(me.rank, me.size)))
     }
 
     /// Gives every rank every rank's part, in rank order; their lengths may differ. A rank's own comes back as it was
     /// given, without a copy.
     pub fn all_gather(&self, part: impl Into<Payload>) -> CollectiveFuture<Vec<Bytes>> {
         let call = self.member.all_gather(Kind::AllGather, part.into());
-        CollectiveFuture::start(self, Ok(call), |call, me| call.into_parts(me.rank))
+        CollectiveFuture::start(self, Ok(call), |call, me| Ok(call.into_parts(me.rank)))
     }
 
     /// Sends `parts[r]` to each rank `r`, and gives what each rank sent to this one, in rank order. Lengths may differ.
     /// A rank's own part comes back as it was given, without a copy.
     pub fn all_to_all<P: Into<Payload>>(&self, parts: Vec<P>) -> CollectiveFuture<Vec<Bytes>> {
-        CollectiveFuture::start(self, self.member.all_to_all(parts), |call, me| call.into_parts(me.rank))
+        CollectiveFuture::start(self, self.member.all_to_all(parts), |call, me| Ok(call.into_parts(me.rank)))
+    }
+
+    /// Gives every rank all ranks' records in one vector, in rank order, and how many came from each.
+    pub fn all_gather_flat<T: Pod>(&self, part: Vec<T>) -> CollectiveFuture<(Vec<T>, Vec<usize>)> {
+        CollectiveFuture::start(self, Ok(self.member.all_gather_flat(part)), |call, me| call.into_flat(me.rank))
+    }
+
+    /// Sends the first `counts[0]` records of `data` to rank 0, the next `counts[1]` to rank 1, and so on. Gives what was
+    /// sent to this rank in one vector, in rank order, and how many came from each. The counts must cover all of `data`.
+    pub fn all_to_all_flat<T: Pod>(&self, data: Vec<T>, counts: &[usize]) -> CollectiveFuture<(Vec<T>, Vec<usize>)> {
+        CollectiveFuture::start(self, self.member.all_to_all_flat(data, counts), |call, me| call.into_flat(me.rank))
     }
 
     /// Makes a new group of the ranks that give the same `color`, numbered by `key`, and then by their rank here.
@@ -118,6 +130,6 @@ impl Group {
     }
 }
 
-fn adopt(call: Call, caller: Caller<'_>) -> Group {
-    Group::new(caller.worker.clone(), call.into_group())
+pub(super) fn adopt(call: Call, caller: Caller<'_>) -> Result<Group> {
+    Ok(Group::new(caller.worker.clone(), call.into_group()))
 }

@@ -7,7 +7,7 @@ use super::handle::Handle;
 use crate::collectives::Member;
 use crate::proto::{ContextId, Endpoint, GroupId, Route};
 use crate::{CloseFuture, Envelope, Payload, ProbeFuture, RecvBuffer, RecvFuture, RecvIntoFuture, SendFuture};
-use crate::{Source, TagFilter, Transport, Worker};
+use crate::{Pod, RecvSliceFuture, Source, TagFilter, Transport, Worker};
 
 /// This process's place among the ranks of a job, or of a part of it. Clones share it.
 ///
@@ -108,6 +108,20 @@ impl Group {
         buffer: B,
     ) -> RecvIntoFuture<B> {
         RecvIntoFuture::start(&self.handle, self.route(from.into()), tag.into(), buffer)
+    }
+
+    /// As [`recv`](Group::recv), but copies the message to `into`. One of another length gives
+    /// [`Mismatch`](crate::ErrorKind::Mismatch), and stays for the next receive. [`scope`](Group::scope) spares the copy.
+    ///
+    /// # Cancel safety
+    /// A dropped receive loses no message, and leaves the slice as it was.
+    pub fn recv_slice<'a, T: Pod>(
+        &self,
+        from: impl Into<Source>,
+        tag: impl Into<TagFilter>,
+        into: &'a mut [T],
+    ) -> RecvSliceFuture<'a> {
+        RecvSliceFuture::start(&self.handle, self.route(from.into()), tag.into(), into)
     }
 
     /// Waits for a matching message, and describes it without taking it.

@@ -1,10 +1,13 @@
 //! What a receive asks for, and what it gives.
 
+use std::borrow::Cow;
 use std::ops::{Deref, DerefMut};
 
+use bytemuck::Pod;
 use bytes::Bytes;
 
-use crate::Payload;
+use crate::memory::record_bytes;
+use crate::{Error, ErrorKind, Payload, Result};
 
 /// A received message. It derefs to its payload's slice.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -36,6 +39,21 @@ impl<B> Message<B> {
     }
 }
 
+impl Message {
+    /// The payload as records. They are copied only if it is not aligned for them.
+    ///
+    /// A length that is no whole number of records gives [`Mismatch`](ErrorKind::Mismatch).
+    pub fn cast<T: Pod>(&self) -> Result<Cow<'_, [T]>> {
+        let (len, unit) = (self.payload.len(), record_bytes::<T>());
+        if !len.is_multiple_of(unit) {
+            let text = format!("a message of {len} bytes is no whole number of {unit}-byte records");
+            return Err(Error::new(ErrorKind::Mismatch, text));
+        }
+        let copy = |_| Cow::Owned(bytemuck::pod_collect_to_vec(&self.payload));
+        Ok(bytemuck::try_cast_slice(&self.payload).map_or_else(copy, Cow::Borrowed))
+    }
+}
+
 impl<B: Deref> Deref for Message<B> {
     type Target = B::Target;
 
@@ -62,7 +80,7 @@ impl<B: Into<Payload>> From<Message<B>> for Payload {
     }
 }
 
-/// What a probe learns of a message that has not been received.
+/// A message without its payload, as a probe or `recv_slice` reports it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Envelope {
     pub(crate) tag: u64,

@@ -9,7 +9,7 @@ use super::recv::Receiving;
 use crate::proto::wire::context;
 use crate::proto::{ConnId, Endpoint, Route};
 use crate::{CloseFuture, Envelope, Payload, ProbeFuture, RecvBuffer, RecvFuture, RecvIntoFuture, SendFuture};
-use crate::{Error, ErrorKind, TagFilter, Transport, Worker};
+use crate::{Error, ErrorKind, Pod, RecvSliceFuture, TagFilter, Transport, Worker};
 
 /// A connection to another worker, from [`Worker::connect`] or a [`Listener`](crate::Listener). Clones share it.
 ///
@@ -75,6 +75,15 @@ impl Peer {
     #[inline(always)]
     pub fn recv_into<B: RecvBuffer>(&self, tag: impl Into<TagFilter>, buffer: B) -> RecvIntoFuture<B> {
         RecvIntoFuture::start(&self.handle, self.route(), tag.into(), buffer)
+    }
+
+    /// As [`recv`](Peer::recv), but copies the message to `into`. One of another length gives
+    /// [`Mismatch`](crate::ErrorKind::Mismatch), and stays for the next receive.
+    ///
+    /// # Cancel safety
+    /// A dropped receive loses no message, and leaves the slice as it was.
+    pub fn recv_slice<'a, T: Pod>(&self, tag: impl Into<TagFilter>, into: &'a mut [T]) -> RecvSliceFuture<'a> {
+        RecvSliceFuture::start(&self.handle, self.route(), tag.into(), into)
     }
 
     /// Waits for a matching message, and describes it without taking it.

@@ -5,8 +5,11 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
+use bytemuck::Pod;
+
 use super::handle::Handle;
 use super::pending::{GiveUp, Pending};
+use crate::memory::record_bytes;
 use crate::proto::{ConnId, Delivery, Filter, Owner, RecvId, RecvTarget, Route, WaiterId, Wanted};
 use crate::reactor::{Core, Driven, Operation};
 use crate::{Envelope, Message, RecvBuffer, Result, TagFilter};
@@ -15,7 +18,7 @@ use crate::{Envelope, Message, RecvBuffer, Result, TagFilter};
 pub(crate) type Receiving = Pending<RecvId>;
 
 #[inline]
-fn wanted(filter: TagFilter) -> Wanted {
+pub(super) fn wanted(filter: TagFilter) -> Wanted {
     Wanted { filter: filter.into(), aux: 0, owner: Owner::Future }
 }
 
@@ -146,6 +149,36 @@ impl<B: RecvBuffer> Future for RecvIntoFuture<B> {
         );
         let Delivery { tag, source, contents, .. } = ready!(polled)?;
         Poll::Ready(Ok(Message { tag, source, payload: contents.unwrap_or_else(|copy| B::take_from(&mut copy.run())) }))
+    }
+}
+
+/// A receive that has started, into the caller's slice. The slice is written only by the poll that resolves it.
+///
+/// # Cancel safety
+/// As for [`RecvFuture`], no message is lost.
+#[derive(Debug)]
+#[must_use = "dropping a receive withdraws it"]
+pub struct RecvSliceFuture<'a>(Receiving, &'a mut [u8]);
+
+impl RecvSliceFuture<'_> {
+    pub(crate) fn start<'a, T: Pod>(
+        handle: &Arc<Handle>,
+        from: Route,
+        filter: TagFilter,
+        into: &'a mut [T],
+    ) -> RecvSliceFuture<'a> {
+        let target = RecvTarget::Exact(into.len() * record_bytes::<T>());
+        RecvSliceFuture(Receiving::post(handle, from, filter, target), bytemuck::cast_slice_mut(into))
+    }
+}
+
+impl Future for RecvSliceFuture<'_> {
+    type Output = Result<Envelope>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<Envelope>> {
+        let Delivery { tag, source, contents, .. } = ready!(self.0.poll(cx))?;
+        self.1.copy_from_slice(contents.into_storage().as_slice());
+        Poll::Ready(Ok(Envelope { tag, source, len: self.1.len() }))
     }
 }
 

@@ -4,6 +4,7 @@
 
 use std::sync::Arc;
 
+use bytemuck::Pod;
 use bytes::Bytes;
 
 use super::{
@@ -111,11 +112,11 @@ impl Member {
     }
 
     #[inline]
-    pub fn broadcast<T: Element>(&self, root: usize, data: Vec<T>) -> Result<Call> {
+    pub fn broadcast<T: Pod>(&self, root: usize, data: Vec<T>) -> Result<Call> {
         self.check_root(Kind::Broadcast, root)?;
         let call = self.call(Kind::Broadcast, root, 0, true);
         Ok(Call {
-            signature: call.signature.of_elements(T::TYPE),
+            signature: call.signature.moving::<T>(),
             vector: Some(Storage::from_vec(data)),
             element_bytes: size_of::<T>() as u32,
             ..call
@@ -181,7 +182,7 @@ impl Member {
     }
 
     #[cold]
-    fn invalid(&self, kind: Kind, why: String) -> Error {
+    pub(super) fn invalid(&self, kind: Kind, why: String) -> Error {
         Error::new(ErrorKind::InvalidInput, format!("{} on rank {}: {why}", kind.name(), self.rank))
             .with_rank(self.rank)
     }
@@ -213,11 +214,17 @@ impl Call {
         std::mem::replace(self, Call::placeholder())
     }
 
+    #[inline]
+    pub fn into_records<T: Pod>(self) -> Vec<T> {
+        self.vector.map_or_else(Vec::new, Storage::into_vec)
+    }
+
     /// The vector, into which `operands` ranks' vectors have gone.
     #[inline]
     pub fn into_vector<T: Element>(self, operands: usize) -> Vec<T> {
-        let mut vector = self.vector.map_or_else(Vec::new, Storage::into_vec);
-        if self.signature.is_reduction_by(Op::Average) {
+        let is_average = self.signature.is_reduction_by(Op::Average);
+        let mut vector = self.into_records();
+        if is_average {
             kernels::divide(T::TYPE, bytemuck::cast_slice_mut(&mut vector), operands);
         }
         vector

@@ -143,6 +143,7 @@ macro_rules! by_type {
             ElementType::Isize => $integer!(isize, $argument),
             ElementType::F32 => $float!(f32, $argument),
             ElementType::F64 => $float!(f64, $argument),
+            ElementType::Record => unreachable!("only numbers are reduced"),
             #[cfg(feature = "half")]
             ElementType::F16 => $narrow_float!(half::f16, $argument),
             #[cfg(feature = "half")]

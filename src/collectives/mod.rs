@@ -12,6 +12,7 @@
 mod board;
 mod call;
 mod execution;
+mod flat;
 mod kernels;
 mod parts;
 mod plan;

@@ -1,5 +1,7 @@
 //! What ranks must agree on in a collective call, and its form in each message's header.
 
+use bytemuck::Pod;
+
 use super::Op;
 use crate::{Error, ErrorKind, memory::ElementType};
 
@@ -69,9 +71,9 @@ const CALL: Field = Field { word: 0, shift: 40, bits: 24 };
 const LEN: Field = Field { word: 1, shift: 0, bits: 44 };
 const RECORD_LEN: Field = Field { word: 1, shift: 44, bits: 20 };
 
-const ELEMENT_NAMES: [&str; 17] = [
+const ELEMENT_NAMES: [&str; 18] = [
     "none", "u8", "u16", "u32", "u64", "u128", "usize", "i8", "i16", "i32", "i64", "i128", "isize", "f32", "f64",
-    "f16", "bf16",
+    "f16", "bf16", "a record",
 ];
 const OPERATOR_NAMES: [&str; 10] = [
     "Sum",
@@ -105,6 +107,15 @@ impl Signature {
     #[inline]
     pub fn of_elements(self, element: ElementType) -> Signature {
         self.with(ELEMENT, element as u64)
+    }
+
+    /// For a call that only moves its elements, which may be records.
+    #[inline]
+    pub fn moving<T: Pod>(self) -> Signature {
+        match ElementType::of::<T>() {
+            ElementType::Record => self.of_elements(ElementType::Record).with(LEN, size_of::<T>() as u64),
+            number => self.of_elements(number),
+        }
     }
 
     #[inline]
@@ -153,17 +164,22 @@ impl Signature {
         fn named(names: &[&str], code: u64) -> String {
             names.get(code as usize).unwrap_or(&"unknown").to_string()
         }
+        let are_records = [self, theirs].map(|it| it.get(ELEMENT) == ElementType::Record as u64);
         let fields: [(Field, &str, Show); 7] = [
             (CALL, "call number", |number| (number + 1).to_string()),
             (KIND, "kind", |code| kind_name(code).to_string()),
             (ELEMENT, "element type", |code| named(&ELEMENT_NAMES, code)),
             (OPERATOR, "operator", |code| named(&OPERATOR_NAMES, code)),
             (RECORD_LEN, "record length", |len| len.to_string()),
-            (LEN, "length", |len| len.to_string()),
+            (LEN, if are_records[0] { "size of a record" } else { "length" }, |len| len.to_string()),
             (ROOT, "root", |root| root.to_string()),
         ];
         // Calls of different kinds differ in much else, which would only distract.
-        let relevant = if self.get(KIND) == theirs.get(KIND) { &fields[..] } else { &fields[..2] };
+        let relevant = match self.get(KIND) == theirs.get(KIND) {
+            false => &fields[..2],
+            true if are_records[0] != are_records[1] => &fields[..3],
+            true => &fields[..],
+        };
         let differences: Vec<String> = relevant
             .iter()
             .filter(|(field, ..)| self.get(*field) != theirs.get(*field))

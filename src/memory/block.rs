@@ -4,9 +4,10 @@ use std::alloc::{self, Layout};
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ptr::NonNull;
 
+use bytemuck::Pod;
 use rustix::mm::{self, Advice};
 
-use super::Element;
+use super::record_bytes;
 
 /// On x86-64, and on ARM with pages of 4 KiB.
 const HUGE_PAGE_BYTES: usize = 2 << 20;
@@ -20,7 +21,7 @@ pub struct Block {
     capacity: usize,
     align: u32,
     /// The size of an element; divides `capacity`.
-    unit: u8,
+    unit: u32,
 }
 
 // SAFETY: a block owns its bytes alone, as a `Vec<u8>` does.
@@ -31,8 +32,8 @@ unsafe impl Sync for Block {}
 impl Block {
     /// An empty block with room for `capacity` bytes, or `None` if there is no such memory.
     #[inline]
-    pub fn allocate(capacity: usize, align: u32, unit: u8) -> Option<Block> {
-        let capacity = capacity.checked_next_multiple_of(unit.into())?;
+    pub fn allocate(capacity: usize, align: u32, unit: u32) -> Option<Block> {
+        let capacity = capacity.checked_next_multiple_of(unit as usize)?;
         let layout = Layout::from_size_align(capacity, align as usize).ok()?;
         let start = match capacity {
             0 => std::ptr::without_provenance_mut(layout.align()),
@@ -61,26 +62,26 @@ impl Block {
     }
 
     #[inline]
-    pub fn from_vec<T: Element>(vec: Vec<T>) -> Block {
+    pub fn from_vec<T: Pod>(vec: Vec<T>) -> Block {
         let mut vec = ManuallyDrop::new(vec);
         Block {
             start: NonNull::new(vec.as_mut_ptr().cast()).expect("a vector's pointer is never null"),
             len: vec.len() * size_of::<T>(),
             capacity: vec.capacity() * size_of::<T>(),
             align: align_of::<T>() as u32,
-            unit: size_of::<T>() as u8,
+            unit: record_bytes::<T>() as u32,
         }
     }
 
     /// Whether the block was allocated as a `Vec<T>` would be.
     #[inline(always)]
-    pub fn holds<T: Element>(&self) -> bool {
-        self.align as usize == align_of::<T>() && usize::from(self.unit) == size_of::<T>()
+    pub fn holds<T: Pod>(&self) -> bool {
+        self.align as usize == align_of::<T>() && self.unit() == size_of::<T>()
     }
 
     /// Takes the whole elements of a block that [holds](Block::holds) them, and leaves it without room.
     #[inline(always)]
-    pub fn take_vec<T: Element>(&mut self) -> Vec<T> {
+    pub fn take_vec<T: Pod>(&mut self) -> Vec<T> {
         assert!(self.holds::<T>());
         let start = std::mem::replace(&mut self.start, NonNull::<T>::dangling().cast());
         let (len, capacity) = (std::mem::take(&mut self.len), std::mem::take(&mut self.capacity));
@@ -95,7 +96,7 @@ impl Block {
 
     #[inline]
     pub fn unit(&self) -> usize {
-        self.unit.into()
+        self.unit as usize
     }
 
     #[inline]

@@ -1,4 +1,15 @@
-//! The number types that vectors of messages and reductions are made of.
+//! What vectors are made of: records of any plain type, and the numbers that reductions take.
+
+use std::any::TypeId;
+
+use bytemuck::Pod;
+
+/// The size of a record. A program with records of no size does not compile, since no length would count them.
+#[inline(always)]
+pub fn record_bytes<T: Pod>() -> usize {
+    const { assert!(size_of::<T>() > 0 && size_of::<T>() <= u32::MAX as usize, "a record needs 1 byte to 4 GiB") };
+    size_of::<T>()
+}
 
 /// A plain number: any integer or float type, and `half`'s `f16` and `bf16` with the feature `half`.
 ///
@@ -6,7 +17,7 @@
 pub trait Element: Copy + Default + PartialOrd + std::fmt::Debug + Send + Sync + Unpin + 'static + Sealed {}
 
 /// Keeps [`Element`] closed, and tells the types apart at run time.
-pub trait Sealed: bytemuck::Pod {
+pub trait Sealed: Pod {
     #[doc(hidden)]
     const TYPE: ElementType;
 }
@@ -17,6 +28,21 @@ macro_rules! elements {
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum ElementType {
             $($variant = $code,)*
+            /// Any type that is no number.
+            Record = 17,
+        }
+
+        impl ElementType {
+            #[inline]
+            pub fn of<T: Pod>() -> ElementType {
+                $(
+                    $(#[$gate])*
+                    if TypeId::of::<T>() == TypeId::of::<$type>() {
+                        return ElementType::$variant;
+                    }
+                )*
+                ElementType::Record
+            }
         }
 
         $(

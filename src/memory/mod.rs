@@ -14,8 +14,8 @@ mod segment;
 mod storage;
 
 pub(crate) use copy::{copy, prefetch_for_writing, stream};
-pub use element::{Element, ElementType};
-pub(crate) use loan::{Loan, LoanMut};
+pub use element::{Element, ElementType, record_bytes};
+pub(crate) use loan::{Lender, Loan, LoanMut};
 pub use payload::Payload;
 pub use pool::Buffer;
 pub use segment::{Segment, has_headroom};

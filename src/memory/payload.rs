@@ -2,12 +2,12 @@
 
 use std::fmt;
 
-use bytemuck::bytes_of;
+use bytemuck::{Pod, bytes_of};
 use bytes::{Bytes, BytesMut};
 
 use super::block::Block;
 use super::pool::{Lease, Memory};
-use super::{Buffer, Element, Storage};
+use super::{Buffer, Storage, record_bytes};
 
 /// A copy of up to this much needs no allocation.
 const INLINE_BYTES: usize = 32;
@@ -16,7 +16,11 @@ const INLINE_BYTES: usize = 32;
 ///
 /// It comes from [`Bytes`], [`BytesMut`], [`Buffer`], `String`, `Vec<T>` and a received [`Message`](crate::Message)
 /// without a copy, from arrays and borrowed data by copying, and from several pieces through
-/// [`Payload::from_segments`].
+/// [`Payload::from_segments`]. `T` is a number or any other [`Pod`] type, but for one of size zero:
+///
+/// ```compile_fail,E0080
+/// let _ = tagwire::Payload::from(vec![[0u8; 0]; 3]);
+/// ```
 pub struct Payload(Repr);
 
 /// All in whole words, so that it is moved in them: a load that straddles two recent stores stalls.
@@ -89,13 +93,15 @@ impl Payload {
         if let Repr::Pooled(lease) = &mut self.0 { Some(lease) } else { None }
     }
 
-    /// The contents as one run of bytes. This copies only segments and the smallest payloads.
+    /// The contents as one run of bytes, aligned for the type that they were given as. This copies only segments and the smallest payloads.
     pub(crate) fn into_bytes(self) -> Bytes {
         match self.0 {
             Repr::Bytes(bytes) => bytes,
             Repr::Block(block) => Storage::from_block(block).into_bytes(),
             Repr::Pooled(lease) => Bytes::from_owner(Buffer(Memory::Shared(lease))),
-            Repr::Inline { len, words } => Bytes::copy_from_slice(&bytes_of(&words)[..len]),
+            Repr::Inline { len, words } => {
+                Storage::copy_of(&bytes_of(&words)[..len]).expect("memory for a few bytes").into_aligned_bytes()
+            }
             Repr::Segments(segments) => {
                 segments.iter().map(|(_, bytes)| &bytes[..]).collect::<Vec<_>>().concat().into()
             }
@@ -145,27 +151,27 @@ impl From<String> for Payload {
     }
 }
 
-impl<T: Element> From<Vec<T>> for Payload {
+impl<T: Pod> From<Vec<T>> for Payload {
     #[inline]
     fn from(vec: Vec<T>) -> Payload {
         Payload(Repr::Block(Block::from_vec(vec)))
     }
 }
 
-impl<T: Element> From<&[T]> for Payload {
+impl<T: Pod> From<&[T]> for Payload {
     #[inline]
     fn from(elements: &[T]) -> Payload {
-        let source: &[u8] = bytemuck::cast_slice(elements);
-        if source.len() > INLINE_BYTES {
+        if elements.len() * record_bytes::<T>() > INLINE_BYTES || align_of::<T>() > align_of::<u64>() {
             return elements.to_vec().into();
         }
+        let source: &[u8] = bytemuck::cast_slice(elements);
         let mut bytes = [0u8; INLINE_BYTES];
         bytes[..source.len()].copy_from_slice(source);
         Payload(Repr::Inline { len: source.len(), words: bytemuck::cast(bytes) })
     }
 }
 
-impl<T: Element, const N: usize> From<&[T; N]> for Payload {
+impl<T: Pod, const N: usize> From<&[T; N]> for Payload {
     #[inline]
     fn from(elements: &[T; N]) -> Payload {
         elements[..].into()
@@ -179,14 +185,14 @@ impl From<&str> for Payload {
     }
 }
 
-impl<T: Element, const N: usize> From<[T; N]> for Payload {
+impl<T: Pod, const N: usize> From<[T; N]> for Payload {
     #[inline]
     fn from(elements: [T; N]) -> Payload {
         elements[..].into()
     }
 }
 
-impl<T: Element> From<&Vec<T>> for Payload {
+impl<T: Pod> From<&Vec<T>> for Payload {
     fn from(elements: &Vec<T>) -> Payload {
         elements[..].into()
     }

@@ -3,10 +3,11 @@
 use std::fmt;
 use std::mem::MaybeUninit;
 
+use bytemuck::Pod;
 use bytes::{Buf, Bytes, BytesMut};
 
 use super::block::Block;
-use super::{Element, cache};
+use super::{LoanMut, cache};
 
 /// What the library promises of a payload that it allocates.
 #[inline]
@@ -31,6 +32,8 @@ enum Kind {
     Bytes(BytesMut),
     /// Complete from the start, and read-only.
     View(Bytes),
+    /// With the length of the filled part. Only a link gets such storage, and only to fill it.
+    Lent(LoanMut, usize),
 }
 
 /// A block that goes back to the cache when it is dropped.
@@ -67,18 +70,28 @@ impl Storage {
         Storage(Kind::View(bytes))
     }
 
+    /// An empty buffer in memory whose lender [waits for its return](LoanMut::is_awaited).
+    pub(crate) fn over(loan: LoanMut) -> Storage {
+        Storage(Kind::Lent(loan, 0))
+    }
+
+    /// Undoes [`Storage::over`].
+    pub(crate) fn into_loan(self) -> Result<LoanMut, Storage> {
+        if let Kind::Lent(loan, _) = self.0 { Ok(loan) } else { Err(self) }
+    }
+
     pub(super) fn from_block(block: Block) -> Storage {
         Storage(Kind::Block(block))
     }
 
     #[inline]
-    pub(crate) fn from_vec<T: Element>(vec: Vec<T>) -> Storage {
+    pub(crate) fn from_vec<T: Pod>(vec: Vec<T>) -> Storage {
         Storage(Kind::Block(Block::from_vec(vec)))
     }
 
     /// The whole elements. This copies only if the storage did not begin as such a vector.
     #[inline]
-    pub(crate) fn into_vec<T: Element>(mut self) -> Vec<T> {
+    pub(crate) fn into_vec<T: Pod>(mut self) -> Vec<T> {
         Vec::take_from(&mut self)
     }
 
@@ -140,7 +153,7 @@ impl Storage {
                 bytes.clear();
                 bytes.try_reclaim(len)
             }
-            Kind::View(_) => false,
+            Kind::View(_) | Kind::Lent(..) => false,
         }
     }
 
@@ -162,7 +175,7 @@ impl Storage {
     fn allocate_alike(&self, len: usize) -> Option<Storage> {
         match &self.0 {
             Kind::Block(block) => Some(Storage(Kind::Block(block.allocate_alike(len)?))),
-            Kind::Cached(_) | Kind::View(_) => Storage::allocate(len),
+            Kind::Cached(_) | Kind::View(_) | Kind::Lent(..) => Storage::allocate(len),
             Kind::Bytes(_) => {
                 let align = alignment(len) as usize;
                 let mut vec = Vec::<u8>::new();
@@ -181,6 +194,7 @@ impl Storage {
             Kind::Block(block) | Kind::Cached(Cached(block)) => block.as_slice(),
             Kind::Bytes(bytes) => bytes,
             Kind::View(bytes) => bytes,
+            Kind::Lent(loan, len) => loan.start(*len),
         }
     }
 
@@ -191,6 +205,7 @@ impl Storage {
             Kind::Block(block) | Kind::Cached(Cached(block)) => block.as_mut_slice(),
             Kind::Bytes(bytes) => bytes,
             Kind::View(_) => &mut [],
+            Kind::Lent(loan, len) => &mut loan[..*len],
         }
     }
 
@@ -200,6 +215,8 @@ impl Storage {
         match &mut self.0 {
             Kind::Block(block) | Kind::Cached(Cached(block)) => block.spare(),
             Kind::Bytes(bytes) => bytes.spare_capacity_mut(),
+            // SAFETY: the layouts are the same, and links write only initialised bytes.
+            Kind::Lent(loan, len) => unsafe { &mut *(&raw mut loan[*len..] as *mut [MaybeUninit<u8>]) },
             Kind::View(_) => &mut [],
         }
     }
@@ -214,6 +231,7 @@ impl Storage {
             // SAFETY: passed on from the caller.
             Kind::Bytes(bytes) => unsafe { bytes.set_len(bytes.len() + count) },
             Kind::View(_) => {}
+            Kind::Lent(_, len) => *len += count,
         }
     }
 
@@ -237,7 +255,7 @@ impl Storage {
 
     /// A copy of the whole elements. The buffer's own memory is freed.
     #[cold]
-    fn drain<T: Element>(&mut self) -> Vec<T> {
+    fn drain<T: Pod>(&mut self) -> Vec<T> {
         let storage = std::mem::replace(self, Storage::from_vec(Vec::<T>::new()));
         storage.as_slice().chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned).collect()
     }
@@ -273,7 +291,7 @@ impl fmt::Debug for Storage {
     }
 }
 
-/// A buffer that `recv_into` can fill: [`BytesMut`], or a `Vec` of any [`Element`].
+/// A buffer that `recv_into` can fill: [`BytesMut`], or a `Vec` of numbers or other [`Pod`] records.
 ///
 /// Its contents are replaced, and it grows if it must. The trait is sealed.
 pub trait RecvBuffer: Send + Unpin + 'static + Sealed {}
@@ -304,9 +322,9 @@ impl Sealed for BytesMut {
     }
 }
 
-impl<T: Element> RecvBuffer for Vec<T> {}
+impl<T: Pod + Send + Unpin> RecvBuffer for Vec<T> {}
 
-impl<T: Element> Sealed for Vec<T> {
+impl<T: Pod> Sealed for Vec<T> {
     #[inline]
     fn into_storage(self) -> Storage {
         Storage::from_vec(self)

@@ -7,9 +7,11 @@
 //! | `waiters` | the wakers of parked futures |
 //! | `core` | joins the engine to those three; it is what the lock guards |
 //! | `drive` | the lock, and who polls when |
+//! | `blocking` | waiting for a future without a runtime |
 //! | `forks` | what becomes of a worker in a forked child |
 //! | `system`, `gate`, `listener`, `budget` | the kernel and tokio, as `drive` needs them |
 
+mod blocking;
 mod budget;
 mod core;
 mod drive;
@@ -26,6 +28,7 @@ mod waiters;
 use std::sync::Arc;
 
 pub use self::core::Core;
+pub use blocking::block_on;
 pub use budget::poll_charge;
 pub use drive::{Charged, Driven, Poisoned};
 pub use links::{Link, Terms};

@@ -9,10 +9,10 @@ use tokio::runtime::{self, Handle};
 use tokio::sync::Notify;
 use tokio::task::coop::RestoreOnPending;
 
-use super::budget;
-use super::drive::{Executor, Kernel, Woken};
+use super::drive::{Adopted, Executor, Kernel, Woken};
 use super::gate::Gate;
 use super::listener::Listener;
+use super::{blocking, budget};
 use crate::config::Config;
 use crate::transport::Poller;
 
@@ -130,5 +130,9 @@ impl Executor for System {
 
     fn reschedule(cx: &mut Context<'_>) {
         budget::reschedule(cx);
+    }
+
+    fn adopt<W: Adopted + 'static>(worker: &Arc<W>) -> bool {
+        blocking::adopt(worker)
     }
 }

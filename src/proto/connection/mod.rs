@@ -426,6 +426,10 @@ impl Connections {
         sender.withdraw_all(shared, contexts, error);
     }
 
+    pub fn take_sends(&mut self) -> impl Sized + use<> {
+        std::mem::take(&mut self.shared.sends)
+    }
+
     /// Frees the table that a past burst left empty.
     pub fn trim(&mut self) {
         if self.shared.sends.is_empty() {

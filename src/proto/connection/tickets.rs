@@ -77,6 +77,14 @@ impl Connections {
         }
     }
 
+    /// Has a send whose bytes are in one run go on from a copy of them.
+    pub fn copy_body(&mut self, ticket: &SendTicket) {
+        if let SendTicket::Pending(id) = *ticket {
+            let body = &mut self.shared.sends[id].body;
+            *body = Body::Owned(body.run_at(0).into());
+        }
+    }
+
     /// Withdraws the send if nothing of it has left, and says whether it will never arrive. Otherwise it is abandoned.
     pub fn cancel_send(&mut self, ticket: &SendTicket) -> bool {
         self.abandon_send(ticket);

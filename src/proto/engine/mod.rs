@@ -343,6 +343,11 @@ impl Engine {
         }
     }
 
+    /// Takes all sends, receives and messages, and so all loans, out of an engine that will never run again.
+    pub fn take_transfers(&mut self) -> impl Sized + use<> {
+        (self.conns.take_sends(), self.inbound.take_transfers())
+    }
+
     /// Frees the tables that a past burst left empty.
     pub fn trim(&mut self) {
         self.conns.trim();

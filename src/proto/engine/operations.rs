@@ -74,6 +74,12 @@ impl Engine {
         self.conns.abandon_send(ticket);
     }
 
+    /// The same for a send of lent memory, which goes on from a copy unless a link has the loan.
+    pub fn abandon_lent_send(&mut self, ticket: &SendTicket) {
+        self.conns.copy_body(ticket);
+        self.conns.abandon_send(ticket);
+    }
+
     /// Withdraws the send if nothing of it has left, and says whether it will never arrive. Otherwise it is abandoned.
     pub fn cancel_send(&mut self, ticket: &SendTicket) -> bool {
         self.conns.cancel_send(ticket)
@@ -106,6 +112,11 @@ impl Engine {
     #[inline]
     pub fn is_received(&self, id: RecvId) -> bool {
         self.inbound.is_received(id)
+    }
+
+    /// Whether no message has matched the receive, and it has not failed.
+    pub fn is_unmatched(&self, id: RecvId) -> bool {
+        self.inbound.is_unmatched(id)
     }
 
     /// Has `waiter` woken when the receive ends.

@@ -135,7 +135,7 @@ impl Inbound {
             // A collective must never wait for another's memory, which may be waiting for it.
             _ if message.lane() == Lane::Collectives => false,
             RecvTarget::Buffer(storage) => !storage.clear_for(message.len),
-            target => matches!(target, RecvTarget::Fresh),
+            target => matches!(target, RecvTarget::Fresh | RecvTarget::Exact(_)),
         };
         match allocates {
             true => self.allocate_and_pull(conns, id, Some(receive)),

@@ -128,7 +128,9 @@ impl Inbound {
         let has_place = !matches!(message.place, Place::None);
         let place = match receive.map(|receive| &mut self.receives[receive].target) {
             Some(target @ RecvTarget::Lent(_)) => {
-                let RecvTarget::Lent(lent) = target.take() else { unreachable!("it was just seen") };
+                let RecvTarget::Lent(lent) = std::mem::replace(target, RecvTarget::Exact(message.len)) else {
+                    unreachable!("it was just seen")
+                };
                 Place::Lent(lent)
             }
             Some(target @ RecvTarget::Buffer(_)) if message.arrived <= LONGEST_COPY_BYTES => {
@@ -174,11 +176,12 @@ impl Inbound {
 
     /// Moves a whole message's bytes to the receive's target; `false` without memory.
     fn move_bytes(&mut self, id: MessageId, receive: RecvId) -> bool {
-        let (message, target) = (&mut self.messages[id], &mut self.receives[receive].target);
+        let (message, Receive { target, matching, .. }) = (&mut self.messages[id], &mut self.receives[receive]);
         let Place::Own(storage) = std::mem::take(&mut message.place) else { return true };
         let is_long = message.len > LONGEST_COPY_BYTES;
         let moved = match target {
-            RecvTarget::Fresh | RecvTarget::Filling(_) => {
+            RecvTarget::Lent(_) if !is_long || *matching == Matching::InOrder => target.fill(storage.as_slice()),
+            RecvTarget::Fresh | RecvTarget::Exact(_) | RecvTarget::Filling(_) | RecvTarget::Lent(_) => {
                 *target = RecvTarget::Buffer(storage);
                 return true;
             }
@@ -253,7 +256,9 @@ impl Inbound {
             (_, target) => {
                 let wanted = match target {
                     RecvTarget::Buffer(storage) => format!("no whole number of {}-byte elements", storage.unit()),
-                    _ => "not as long as the memory for it".to_owned(),
+                    RecvTarget::Lent(lent) => format!("not as long as its slice of {} bytes", lent.bytes.len()),
+                    RecvTarget::Exact(len) => format!("not as long as its slice of {len} bytes"),
+                    _ => unreachable!("it takes any length"),
                 };
                 let text = format!("a message of {len} bytes is {wanted}; it stays queued");
                 self.fail_receive(conns, id, Error::new(ErrorKind::Mismatch, text));
@@ -282,6 +287,11 @@ impl Inbound {
     #[inline]
     pub fn is_received(&self, id: RecvId) -> bool {
         self.receives[id].has_ended()
+    }
+
+    /// Whether no message has matched the receive, and it has not failed.
+    pub fn is_unmatched(&self, id: RecvId) -> bool {
+        matches!(self.receives[id].state, RecvState::Posted)
     }
 
     /// Has `waiter` woken when the receive ends.
@@ -371,7 +381,8 @@ impl Receive {
     #[inline(always)]
     fn accepts(&self, envelope: &Envelope, len: usize) -> bool {
         let fits = match &self.target {
-            RecvTarget::Buffer(storage) => len & (storage.unit() - 1) == 0,
+            RecvTarget::Buffer(storage) => len.is_multiple_of(storage.unit()),
+            RecvTarget::Exact(wanted) => len == *wanted,
             RecvTarget::Lent(lent) => len == lent.bytes.len(),
             _ => true,
         };

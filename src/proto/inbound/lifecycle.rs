@@ -263,6 +263,10 @@ impl Inbound {
         }
     }
 
+    pub fn take_transfers(&mut self) -> impl Sized + use<> {
+        (std::mem::take(&mut self.receives), std::mem::take(&mut self.messages))
+    }
+
     /// Frees the tables that a past burst left empty.
     pub fn trim(&mut self, conns: &Connections) {
         if self.receives.is_empty() {

@@ -46,7 +46,7 @@ impl Inbound {
             matching = match (&target, owner) {
                 (_, Owner::Collective(..)) => Matching::InOrder,
                 (RecvTarget::Probe(_), _) => Matching::Probe,
-                (RecvTarget::Fresh, _) if inbox.is_null() => Matching::FirstWhole,
+                (RecvTarget::Fresh | RecvTarget::Exact(_), _) if inbox.is_null() => Matching::FirstWhole,
                 _ => Matching::ByTag,
             };
             Receive { filter, aux, order, context, inbox, matching, target, state, owner, neighbours }

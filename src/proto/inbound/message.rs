@@ -20,6 +20,17 @@ pub enum Place {
     Lent(Lent),
 }
 
+impl Place {
+    /// Whether a link may have it, to read the message into.
+    pub fn suits_a_link(&self) -> bool {
+        match self {
+            Place::None => false,
+            Place::Own(_) => true,
+            Place::Lent(lent) => lent.bytes.is_awaited(),
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
     /// Still with its sender.

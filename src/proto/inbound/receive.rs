@@ -79,6 +79,8 @@ impl Lent {
 pub enum RecvTarget {
     /// In memory that the library allocates.
     Fresh,
+    /// The same, for a message of just this length. It is also what a loan leaves behind while a message fills it.
+    Exact(usize),
     Buffer(Storage),
     /// The matched message is filling the caller's buffer; this empty one remembers its type.
     Filling(Storage),

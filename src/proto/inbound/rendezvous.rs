@@ -3,7 +3,7 @@
 use slotmap::Key;
 
 use super::message::{Allocation, Claim, Message, Place, Stage};
-use super::receive::{Filter, RecvState, RecvTarget};
+use super::receive::{Filter, Lent, RecvState, RecvTarget};
 use super::state::{Inbound, Task};
 use crate::memory::Storage;
 use crate::proto::connection::Connections;
@@ -97,7 +97,7 @@ impl Inbound {
         let message = &mut self.messages[id];
         let registered = match offer.zero_copy {
             ZeroCopy::None => false,
-            ZeroCopy::Read => matches!(message.place, Place::Own(_)),
+            ZeroCopy::Read => message.place.suits_a_link(),
             ZeroCopy::View => true,
         };
         // A message beyond the cap may have to make way again, and a synchronous one may yet be passed over.
@@ -173,6 +173,7 @@ impl Inbound {
         let message = &mut self.messages[id];
         let fetched = match std::mem::take(&mut message.place) {
             Place::Own(storage) => links.fetch(conn, offer, remote, message.len, storage).err(),
+            Place::Lent(lent) => links.fetch(conn, offer, remote, message.len, Storage::over(lent.bytes)).err(),
             _ if message.offer.is_some_and(|offer| offer.zero_copy == ZeroCopy::View) => {
                 match links.view(conn, remote, message.len) {
                     Some(bytes) => Some(Storage::view(bytes)),
@@ -200,7 +201,8 @@ impl Inbound {
         let message = &mut self.messages[id];
         let is_whole = storage.as_slice().len() == message.len;
         if !matches!(message.claim, Claim::Discard(_)) {
-            message.place = Place::Own(storage);
+            message.place =
+                storage.into_loan().map_or_else(Place::Own, |bytes| Place::Lent(Lent { bytes, combine: None }));
         }
         if !is_whole {
             return self.pull_copy(conns, id);

@@ -1,5 +1,6 @@
 //! What the drivers need of the core, of an operation, of the kernel and of tokio.
 
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
@@ -187,6 +188,27 @@ pub trait Executor {
 
     /// Has the task polled again after others have had the thread. The caller returns `Pending`.
     fn reschedule(cx: &mut Context<'_>);
+
+    /// If this thread is blocked on the future that it is polling, has it drive `worker` meanwhile, and says so.
+    fn adopt<W: Adopted + 'static>(_worker: &Arc<W>) -> bool {
+        false
+    }
+}
+
+/// Whether a blocked thread should go on driving.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Turns {
+    GoOn,
+    /// The links are armed.
+    Over,
+}
+
+/// A worker, as the blocked thread that drives it sees it.
+pub trait Adopted {
+    fn take_turn(&self) -> Turns;
+
+    /// The thread stops driving before the turns are over.
+    fn give_back(self: Arc<Self>);
 }
 
 /// A task's way to sleep on the armed links.

@@ -2,6 +2,7 @@
 //!
 //! - The future that waits (`wait`) spins briefly, so a hot exchange meets no waker, scheduler or system call.
 //! - The driver task (`task`) takes over on the caller's tokio runtime, and then arms the links. It ends, or sleeps on them.
+//!   A thread that is blocked on a future does the like (`adoption`).
 //! - The driver thread (`thread`) sleeps on the armed links, and steps in when neither of the others runs.
 //!
 //! Their decisions are made by state machines without I/O or clock: `owner`, `watchdog`, `spin`, `patience`,
@@ -11,6 +12,7 @@
 //! - Whenever the lock is free, either all links are armed or one of the three is bound to come.
 //! - No code of a user's runs under the lock, not even a waker's `clone`, and no thread yields while it holds it.
 
+mod adoption;
 mod call;
 mod clock;
 mod contract;
@@ -30,7 +32,7 @@ mod wait;
 mod watchdog;
 mod yielding;
 
-pub use contract::{Driven, Executor, Kernel, Listen, Wait};
+pub use contract::{Adopted, Driven, Executor, Kernel, Listen, Turns, Wait};
 pub use lock::{Locked, Poisoned, Shared};
 pub use owner::Woken;
 pub use patience::Spinning;

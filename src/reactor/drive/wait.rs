@@ -111,7 +111,7 @@ impl<C: Driven, P: Platform> Shared<C, P> {
             P::reschedule(cx);
         } else {
             locked.state().slice.end();
-            self.hand_over(locked);
+            if P::adopt(self) { drop(locked) } else { self.hand_over(locked) }
         }
         self.make_way();
     }
