@@ -31,6 +31,8 @@ pub enum ErrorKind {
     TimedOut,
     /// The operating system refused something.
     Io,
+    /// Some rank has [revoked](crate::Group::revoke) the group.
+    Revoked,
 }
 
 /// An error whose text says what was tried, why it failed and, where there is one, the remedy.
@@ -73,6 +75,12 @@ impl Error {
         Error(Arc::new(Details { rank: Some(rank), text: self.0.text.clone(), ..*self.0 }))
     }
 
+    /// The same error, with `more` behind its text.
+    #[cold]
+    pub(crate) fn followed_by(&self, more: impl fmt::Display) -> Error {
+        Error(Arc::new(Details { text: format!("{self}{more}"), ..*self.0 }))
+    }
+
     /// The class of the error.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
@@ -110,6 +118,7 @@ impl From<Error> for io::Error {
             ErrorKind::Denied => io::ErrorKind::PermissionDenied,
             ErrorKind::TimedOut => io::ErrorKind::TimedOut,
             ErrorKind::Io => io::ErrorKind::Other,
+            ErrorKind::Revoked => io::ErrorKind::ConnectionAborted,
         });
         io::Error::new(kind, error)
     }

@@ -1,6 +1,7 @@
 //! What the `tagwire` command and the tests need beyond the public interface. It promises nothing: any release may change it.
 
-pub use crate::config::{SettingInForce, format_size, parse_size};
+pub use crate::bootstrap::supervisor::Supervisor;
+pub use crate::config::{SettingInForce, format_size, parse_size, parse_time};
 pub use crate::error::remedy;
 pub use crate::verbs::PortReport;
 use crate::{Builder, IoDriver, Result, Transport, Worker, availability, tcp, verbs};

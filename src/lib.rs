@@ -55,10 +55,10 @@ mod wire_v2;
 pub use api::{ByteStream, CallFuture, Incoming, MessageSink, MessageStream, ReplyFuture, Request, RequestStream};
 pub use api::{
     CloseFuture, Envelope, Group, Listener, Message, Peer, ProbeFuture, RecvFuture, RecvIntoFuture, SendFuture, Source,
-    TagFilter, Worker, init,
+    TagFilter, Worker, init, local_job,
 };
 pub use api::{CollectiveFuture, ShuffleFuture, ShuffleReceiver, ShuffleSender};
-pub use api::{RecvSliceFuture, Scope};
+pub use api::{RecvSliceFuture, Scope, Window, WindowFuture};
 pub use api::{Snapshot, Stats, Waiting};
 #[doc(no_inline)]
 pub use bytemuck::Pod;

@@ -50,7 +50,7 @@ impl Worker {
 
     /// The calls of all this worker's peers whose method matches, as a stream, which no peer's departure ends.
     pub fn requests(&self, method: impl Into<TagFilter>) -> RequestStream {
-        RequestStream::new(self.all_peers(), None, method.into())
+        RequestStream::of_peers(self.all_peers(), None, method.into())
     }
 
     /// A clone of the peer with this [`id`](Peer::id); `None` once its last clone has been dropped.

@@ -14,10 +14,10 @@ use super::handle::Handle;
 use super::pending::{GiveUp, Pending};
 use super::stream::Receives;
 use crate::proto::wire::context;
-use crate::proto::{ConnId, Endpoint, Outgoing, Route, WaiterId};
+use crate::proto::{ConnId, ContextId, Endpoint, Outgoing, Route, WaiterId};
 use crate::reactor::{Core, Operation};
 use crate::services::call::{Outcome, PendingCall};
-use crate::{ErrorKind, Message, Payload, Peer, Result, SendFuture, TagFilter};
+use crate::{ErrorKind, Group, Message, Payload, Peer, Result, SendFuture, TagFilter};
 
 impl Peer {
     /// Sends a request, and gives the reply. Calls run side by side, and never match plain receives.
@@ -30,16 +30,30 @@ impl Peer {
     /// A dropped call's reply is thrown away. Its request is still served where the other end has room for it, and
     /// withdrawn otherwise, so that calls which time out do not pile up.
     pub fn call(&self, method: u64, payload: impl Into<Payload>) -> CallFuture {
-        let mut request = Outgoing::new(method, 0, payload.into());
-        CallFuture(Pending::start(&self.handle, |core| {
-            request.aux = core.number_call();
-            PendingCall::start(&mut core.engine, &mut core.links, self.conn, &mut request)
-        }))
+        CallFuture::start(&self.handle, PendingCall::routes_to(self.conn), method, payload.into())
     }
 
     /// The other end's calls whose method matches, until either end closes. A call waits until some stream takes it.
     pub fn requests(&self, method: impl Into<TagFilter>) -> RequestStream {
-        RequestStream::new(self.handle.clone(), Some(self.conn), method.into())
+        RequestStream::of_peers(self.handle.clone(), Some(self.conn), method.into())
+    }
+}
+
+impl Group {
+    /// As [`Peer::call`], to the rank `to`, which may be this one.
+    ///
+    /// # Cancel safety
+    /// A dropped call's reply is thrown away. Its request may still be served.
+    pub fn call(&self, to: usize, method: u64, payload: impl Into<Payload>) -> CallFuture {
+        let routes = self.call_contexts.map(|context| Route { context, member: Some(to) });
+        CallFuture::start(&self.handle, routes, method, payload.into())
+    }
+
+    /// All ranks' calls whose method matches. The stream ends when this rank closes the group, whichever others leave.
+    pub fn requests(&self, method: impl Into<TagFilter>) -> RequestStream {
+        let [requests, replies] = self.call_contexts;
+        let receives = Receives::new(self.handle.clone(), Route { context: requests, member: None }, method.into());
+        RequestStream { receives, callers: Callers::Ranks { replies } }
     }
 }
 
@@ -50,6 +64,17 @@ impl Peer {
 #[derive(Debug)]
 #[must_use = "dropping a call gives up its reply"]
 pub struct CallFuture(Pending<PendingCall>);
+
+impl CallFuture {
+    #[inline]
+    fn start(handle: &Arc<Handle>, routes: [Route; 2], method: u64, payload: Payload) -> CallFuture {
+        let mut request = Outgoing::new(method, 0, payload);
+        CallFuture(Pending::start(handle, |core| {
+            request.aux = core.number_call();
+            PendingCall::start(&mut core.engine, &mut core.links, routes, &mut request)
+        }))
+    }
+}
 
 impl GiveUp for PendingCall {
     fn give_up(&mut self, core: &mut Core) {
@@ -81,8 +106,8 @@ impl Future for CallFuture {
     }
 }
 
-/// Incoming calls, from [`Peer::requests`] or [`Worker::requests`](crate::Worker::requests), each peer's in call
-/// order. It ends at an orderly close, or after one error.
+/// Incoming calls, from [`Peer::requests`], [`Worker::requests`](crate::Worker::requests) or [`Group::requests`]. Those
+/// of one peer, or of one rank and method, come in call order. It ends at an orderly close, or after one error.
 ///
 /// # Cancel safety
 /// Dropping a `next()` or the stream loses no request.
@@ -90,23 +115,34 @@ impl Future for CallFuture {
 #[must_use = "a stream takes no request until it is polled"]
 pub struct RequestStream {
     receives: Receives,
-    /// `None` for all peers.
-    conn: Option<ConnId>,
+    callers: Callers,
+}
+
+#[derive(Debug)]
+enum Callers {
+    Peer(ConnId),
+    AllPeers,
+    Ranks { replies: ContextId },
 }
 
 impl RequestStream {
-    pub(super) fn new(handle: Arc<Handle>, conn: Option<ConnId>, method: TagFilter) -> RequestStream {
-        RequestStream { receives: Receives::new(handle, Route::peer(conn, context::REQUEST), method), conn }
+    /// `None` stands for all peers.
+    pub(super) fn of_peers(handle: Arc<Handle>, conn: Option<ConnId>, method: TagFilter) -> RequestStream {
+        let receives = Receives::new(handle, Route::peer(conn, context::REQUEST), method);
+        RequestStream { receives, callers: conn.map_or(Callers::AllPeers, Callers::Peer) }
     }
 
-    /// The way back to the peer with this id, unless it has been dropped, which has failed its calls.
-    fn caller(&self, id: usize) -> Option<(Arc<Handle>, ConnId)> {
-        let handle = &self.receives.handle;
-        if let Some(conn) = self.conn {
-            return Some((handle.clone(), conn));
-        }
-        let conn = handle.reactor.lock_even_if_poisoned().engine.share_peer(id)?;
-        Some((Handle::new(handle.worker.clone(), Some(Endpoint::Peer(conn))), conn))
+    /// The way back to `source`, unless that is a peer which has been dropped, which has failed its calls.
+    fn way_back(&self, source: usize) -> Option<(Arc<Handle>, Route)> {
+        let (handle, to_peer) = (&self.receives.handle, |conn| Route::peer(Some(conn), context::REPLY));
+        Some(match self.callers {
+            Callers::Peer(conn) => (handle.clone(), to_peer(conn)),
+            Callers::Ranks { replies } => (handle.clone(), Route { context: replies, member: Some(source) }),
+            Callers::AllPeers => {
+                let conn = handle.reactor.lock_even_if_poisoned().engine.share_peer(source)?;
+                (Handle::new(handle.worker.clone(), Some(Endpoint::Peer(conn))), to_peer(conn))
+            }
+        })
     }
 }
 
@@ -115,9 +151,9 @@ impl Stream for RequestStream {
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Request>>> {
         while let Some(delivery) = ready!(self.receives.poll_next(cx)?) {
-            if let Some((handle, conn)) = self.caller(delivery.source) {
+            if let Some((handle, caller)) = self.way_back(delivery.source) {
                 let (number, message) = (delivery.aux, delivery.into_message());
-                return Poll::Ready(Some(Ok(Request { message, number, handle, conn, answered: false })));
+                return Poll::Ready(Some(Ok(Request { message, number, handle, caller, answered: false })));
             }
         }
         Poll::Ready(None)
@@ -138,7 +174,7 @@ pub struct Request {
     message: Message,
     number: u64,
     handle: Arc<Handle>,
-    conn: ConnId,
+    caller: Route,
     answered: bool,
 }
 
@@ -148,7 +184,7 @@ impl Request {
         self.message.tag
     }
 
-    /// The caller's [`Peer::id`].
+    /// The caller's [`Peer::id`], or its rank in the group.
     pub fn source(&self) -> usize {
         self.message.source
     }
@@ -173,8 +209,7 @@ impl Request {
 
     fn answer(&mut self, outcome: Outcome, payload: Payload) -> SendFuture {
         self.answered = true;
-        let to = Route::peer(Some(self.conn), context::REPLY);
-        SendFuture::start(&self.handle, to, [self.number, outcome as u64], payload, false)
+        SendFuture::start(&self.handle, self.caller, [self.number, outcome as u64], payload, false)
     }
 }
 

@@ -17,7 +17,7 @@ pub(super) struct Caller<'a> {
     pub worker: &'a Worker,
 }
 
-/// A collective that has started, and gives a `T`.
+/// A collective or an agreement that has started, and gives a `T`.
 ///
 /// # Cancel safety
 /// Dropping it does not stop the collective, which runs to its end for the other ranks' sake. Its result is lost, and a
@@ -52,6 +52,15 @@ impl<T> CollectiveFuture<T> {
         CollectiveFuture::start_with(group, call, Finish::FromCall(finish))
     }
 
+    /// `start` runs under the lock.
+    pub(super) fn start_by(
+        group: &Group,
+        finish: fn(Call, Caller<'_>) -> Result<T>,
+        start: impl FnOnce(&mut Core) -> Result<CallId>,
+    ) -> CollectiveFuture<T> {
+        CollectiveFuture::new(group, Pending::start(&group.handle, start), Finish::FromCall(finish))
+    }
+
     #[inline(always)]
     fn start_with(group: &Group, call: Result<impl Into<Call>>, finish: Finish<T>) -> CollectiveFuture<T> {
         let call = Pending::start(
@@ -59,6 +68,11 @@ impl<T> CollectiveFuture<T> {
             #[inline(always)]
             |core| core.start_collective(group.id, call),
         );
+        CollectiveFuture::new(group, call, finish)
+    }
+
+    #[inline(always)]
+    fn new(group: &Group, call: Pending<CallId>, finish: Finish<T>) -> CollectiveFuture<T> {
         CollectiveFuture { call, place: [group.rank() as u32, group.size() as u32], finish }
     }
 }

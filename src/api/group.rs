@@ -21,6 +21,8 @@ pub struct Group {
     pub(super) handle: Arc<Handle>,
     pub(super) id: GroupId,
     context: ContextId,
+    /// Those of requests and of replies.
+    pub(super) call_contexts: [ContextId; 2],
     pub(super) member: Member,
 }
 
@@ -28,8 +30,9 @@ impl Group {
     pub(crate) fn new(worker: Worker, id: GroupId) -> Group {
         let core = worker.reactor().lock_even_if_poisoned();
         let (member, (context, _)) = (core.runner.member(id).clone(), core.engine.contexts_of(id));
+        let call_contexts = core.engine.call_contexts(id);
         drop(core);
-        Group { handle: Handle::new(worker, Some(Endpoint::Group(id))), id, context, member }
+        Group { handle: Handle::new(worker, Some(Endpoint::Group(id))), id, context, call_contexts, member }
     }
 
     #[inline]
@@ -54,6 +57,11 @@ impl Group {
     /// The worker that this group belongs to.
     pub fn worker(&self) -> &Worker {
         &self.handle.worker
+    }
+
+    /// Gives the group a name in this rank's errors and [snapshots](Worker::snapshot), for all clones.
+    pub fn set_name(&self, name: &str) {
+        let _ = self.handle.reactor.lock().map(|mut core| core.engine.set_group_name(self.id, name));
     }
 
     /// What carries the messages to `rank`; `None` until the connection, which is made on first use, is there.
@@ -138,7 +146,8 @@ impl Group {
     }
 
     /// Leaves the group, for all clones: frees its unread messages, and makes sure that what this rank sent is
-    /// delivered. It does not wait for other ranks to close, and leaves other groups open.
+    /// delivered. It does not wait for other ranks to close, and leaves other groups open. It works on a revoked group
+    /// too, and lost ranks fail it only if messages to them were left undelivered without a future saying so.
     ///
     /// # Cancel safety
     /// A dropped close goes on.

@@ -1,11 +1,13 @@
 //! Statistics, and the snapshot of what waits on what.
 
+use std::collections::HashMap;
 use std::fmt;
+use std::sync::Arc;
 
 use crate::collectives::Signature;
 use crate::proto::wire::{Lane, context};
 use crate::proto::{Engine, Unfinished};
-use crate::reactor::Driven;
+use crate::reactor::{Driven, Reactor};
 use crate::{Group, Peer, PeerStats, WaitKind, Worker};
 
 /// A worker's figures since it was made.
@@ -22,7 +24,7 @@ pub struct Stats {
     pub pool_bytes: usize,
 }
 
-/// What a worker was waiting for at one moment. It displays as one line for each entry.
+/// What a worker was waiting for at one moment. It displays as one line for each entry, and folds equal ones.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Snapshot {
@@ -54,14 +56,22 @@ impl Worker {
     /// The operations that have not ended, and the messages that no receive has matched. To find a deadlock, print
     /// this in each process after a timeout. It may be called from any thread.
     pub fn snapshot(&self) -> Snapshot {
-        let waiting = self.reactor().enter(|core| {
+        Snapshot::of(self.reactor())
+    }
+}
+
+impl Snapshot {
+    pub(crate) fn of(reactor: &Arc<Reactor>) -> Snapshot {
+        let mut waiting = Vec::new();
+        // It relies on no runtime, since the set-up thread takes snapshots too.
+        reactor.notify(|core| {
             core.look_everywhere();
             let mut all = core.engine.unfinished();
             let first_unread = all.partition_point(|entry| matches!(entry.kind, WaitKind::Send | WaitKind::Receive));
             all.splice(first_unread..first_unread, core.runner.unfinished(&core.engine));
-            all.iter().map(|entry| Waiting::new(&core.engine, entry)).collect()
+            waiting.extend(all.iter().map(|entry| Waiting::new(&core.engine, entry)));
         });
-        Snapshot { waiting: waiting.unwrap_or_default() }
+        Snapshot { waiting }
     }
 }
 
@@ -83,7 +93,8 @@ impl Group {
 impl Waiting {
     fn new(engine: &Engine, entry: &Unfinished) -> Waiting {
         let Unfinished { kind, envelope, mask, other, len, state } = *entry;
-        let (other, group) = (&other.map(|other| engine.describe(other)), engine.place_on_wire(envelope.context));
+        let other = &other.map(|other| engine.describe(other, envelope.context));
+        let (group, is_window) = engine.describe_group(envelope.context).unzip();
         let tags = |noun: &str| match mask {
             0 => format!("any {noun}"),
             u64::MAX => format!("{noun} {}", envelope.tag),
@@ -93,12 +104,18 @@ impl Waiting {
         let mut is_plain = false;
         let subject = match envelope.context {
             _ if kind == WaitKind::Close || (kind, mask) == (WaitKind::Send, 0) => None,
+            context if group.is_some() && context % context::PER_GROUP == context::AGREEMENTS => {
+                Some("an agreement".to_owned())
+            }
             context if Lane::of(context) == Lane::Collectives => {
                 Some(Signature([envelope.tag, envelope.aux]).to_string())
             }
-            context if context::is_shuffles(context) => Some("a shuffle".to_owned()),
-            context::REQUEST => Some(format!("a request with {}", tags("method"))),
-            context::REPLY => Some(format!("the reply to call {}", envelope.tag)),
+            _ if is_window == Some(true) => Some("an access".to_owned()),
+            context if context::is_shuffles(context) => {
+                Some(format!("shuffle (collective number {})", (envelope.tag >> 1) + 1))
+            }
+            context if context::is_requests(context) => Some(format!("a request with {}", tags("method"))),
+            context if context::is_replies(context) => Some(format!("the reply to call {}", envelope.tag)),
             context::STREAM_OPEN => Some("a new byte stream".to_owned()),
             context::STREAM_DATA => Some(stream()),
             context::STREAM_CREDIT => Some(format!("credit for {}", stream())),
@@ -108,7 +125,7 @@ impl Waiting {
                 Some(tags("tag"))
             }
         };
-        let whom = match (other, group, kind) {
+        let whom = match (other, &group, kind) {
             (Some((_, title)), ..) => title,
             (None, _, WaitKind::Close) => "the group",
             (None, Some(_), _) => "any rank",
@@ -120,11 +137,8 @@ impl Waiting {
             WaitKind::Unread => "message from",
             WaitKind::Close => "close of",
         };
-        let details = [
-            subject,
-            len.map(|len| format!("{len} bytes")),
-            group.map(|(rank, size)| format!("in the group of {size} where this is rank {rank}")),
-        ];
+        let details =
+            [subject, len.map(|len| format!("{len} bytes")), group.as_ref().map(|group| format!("in {group}"))];
         let details: String = details.iter().flatten().flat_map(|detail| [", ", detail]).collect();
         Waiting {
             kind,
@@ -143,8 +157,15 @@ impl fmt::Display for Waiting {
 
 impl fmt::Display for Snapshot {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Some((first, rest)) = self.waiting.split_first() else { return f.write_str("nothing waits") };
-        write!(f, "{first}")?;
-        rest.iter().try_for_each(|waiting| write!(f, "\n{waiting}"))
+        if self.waiting.is_empty() {
+            return f.write_str("nothing waits");
+        }
+        let mut counts = HashMap::<&str, usize>::new();
+        self.waiting.iter().for_each(|waiting| *counts.entry(&waiting.text).or_default() += 1);
+        let line = |waiting: &Waiting| match counts.remove(&*waiting.text)? {
+            1 => Some(waiting.to_string()),
+            count => Some(format!("{waiting} ({count} times)")),
+        };
+        f.write_str(&self.waiting.iter().filter_map(line).collect::<Vec<_>>().join("\n"))
     }
 }

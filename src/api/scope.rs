@@ -150,7 +150,10 @@ impl Transfer {
     /// Ends it if that can be done at once, and says whether it did.
     fn give_up(&mut self, core: &mut Core) -> bool {
         match self {
-            Transfer::Send(ticket) => core.engine.abandon_lent_send(ticket),
+            Transfer::Send(ticket) => {
+                core.engine.copy_send(ticket);
+                core.engine.abandon_send(ticket);
+            }
             Transfer::Receive(id, _) if core.engine.is_unmatched(*id) => core.engine.cancel_recv(*id),
             Transfer::Receive(..) => return false,
         }
@@ -189,7 +192,11 @@ impl Transfers {
 
     fn collect(&mut self, core: &mut Core, transfer: Transfer) -> Result<()> {
         match transfer {
-            Transfer::Send(ticket) => core.engine.collect_send(&ticket),
+            Transfer::Send(ticket) => {
+                // A revocation fails a send that is still under way.
+                core.engine.copy_send(&ticket);
+                core.engine.collect_send(&ticket)
+            }
             Transfer::Receive(id, slice) => core.engine.collect_recv(id).map(|delivery| {
                 if let RecvTarget::Buffer(message) = delivery.contents {
                     self.copies.push((message, slice));

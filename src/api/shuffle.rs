@@ -2,6 +2,8 @@
 
 use std::fmt;
 use std::pin::Pin;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::AcqRel;
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, ready};
 
@@ -23,6 +25,8 @@ struct Channel {
     check: OnceLock<Result<()>>,
     /// Why a send failed whose future was dropped.
     unheard_failure: OnceLock<Error>,
+    /// How many clones of the sender have not finished.
+    feeders: AtomicUsize,
 }
 
 impl Drop for Channel {
@@ -80,6 +84,7 @@ impl Group {
                 id,
                 check: OnceLock::new(),
                 unheard_failure: OnceLock::new(),
+                feeders: AtomicUsize::new(1),
             })
         });
         let reading = channel.clone().map(|channel| Reading { next: Awaited::new(Next(channel.id, None)), channel });
@@ -89,6 +94,8 @@ impl Group {
 
 /// The sending half of a [`Group::shuffle`]. End with [`finish`](ShuffleSender::finish): dropping it unfinished gives
 /// every rank's receiver a [`PeerLost`](ErrorKind::PeerLost) error.
+///
+/// Clones feed the same shuffle, so each task can have one. Every clone must finish, and the last to do so tells the ranks.
 #[must_use = "a sender that is dropped unfinished fails the shuffle"]
 pub struct ShuffleSender {
     channel: Result<Arc<Channel>>,
@@ -118,12 +125,22 @@ impl ShuffleSender {
     pub fn finish(mut self) -> ShuffleFuture {
         let channel = self.channel.clone().and_then(|it| it.unheard_failure.get().cloned().map_or(Ok(it), Err));
         self.finished = channel.is_ok();
-        ShuffleFuture::start(channel, None, |Channel { handle, id, .. }| {
+        ShuffleFuture::start(channel, None, |Channel { handle, id, feeders, .. }| {
+            if feeders.fetch_sub(1, AcqRel) > 1 {
+                return Ok(Vec::new());
+            }
             let markers = handle
                 .reactor
                 .enter(|core| core.runner.shuffles(id.group).finish(&mut core.engine, &mut core.links, *id))?;
             Ok(markers.into_iter().map(|ticket| SendFuture::of(handle, ticket)).collect())
         })
+    }
+}
+
+impl Clone for ShuffleSender {
+    fn clone(&self) -> ShuffleSender {
+        self.channel.iter().for_each(|channel| _ = channel.feeders.fetch_add(1, AcqRel));
+        ShuffleSender { channel: self.channel.clone(), finished: false }
     }
 }
 

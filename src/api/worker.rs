@@ -1,11 +1,15 @@
 //! The worker.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
+use super::stall_report;
+use crate::bootstrap::Seat;
+use crate::config::Config;
 use crate::memory::pool::Pool;
+use crate::proto::GroupId;
 use crate::reactor::Reactor;
-use crate::setup::thread::SetupThread;
+use crate::setup::thread::{SetupThread, Task};
 use crate::{Buffer, Builder, IoDriver, Result, availability};
 
 /// One reactor, with its connections and its receive budget. Clones share it.
@@ -20,6 +24,9 @@ struct Inner {
     setup: SetupThread,
     /// The reactor's, reachable without its lock.
     pool: Pool,
+    /// Once it has joined a job: that job's own group, and this process's place in it.
+    seat: OnceLock<(GroupId, Seat)>,
+    _stall_report: Option<Task<()>>,
 }
 
 impl Drop for Inner {
@@ -74,6 +81,26 @@ impl Worker {
     pub(super) fn setup(&self) -> &SetupThread {
         &self.0.setup
     }
+
+    pub(super) fn seat(&self) -> Option<&(GroupId, Seat)> {
+        self.0.seat.get()
+    }
+
+    pub(super) fn take_seat(&self, world: GroupId, seat: Seat) {
+        self.0.seat.get_or_init(|| (world, seat));
+    }
+
+    /// A new worker with this one's settings.
+    pub(super) fn sibling(&self) -> Result<Worker> {
+        Worker::start(self.reactor().config().clone())
+    }
+
+    fn start(config: Config) -> Result<Worker> {
+        let (patience, reactor, setup) = (config.stall_report, Reactor::start(config)?, SetupThread::default());
+        let pool = reactor.lock_even_if_poisoned().pool.clone();
+        let _stall_report = patience.map(|patience| setup.spawn(stall_report::watch(reactor.clone(), patience)));
+        Ok(Worker(Arc::new(Inner { reactor, setup, pool, seat: OnceLock::new(), _stall_report })))
+    }
 }
 
 impl Builder {
@@ -82,9 +109,7 @@ impl Builder {
     pub fn build(self) -> Result<Worker> {
         let config = self.resolve()?;
         availability::require_any(&config)?;
-        let reactor = Reactor::start(config)?;
-        let pool = reactor.lock_even_if_poisoned().pool.clone();
-        Ok(Worker(Arc::new(Inner { reactor, setup: SetupThread::default(), pool })))
+        Worker::start(config)
     }
 }
 

@@ -55,6 +55,16 @@ pub(super) enum RootAddress {
 wire!(enum RootAddress { 0 => Local(name), 1 => Host(host), 2 => Advertised(addresses) });
 
 impl JobSpec {
+    /// A copy for one bootstrap, which takes the open sockets along.
+    pub fn for_attempt(&mut self) -> JobSpec {
+        JobSpec { listeners: std::mem::take(&mut self.listeners), ..self.without_listeners() }
+    }
+
+    pub fn without_listeners(&self) -> JobSpec {
+        let (root, label, job, secret) = (self.root.clone(), self.label.clone(), self.job.clone(), self.secret.clone());
+        JobSpec { root, label, job, secret, listeners: Vec::new(), ..*self }
+    }
+
     /// Rank 0's sockets. Without a secret a job cannot span machines, so they are then on loopback whatever was asked.
     pub fn listen(&self, network: &Network) -> Result<Vec<socket2::Socket>> {
         let (root, has_secret) = (&self.root, self.secret.is_some());

@@ -9,6 +9,7 @@ use tokio::time::{Instant, timeout};
 const TICK: Duration = Duration::from_millis(100);
 const LONGEST_COUNTED_GAP: Duration = Duration::from_millis(300);
 
+#[derive(Clone)]
 pub(super) struct Deadline {
     pub total: Duration,
     left: Duration,
@@ -27,11 +28,15 @@ impl Deadline {
             if let Ok(result) = timeout(self.left.min(TICK), &mut work).await {
                 return Some(result);
             }
-            let gap = std::mem::replace(&mut self.last_reading, Instant::now()).elapsed();
-            self.left = self.left.saturating_sub(gap.min(LONGEST_COUNTED_GAP));
-            if self.left.is_zero() {
+            if self.has_passed() {
                 return None;
             }
         }
+    }
+
+    pub fn has_passed(&mut self) -> bool {
+        let gap = std::mem::replace(&mut self.last_reading, Instant::now()).elapsed();
+        self.left = self.left.saturating_sub(gap.min(LONGEST_COUNTED_GAP));
+        self.left.is_zero()
     }
 }

@@ -8,7 +8,7 @@
 //! 3. Each rank reports that its standing connections are up.
 //!
 //! A failure in any round reaches every rank, with its cause. A process that was started as one of several joins or
-//! fails; it never goes on alone.
+//! fails; it never goes on alone. A rejoin is the same bootstrap once more, on new workers (`join`, `ticket`).
 
 mod address;
 mod ancestors;
@@ -16,6 +16,8 @@ mod deadline;
 mod forward;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+mod identify;
+mod join;
 mod launcher;
 mod orphan;
 mod pmi;
@@ -23,22 +25,20 @@ mod pmix;
 mod rank_mark;
 mod rounds;
 mod store;
+pub mod supervisor;
+mod ticket;
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc};
 
 use futures::future::try_join_all;
-use rustix::process::Pid;
 
+pub(crate) use self::join::{Join, Seat};
 use self::{
-    address::JobSpec,
-    ancestors::Ancestor,
-    deadline::Deadline,
-    launcher::{Environment, Launch, Origin},
-    rank_mark::RankMark,
     rounds::{Bootstrap, Round},
+    ticket::Occasion,
 };
 use crate::{
-    Error, ErrorKind, Result,
+    Error, Result,
     collectives::Member,
     config::Secret,
     proto::GroupId,
@@ -52,123 +52,25 @@ use crate::{
     },
 };
 
-/// How long a program that a rank has started waits for the other ranks to start theirs.
-const CHILD_JOIN_TIMEOUT: Duration = Duration::from_secs(5);
-
 /// The result of the first round.
+#[derive(Clone, Copy, Default)]
 struct Plan {
     job: JobId,
     one_machine: bool,
+    generation: u64,
 }
-wire!(struct Plan { job, one_machine });
+wire!(struct Plan { job, one_machine, generation });
 
-/// Joins the job that the environment describes. It must run on the set-up thread.
-///
-/// `own` turns the job's world_id into a handle as soon as there is one, so that a later failure, which drops the handle,
-/// shows to the other ranks as a loss.
-pub(crate) async fn join<G>(reactor: Arc<Reactor>, own: impl FnOnce(GroupId) -> G) -> Result<G> {
-    reactor.lock()?.engine.check_no_job()?;
-    let config = reactor.config();
-    let ancestors = ancestors::read();
-    let variables = |name: &str| std::env::var(name).ok();
-    let (mut launch, origin) = launcher::detect(config, Environment { variables: &variables, ancestors: &ancestors })?;
-    let parents = inherited_rank(&launch, &origin, &ancestors);
-    let mut deadline = Deadline::after(config.join_timeout);
-    let parent = parents.first().map(|parent| parent.pid);
-    let explain = |error| explain(error, &origin, parent);
-    match (&mut launch, parent) {
-        (_, None) | (Launch::Alone, _) => {}
-        // If every rank has started such a program, these form a job of their own.
-        (Launch::Direct(spec), Some(_)) => {
-            spec.label += &format!(" generation {}", parents.len());
-            deadline = Deadline::after(config.join_timeout.min(CHILD_JOIN_TIMEOUT));
-        }
-        (Launch::Through(_), Some(_)) => {
-            return Err(explain(Error::new(ErrorKind::Config, "the launcher talks only to the rank itself")));
-        }
-    }
-    let launcher = orphan::Launcher::find(&ancestors);
-    drop(ancestors);
-    join_as(launch, launcher, deadline, &reactor, own).await.map_err(explain)
-}
-
-/// The ancestors that have joined, or are joining, as the very rank that this process's variables give it. This also
-/// marks the process, so that its own descendants find it.
-fn inherited_rank<'a>(launch: &Launch, origin: &Origin, ancestors: &'a [Ancestor]) -> Vec<&'a Ancestor> {
-    let mark = RankMark::new(&match launch {
-        Launch::Alone => return Vec::new(),
-        Launch::Direct(JobSpec { rank, size, root, label, .. }) => format!("{rank} {size} {root} {label}"),
-        Launch::Through(service) => format!("{service:?} {}", origin.evidence),
-    });
-    let holders = ancestors.iter().take(origin.ancestors).filter(|ancestor| mark.is_on(ancestor)).collect();
-    mark.put_on();
-    holders
-}
-
-/// Adds why this process took itself for one of several ranks, where that may be what is wrong.
-fn explain(error: Error, origin: &Origin, parent: Option<Pid>) -> Error {
-    let Origin { evidence, caveat, .. } = origin;
-    let (kind, text) = match (parent, error.kind()) {
-        (Some(parent), ErrorKind::TimedOut | ErrorKind::Config) => {
-            let why = match error.kind() {
-                ErrorKind::TimedOut => "the other ranks have started no such program".to_owned(),
-                _ => error.to_string(),
-            };
-            let text = format!(
-                "this process has only inherited its rank, {evidence}, from process {}, and {why}; \
-                 to run it alone, give it TAGWIRE_RANK=0 TAGWIRE_SIZE=1",
-                parent.as_raw_pid()
-            );
-            (ErrorKind::Config, text)
-        }
-        (None, kind @ (ErrorKind::TimedOut | ErrorKind::Config)) if !error.to_string().contains(evidence) => {
-            let caveat = caveat.map(|caveat| format!("; {caveat}")).unwrap_or_default();
-            (kind, format!("{error}; this process has its rank from {evidence}{caveat}"))
-        }
-        _ => return error,
-    };
-    let explained = Error::new(kind, text);
-    error.rank().map(|rank| explained.with_rank(rank)).unwrap_or(explained)
-}
-
-async fn join_as<G>(
-    launch: Launch,
-    launcher: Option<orphan::Launcher>,
-    mut deadline: Deadline,
-    reactor: &Arc<Reactor>,
-    own: impl FnOnce(GroupId) -> G,
-) -> Result<G> {
-    let config = reactor.config();
-    let spec = match launch {
-        Launch::Alone => None,
-        Launch::Direct(spec) => Some(spec),
-        Launch::Through(service) => store::through(service, config, Network::survey(config)?, &mut deadline).await?,
-    };
-    let Some(spec) = spec else { return reactor.start_job(0, 1, Box::new(drop)).map(own) };
-    tracing::debug!(spec.rank, spec.size, root = %spec.root, "joining a job");
-
-    let network = Network::survey(config)?;
-    let mut bootstrap = Bootstrap::open(spec, config, &network, deadline)?;
-    match run_rounds(&mut bootstrap, reactor, network, own).await {
-        Ok(group) => {
-            bootstrap.finish().await;
-            if let Some(launcher) = launcher {
-                tokio::spawn(launcher.watch(reactor.clone()));
-            }
-            Ok(group)
-        }
-        Err(error) => Err(bootstrap.fail(error).await),
-    }
-}
-
+/// `own` turns the job's own group into a handle as soon as there is one, so that a later failure, which drops the
+/// handle, shows to the other ranks as a loss.
 async fn run_rounds<G>(
     bootstrap: &mut Bootstrap,
     reactor: &Arc<Reactor>,
     network: Network,
     own: impl FnOnce(GroupId) -> G,
-) -> Result<G> {
+) -> Result<(G, Plan)> {
     let (rank, size, place) = (bootstrap.rank, bootstrap.size, network.place());
-    let Plan { job, one_machine } = bootstrap.exchange(Round::Places, &place).await?;
+    let plan @ Plan { job, one_machine, .. } = bootstrap.exchange(Round::Places, &place).await?;
 
     let cannot_listen = |error| Error::io(format_args!("rank {rank} cannot listen for the other ranks"), error);
     let bound = if one_machine { network.open_to_this_machine()? } else { network.open_to_others(None)? };
@@ -187,16 +89,17 @@ async fn run_rounds<G>(
     let group = own(world_id);
     bootstrap.during(try_join_all(standing_dials(rank, size).map(|other| mesh.clone().connect(other)))).await?;
     bootstrap.exchange::<()>(Round::Ready, &()).await?;
-    Ok(group)
+    Ok((group, plan))
 }
 
 /// What rank 0 makes of all ranks' parts in a round.
-fn conclude(round: Round, parts: Vec<Vec<u8>>, over_loopback: bool) -> Result<Vec<u8>> {
+fn conclude(round: Round, parts: Vec<Vec<u8>>, over_loopback: bool, occasion: Occasion) -> Result<Vec<u8>> {
     let parts = parts.iter().map(Vec::as_slice);
     Ok(match round {
         Round::Places => {
             let places = parts.map(Place::decode).collect::<Result<BTreeSet<_>>>()?;
-            Plan { job: crate::setup::random()?, one_machine: over_loopback || places.len() == 1 }.encode()
+            let generation = occasion.valid.map_or(0, |ticket| ticket.generation);
+            Plan { job: crate::setup::random()?, one_machine: over_loopback || places.len() == 1, generation }.encode()
         }
         Round::Addresses => parts.map(RankAddress::decode).collect::<Result<Directory>>()?.encode(),
         Round::Ready => Vec::new(),

@@ -29,8 +29,8 @@ impl Launcher {
     }
 
     /// Fails all that needs another rank once the launcher has ended. Ending the process is left to the program.
-    pub async fn watch(self, reactor: Arc<Reactor>) -> std::io::Result<()> {
-        register(self.pidfd)?.ready(Interest::READABLE).await?.retain_ready();
+    pub async fn watch(self: Arc<Launcher>, reactor: Arc<Reactor>) -> std::io::Result<()> {
+        register(self.pidfd.try_clone()?)?.ready(Interest::READABLE).await?.retain_ready();
         let text = format!("the job's launcher (process {}) has died", self.pid.as_raw_pid());
         reactor.notify(|core| core.engine.abandon_job(&Error::new(ErrorKind::PeerLost, text)));
         Ok(())

@@ -13,6 +13,7 @@ use super::{
     plan::{Algorithm, Layout, Span, Tuning},
     reduction::Reducer,
     signature::{Kind, Operator, Signature},
+    window::OwnPart,
 };
 use crate::{
     Element, Error, ErrorKind, Result,
@@ -40,8 +41,10 @@ pub(crate) struct Call {
     pub(super) parts: Option<Box<Parts>>,
     /// This rank's, in a split.
     pub(super) color: u64,
-    /// What a split or a duplicate makes.
+    /// What a split, a duplicate or a shrink makes; or what is to serve a window.
     pub(super) new_group: Option<GroupId>,
+    /// This rank's part of the window that the call makes.
+    pub(super) window: Option<Box<OwnPart>>,
 }
 
 /// A call that carries no data. It owns no memory, and so is cheap to pass on.
@@ -202,6 +205,7 @@ impl Call {
             parts: None,
             color: 0,
             new_group: None,
+            window: None,
         }
     }
 }

@@ -24,6 +24,7 @@ mod signature;
 mod split;
 #[cfg(test)]
 mod tests;
+pub(crate) mod window;
 
 pub(crate) use board::{SegmentName, Segments};
 pub(crate) use call::{Call, Member};
@@ -31,6 +32,6 @@ pub(crate) use plan::Layout;
 #[cfg(test)]
 pub(crate) use plan::Tuning;
 pub use reduction::{Op, Reduction};
-pub(crate) use runner::{CallId, Computed, DeferredWork, Runner};
+pub(crate) use runner::{CallId, Computed, DeferredWork, Purpose, Runner};
 pub(crate) use shuffle::ShuffleId;
 pub(crate) use signature::{Kind, Signature};

@@ -37,6 +37,8 @@ kinds! {
     Split = 12: "split",
     Duplicate = 13: "duplicate",
     Shuffle = 14: "shuffle",
+    Window = 15: "window",
+    WindowClose = 16: "close of a window",
 }
 
 impl Kind {

@@ -15,18 +15,24 @@ impl Member {
     pub fn split(&self, color: u64, key: i64) -> Call {
         Call { color, ..self.all_gather(Kind::Split, (&[color.to_le(), (key as u64).to_le()]).into()) }
     }
+
+    /// Opens the `group` that was begun, with these `ranks` of this one, and returns this rank's place in it.
+    pub(super) fn open_subgroup(&self, engine: &mut Engine, group: GroupId, ranks: &[usize]) -> Member {
+        engine.open_group(group, Some(ranks));
+        Member { rank: engine.place_in(group).0, layout: self.layout.select(ranks).into(), tuning: self.tuning }
+    }
 }
 
 impl Call {
     #[inline]
     pub(super) fn makes_group(&self) -> bool {
-        self.signature.is(Kind::Split) || self.signature.is(Kind::Duplicate)
+        self.signature.is(Kind::Split) || self.signature.is(Kind::Duplicate) || self.signature.is(Kind::Window)
     }
 
     /// Opens the `group` that this finished call has made, and returns this rank's place in it.
     #[cold]
     pub(super) fn open_group(&mut self, engine: &mut Engine, group: GroupId, me: &Member) -> Result<Member> {
-        let Some(parts) = self.parts.take() else {
+        let Some(parts) = self.parts.take_if(|_| self.signature.is(Kind::Split)) else {
             engine.open_group(group, None);
             return Ok(me.clone());
         };
@@ -38,9 +44,7 @@ impl Call {
         wishes.retain(|wish| wish.0 == self.color);
         wishes.sort_unstable();
         let ranks: Vec<usize> = wishes.into_iter().map(|(_, _, rank)| rank).collect();
-        engine.open_group(group, Some(&ranks));
-        let (rank, layout) = (engine.place_in(group).0, me.layout.select(&ranks).into());
-        Ok(Member { rank, layout, tuning: me.tuning })
+        Ok(me.open_subgroup(engine, group, &ranks))
     }
 
     /// The group that a split or a duplicate has made, which the caller must release in the end.

@@ -90,6 +90,12 @@ impl Builder {
         self.set_time(&settings::JOIN_TIMEOUT, timeout)
     }
 
+    /// Has a worker that has waited this long with nothing moving print its [snapshot](crate::Worker::snapshot) to the
+    /// standard error, once for each such stall (`TAGWIRE_STALL_REPORT`). By default, and with [`Duration::MAX`], off.
+    pub fn stall_report(self, patience: Duration) -> Builder {
+        self.set_time(&settings::STALL_REPORT, patience)
+    }
+
     /// What both ends of every connection must prove that they hold (`TAGWIRE_SECRET`). Use 16 or more random bytes.
     /// Letter case counts; white space at either end does not.
     ///

@@ -21,7 +21,7 @@ pub use settings::SettingInForce;
 pub use spin::Spin;
 pub(crate) use transport::TransportSet;
 pub use transport::{IoDriver, Transport};
-pub use units::{format_size, parse_size};
+pub use units::{format_size, parse_size, parse_time};
 
 use crate::proto::wire::MAX_EAGER_BYTES;
 
@@ -52,6 +52,8 @@ pub(crate) struct Config {
     /// `None`: see [`Config::close_timeout`].
     close_timeout: Option<Duration>,
     pub join_timeout: Duration,
+    /// `None`: off.
+    pub stall_report: Option<Duration>,
     pub secret: Option<Secret>,
     pub rank: Option<usize>,
     pub size: Option<usize>,
@@ -82,6 +84,7 @@ impl Default for Config {
             peer_timeout: Duration::from_secs(30),
             close_timeout: None,
             join_timeout: Duration::from_secs(120),
+            stall_report: None,
             secret: None,
             rank: None,
             size: None,

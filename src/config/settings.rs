@@ -135,6 +135,18 @@ pub(super) const JOIN_TIMEOUT: Setting = Setting {
     show: |config| format_time(config.join_timeout),
 };
 
+pub(super) const STALL_REPORT: Setting = Setting {
+    variable: "TAGWIRE_STALL_REPORT",
+    help: "how long a worker waits with nothing moving before it prints what for",
+    takes: "a time such as 30, 30s, 500ms or 2m, or off",
+    read: |config, text| {
+        let is_off = ["off", "never"].iter().any(|word| text.eq_ignore_ascii_case(word));
+        config.stall_report = (!is_off).then(|| timeout(text)).transpose()?.filter(|&time| time < LONGEST_TIMEOUT);
+        Ok(())
+    },
+    show: |config| or(config.stall_report.map(format_time), "off"),
+};
+
 pub(super) const SECRET: Setting = Setting {
     variable: "TAGWIRE_SECRET",
     help: "what both ends of a connection must prove that they hold",
@@ -170,7 +182,7 @@ pub(super) const ROOT: Setting = Setting {
     show: |config| or(config.root.as_ref(), "from the launcher"),
 };
 
-pub(super) const ALL: [&Setting; 16] = [
+pub(super) const ALL: [&Setting; 17] = [
     &TRANSPORTS,
     &IO,
     &SPIN,
@@ -183,6 +195,7 @@ pub(super) const ALL: [&Setting; 16] = [
     &PEER_TIMEOUT,
     &CLOSE_TIMEOUT,
     &JOIN_TIMEOUT,
+    &STALL_REPORT,
     &SECRET,
     &RANK,
     &SIZE,

@@ -19,7 +19,7 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
 }
 
 /// Reads `30` (seconds), `30s`, `500ms`, `2m` or `1h`.
-pub(super) fn parse_time(text: &str) -> Result<Duration, String> {
+pub fn parse_time(text: &str) -> Result<Duration, String> {
     let milliseconds = scaled(text, |unit| match unit {
         "ms" => Some(1),
         "" | "s" => Some(1_000),

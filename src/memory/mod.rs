@@ -12,6 +12,7 @@ mod payload;
 pub(crate) mod pool;
 mod segment;
 mod storage;
+mod window;
 
 pub(crate) use copy::{copy, prefetch_for_writing, stream};
 pub use element::{Element, ElementType, record_bytes};
@@ -20,3 +21,4 @@ pub use payload::Payload;
 pub use pool::Buffer;
 pub use segment::{Segment, has_headroom};
 pub use storage::{RecvBuffer, Storage};
+pub use window::WindowMemory;

@@ -84,6 +84,11 @@ impl Payload {
         }
     }
 
+    /// Whether it owns no memory beyond itself.
+    pub(crate) fn is_inline(&self) -> bool {
+        matches!(self.0, Repr::Inline { .. })
+    }
+
     /// The block of the pool that holds the bytes, if one does.
     pub(crate) fn lease(&self) -> Option<&Lease> {
         if let Repr::Pooled(lease) = &self.0 { Some(lease) } else { None }

@@ -52,13 +52,22 @@ impl Segment {
         // SAFETY: a new mapping at an address of the kernel's choice touches nothing else.
         let start =
             unsafe { mm::mmap(ptr::null_mut(), len, ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED, memfd, 0)? };
+        Ok(Segment::of_mapping(start, len))
+    }
+
+    /// Zeroed memory that no other process can open.
+    pub fn private(len: usize) -> io::Result<Segment> {
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: a new mapping at an address of the kernel's choice touches nothing else.
+        Ok(Segment::of_mapping(unsafe { mm::mmap_anonymous(ptr::null_mut(), len, access, MapFlags::PRIVATE) }?, len))
+    }
+
+    /// Takes over a mapping that has just been made.
+    fn of_mapping(start: *mut std::ffi::c_void, len: usize) -> Segment {
         // SAFETY: the range is that mapping. Without this a forked child would keep the pages alive.
         let _ = unsafe { mm::madvise(start, len, Advice::LinuxDontFork) };
-        Ok(Segment {
-            start: NonNull::new(start.cast()).expect("mmap never succeeds with null"),
-            len,
-            origin: Origin::default(),
-        })
+        let start = NonNull::new(start.cast()).expect("mmap never succeeds with null");
+        Segment { start, len, origin: Origin::default() }
     }
 
     #[inline]
@@ -95,7 +104,7 @@ impl Segment {
 impl Drop for Segment {
     fn drop(&mut self) {
         if !self.is_inherited() {
-            // SAFETY: this is the mapping that `open` made, and its users are dropped with it.
+            // SAFETY: this is the mapping that it took over, and its users are dropped with it.
             let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
         }
     }

@@ -1,10 +1,12 @@
 //! The contract that links fulfil.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 
-use super::ids::ConnId;
+use super::ids::{ConnId, GroupId};
 use super::wire::{Remote, ZeroCopy};
-use crate::memory::{Payload, Storage};
+use crate::memory::{Payload, Storage, WindowMemory};
 
 /// The links of all connections, as the engine sees them.
 ///
@@ -49,6 +51,54 @@ pub trait Links {
     fn view(&mut self, _conn: ConnId, _at: Remote, _len: usize) -> Option<Bytes> {
         None
     }
+
+    /// Whether the link can read and write the other end's windows by itself.
+    fn is_one_sided(&self, _conn: ConnId) -> bool {
+        false
+    }
+
+    /// Lets the other end read and write `memory`, which the link keeps until [`Links::deregister_window`] or its end.
+    fn register_window(&mut self, _conn: ConnId, _memory: &Arc<WindowMemory>) -> Option<Remote> {
+        None
+    }
+
+    fn deregister_window(&mut self, _conn: ConnId, _address: u64) {}
+
+    /// Starts an access to a window that the other end has registered. Accesses end in order, through
+    /// [`Engine::handle_accessed`](super::Engine::handle_accessed), unless the link ends first.
+    fn access(&mut self, _conn: ConnId, _token: AccessToken, _at: Remote, what: OneSided) -> Result<(), OneSided> {
+        Err(what)
+    }
+}
+
+/// What an adapter is to do in another process's memory.
+#[derive(Debug)]
+#[cfg_attr(not(any(feature = "verbs", feature = "verbs-bundled")), allow(dead_code, reason = "only RDMA has it"))]
+pub enum OneSided {
+    /// So many bytes, at least one.
+    Read(usize),
+    /// One run of bytes, at least one.
+    Write(Payload),
+    /// It only ends after the accesses before it.
+    Nothing,
+}
+
+/// What comes back from it.
+#[derive(Debug)]
+#[cfg_attr(not(any(feature = "verbs", feature = "verbs-bundled")), allow(dead_code, reason = "only RDMA has it"))]
+pub enum Accessed {
+    Read(Storage),
+    Written(Payload),
+    Nothing,
+}
+
+/// Says what an access was for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AccessToken {
+    /// The access with this number to the window that this group serves.
+    Access(GroupId, u32),
+    /// It follows all accesses to the window at this address, which the other end may then deregister.
+    Last(u64),
 }
 
 /// Where the next bytes of a connection belong, so that a link can put them there itself.

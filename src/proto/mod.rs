@@ -39,8 +39,8 @@ pub use connection::{Agreement, Body, Outgoing, SendTicket};
 pub use engine::{Engine, Limits};
 pub use ids::{ConnId, ContextId, Endpoint, GroupId, RecvId, Route, WaiterId};
 pub use inbound::{Combine, Delivery, Filter, Lent, RecvTarget, Wanted};
-pub use link::{DirectTarget, Links};
-pub use output::{Deferred, Event, LinkAction, Owner};
+pub use link::{AccessToken, Accessed, DirectTarget, Links, OneSided};
+pub use output::{Decision, Deferred, Event, LinkAction, Owner};
 pub use stats::{PeerStats, Traffic, Unfinished, WaitKind};
 
 /// The same `cases` in every run.

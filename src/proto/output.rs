@@ -5,8 +5,8 @@ use std::collections::VecDeque;
 use super::ids::{ConnId, GroupId, WaiterId};
 use super::timers::Timers;
 use super::wire::Remote;
-use crate::Error;
 use crate::memory::{Payload, Storage};
+use crate::{Error, Result};
 
 /// Who is told when an operation ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,6 +17,8 @@ pub enum Owner {
     Parked(WaiterId),
     /// A step of this group's running collective. It gets an [`Event`], and the operation is forgotten.
     Collective(GroupId, u32),
+    /// The window that this group serves, for its access with this number. It gets an [`Event`].
+    Window(GroupId, u32),
     /// The future is gone.
     Nobody,
 }
@@ -48,7 +50,7 @@ pub enum LinkAction {
     HangUp(ConnId),
 }
 
-/// What has happened in a group, for whoever runs its collectives and shuffles.
+/// What has happened in a group, for whoever runs its collectives, shuffles, agreements and window.
 #[derive(Debug)]
 pub enum Event {
     Sent,
@@ -62,7 +64,7 @@ pub enum Event {
     Failed(Error),
     /// The running and later collectives fail. Their sends and receives are withdrawn, and use their loans no more.
     Halted(Error),
-    /// Nothing new will come from this rank in the group's shuffles.
+    /// Nothing new will come from this rank in the group's shuffles, or in its window.
     Departed(usize),
     /// Rank `from` has sent a note about one of the group's shuffles.
     Note {
@@ -70,6 +72,23 @@ pub enum Event {
         words: [u64; 2],
         body: Vec<u8>,
     },
+    /// The group was revoked, or it serves a window and was closed.
+    Ended(Error),
+    /// The oldest of the group's agreements has ended.
+    Agreed(Result<Decision>),
+    /// The receive of the group's window has ended.
+    WindowMail,
+    /// The adapter has carried out the access with this number, or its request could not be sent.
+    Accessed(u32, Result<Option<Storage>>),
+}
+
+/// What a group's survivors have agreed on.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Decision {
+    /// The "or" of at least all survivors' votes.
+    pub votes: u64,
+    /// The ranks that are no survivors, in rising order.
+    pub absent: Vec<usize>,
 }
 
 /// What one part of the engine has to tell a part above it.
@@ -85,6 +104,10 @@ pub(super) enum Notice {
     Closing(GroupId),
     /// The hand-over of this rank's leave records may be able to go on.
     Handover,
+    /// This group's agreements may be able to go on.
+    Agreement(GroupId),
+    /// The other end's adapter is done with the window at this address.
+    Unmap(ConnId, u64),
 }
 
 #[derive(Debug, Default)]
@@ -105,9 +128,16 @@ pub struct Output {
 impl Output {
     #[inline]
     pub(super) fn wake(&mut self, owner: Owner) {
-        if let Owner::Parked(waiter) = owner {
-            self.woken.push(waiter);
+        match owner {
+            Owner::Parked(waiter) => self.woken.push(waiter),
+            Owner::Window(group, _) => self.tell_window(group),
+            _ => {}
         }
+    }
+
+    #[cold]
+    fn tell_window(&mut self, group: GroupId) {
+        self.events.push_back((group, Event::WindowMail));
     }
 }
 

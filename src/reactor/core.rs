@@ -7,18 +7,23 @@ use super::drive::Driven;
 use super::housekeeping::{Housekeeper, Round};
 use super::links::{Alarm, Link, LinkSet, Terms};
 use super::waiters::{Waiters, WakerWork};
-use crate::collectives::{Call, CallId, Computed, DeferredWork, Layout, Member, Runner};
+use crate::collectives::{Call, CallId, Computed, DeferredWork, Layout, Member, Runner, Segments};
 use crate::config::Config;
 use crate::memory::Storage;
 use crate::memory::pool::Pool;
+use crate::proto::{AccessToken, Accessed, Outgoing, Owner, Route, SendTicket};
 use crate::proto::{Agreement, ConnId, Deferred, DirectTarget, Endpoint, Engine, GroupId, Limits, LinkAction, Links};
-use crate::proto::{Outgoing, Owner, Route, SendTicket};
 use crate::shm::NamedSegments;
 use crate::transport::{Job, Meter, Receiver, Turn};
 use crate::{Error, Result};
 
 /// The longest wait for word that a rank which refuses connections has left in good order.
 const NEWS_PATIENCE: Duration = Duration::from_secs(3);
+
+/// Where shared segments come from, unless the settings rule shared memory out.
+pub fn segments(config: &Config) -> Option<&'static dyn Segments> {
+    config.exclusion(crate::Transport::Shm).is_none().then_some(&NamedSegments)
+}
 
 struct Dialer(Box<dyn Fn(usize) + Send + Sync>);
 
@@ -55,11 +60,7 @@ impl Core {
                 news_patience: config.peer_timeout.min(NEWS_PATIENCE),
             }),
             links: LinkSet::new(config.io)?,
-            runner: Runner::new(if config.exclusion(crate::Transport::Shm).is_none() {
-                Some(&NamedSegments)
-            } else {
-                None
-            }),
+            runner: Runner::new(segments(config)),
             housekeeper: Housekeeper::new(pool.clone()),
             pool,
             waiters: Waiters::default(),
@@ -383,6 +384,10 @@ impl Receiver for Engine {
     #[inline]
     fn handle_fetched(&mut self, conn: ConnId, id: u64, storage: Storage) {
         Engine::handle_fetched(self, conn, id, storage);
+    }
+
+    fn handle_accessed(&mut self, conn: ConnId, token: AccessToken, accessed: Accessed) {
+        Engine::handle_accessed(self, conn, token, accessed);
     }
 
     #[inline]

@@ -27,7 +27,7 @@ mod waiters;
 
 use std::sync::Arc;
 
-pub use self::core::Core;
+pub use self::core::{Core, segments};
 pub use blocking::block_on;
 pub use budget::poll_charge;
 pub use drive::{Charged, Driven, Poisoned};

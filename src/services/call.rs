@@ -26,19 +26,27 @@ pub struct PendingCall {
 }
 
 impl PendingCall {
-    /// The tag of `request` is the method. Its `aux` word is the call's number, which no other call on the connection may have.
+    /// `to` has the routes of requests and of replies. The tag of `request` is the method. Its `aux` word is the call's
+    /// number, which no other call on the connection may have.
     #[inline]
     pub fn start(
         engine: &mut Engine,
         links: &mut impl Links,
-        conn: ConnId,
+        [to, from]: [Route; 2],
         request: &mut Outgoing,
     ) -> Result<PendingCall> {
         let (number, method) = (request.aux, request.tag);
         let wanted = Wanted { filter: Filter::exact(number), aux: 0, owner: Owner::Future };
-        let reply = engine.recv(Route::peer(Some(conn), context::REPLY), wanted, RecvTarget::Fresh)?;
-        let request = Some(engine.send(links, Route::peer(Some(conn), context::REQUEST), request, Owner::Future));
+        let reply = engine.recv(from, wanted, RecvTarget::Fresh)?;
+        let conn = engine.source_conn(reply).expect("the receive names its source");
+        let request = Some(engine.send(links, to, request, Owner::Future));
         Ok(PendingCall { conn, number, method, request, reply })
+    }
+
+    /// The routes of a peer's requests and replies.
+    #[inline]
+    pub fn routes_to(conn: ConnId) -> [Route; 2] {
+        [context::REQUEST, context::REPLY].map(|context| Route::peer(Some(conn), context))
     }
 
     pub fn conn(&self) -> ConnId {
@@ -74,7 +82,11 @@ impl PendingCall {
         }
         self.request.iter().for_each(|ticket| engine.abandon_send(ticket));
         let reply = engine.collect_recv(self.reply)?;
-        if reply.aux == Outcome::Answered as u64 { Ok(reply) } else { Err(failure(self.method, &reply)) }
+        if reply.aux == Outcome::Answered as u64 {
+            Ok(reply)
+        } else {
+            Err(failure(self.method, &reply, engine.is_rank(self.conn)))
+        }
     }
 
     /// Gives the call up, which spends it.
@@ -88,7 +100,7 @@ impl PendingCall {
 }
 
 #[cold]
-fn failure(method: u64, reply: &Delivery) -> Error {
+fn failure(method: u64, reply: &Delivery, is_rank: bool) -> Error {
     let (kind, what) = match reply.aux {
         aux if aux == Outcome::Dropped as u64 => (ErrorKind::Unavailable, "dropped the request without answering it"),
         aux if aux == Outcome::TooLarge as u64 => {
@@ -96,5 +108,7 @@ fn failure(method: u64, reply: &Delivery) -> Error {
         }
         _ => (ErrorKind::Protocol, "sent a reply of an unknown kind"),
     };
-    Error::new(kind, format!("a call of method {method} failed: peer {} {what}", reply.source))
+    let callee = if is_rank { "rank" } else { "peer" };
+    let error = Error::new(kind, format!("a call of method {method} failed: {callee} {} {what}", reply.source));
+    if is_rank { error.with_rank(reply.source) } else { error }
 }

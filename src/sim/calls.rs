@@ -37,7 +37,7 @@ impl Calls {
         let (number, cluster) = (self.records.len(), &mut self.pair.cluster);
         let request = &mut Outgoing::new(method, number as u64, contents(number, len).into());
         let (engine, links) = (&mut cluster.nodes[CLIENT].engine, &mut cluster.net.of(CLIENT));
-        let call = PendingCall::start(engine, links, self.pair.conns[CLIENT], request).unwrap();
+        let call = PendingCall::start(engine, links, PendingCall::routes_to(self.pair.conns[CLIENT]), request).unwrap();
         self.records.push(Record { method, len, reply: None });
         self.pending.insert(number, (call, None));
         cluster.tidy(CLIENT);

@@ -1,4 +1,4 @@
-//! What a death, the end of a job and a sparse shuffle cost each of 1,024 ranks. `--nocapture` shows the figures.
+//! What a death, an agreement, the end of a job and a sparse shuffle cost each of 1,024 ranks. `--nocapture` shows the figures.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use super::cluster::{Cluster, limits};
 use super::ledger::contents;
 use super::random::Random;
 use crate::ErrorKind;
-use crate::collectives::{Kind, Layout, Tuning};
+use crate::collectives::{Kind, Layout, Purpose, Tuning};
 use crate::proto::wire::HEADER_BYTES;
 use crate::proto::{Endpoint, Filter, Outgoing, Owner, RecvId, RecvTarget, Route, Wanted};
 
@@ -61,6 +61,30 @@ fn a_death_reaches_every_rank_and_costs_each_a_few_frames_for_each_neighbour() {
     }
     let (bytes, dials) = costs(&cluster, "a death");
     assert!(bytes <= 1024 * LOG_RANKS && dials <= 2);
+}
+
+#[test]
+fn an_agreement_takes_logarithmically_many_rounds() {
+    let mut cluster = job_after_a_barrier();
+    // The first also makes the tree's connections, which takes a round for each level.
+    for (purpose, most_rounds) in [(Purpose::Yes, 4 * LOG_RANKS), (Purpose::Shrink, 2 * LOG_RANKS)] {
+        let start = |rank: usize| {
+            let node = &mut cluster.nodes[rank];
+            let call = node.runner.start_agreement(&mut node.engine, node.world, purpose).unwrap();
+            cluster.transmit(rank);
+            call
+        };
+        let (calls, mut rounds): (Vec<_>, _) = ((0..RANKS).map(start).collect(), 0);
+        while !cluster.nodes.iter().zip(&calls).all(|(node, &call)| node.runner.has_ended(call)) {
+            assert!(cluster.round(), "it is stuck");
+            rounds += 1;
+        }
+        cluster.nodes.iter_mut().zip(calls).for_each(|(node, call)| _ = node.runner.collect(call).unwrap());
+        cluster.run_dry();
+        let (bytes, _) = costs(&cluster, &format!("an agreement of {rounds} rounds"));
+        assert!(rounds <= most_rounds && bytes <= 1024);
+        cluster.net.reset_counts();
+    }
 }
 
 /// Each rank but 0 closes in the round that `round_of` gives it, and its process ends with its close. Rank 0 must see

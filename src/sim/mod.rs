@@ -2,10 +2,11 @@
 //!
 //! `run` plays one seed: `users`, `script`, `shuffles` and `stalls` act on a `cluster` of engines joined by a `net`,
 //! and the `ledger` and `rest` judge what they see. `calls` and `streams` do the like for a `pair` of peers.
-//! `scale` and `large_jobs` measure costs on 1,024 ranks. `docs/testing.md` says how to run more seeds.
+//! `agreements` kills ranks within `agree` and `shrink`. `scale` and `large_jobs` measure costs on 1,024 ranks. `docs/testing.md` says how to run more seeds.
 //!
 //! Invariant: the seed decides everything, so it replays a failure.
 
+mod agreements;
 mod calls;
 mod churn;
 mod cluster;

@@ -10,7 +10,7 @@ use super::poller::Poller;
 use super::turn::{Meter, Turn};
 use crate::memory::{Payload, Storage};
 use crate::proto::wire::{Remote, ZeroCopy};
-use crate::proto::{ConnId, DirectTarget, Links};
+use crate::proto::{AccessToken, Accessed, ConnId, DirectTarget, Links};
 
 /// Whom the links report to. A link may go on reporting after its end, until it is removed.
 pub trait Receiver {
@@ -25,6 +25,9 @@ pub trait Receiver {
 
     /// A [`Links::fetch`] has ended. Storage that is still empty means that it failed.
     fn handle_fetched(&mut self, conn: ConnId, id: u64, storage: Storage);
+
+    /// A [`Links::access`] has ended.
+    fn handle_accessed(&mut self, _conn: ConnId, _token: AccessToken, _accessed: Accessed) {}
 
     /// Nothing more will arrive. `cause` completes "… was lost: ".
     fn handle_link_end(&mut self, conn: ConnId, cause: &str);

@@ -27,8 +27,8 @@ pub use self::absent::{open, survey};
 #[cfg(any(feature = "verbs", feature = "verbs-bundled"))]
 pub use self::link::{open, survey};
 use crate::{
-    memory::{Payload, Storage},
-    proto::{ConnId, wire::Remote},
+    memory::{Payload, Storage, WindowMemory},
+    proto::{AccessToken, Accessed, ConnId, OneSided, wire::Remote},
 };
 
 /// In a build without RDMA, how to get it.
@@ -48,6 +48,8 @@ pub enum Event<'a> {
     Bytes(&'a [u8]),
     /// The read with this id has filled its storage.
     Fetched(u64, Storage),
+    /// An access to the peer's window has ended.
+    Accessed(AccessToken, Accessed),
     /// There is room to write again.
     Room,
     /// Nothing more will come, for this reason.
@@ -105,6 +107,13 @@ pub trait Channel: Debug + Send + Sync {
 
     fn fetch(&self, id: u64, at: Remote, len: usize, storage: Storage) -> Result<(), Storage>;
 
+    fn register_window(&self, memory: &Arc<WindowMemory>) -> Option<Remote>;
+
+    fn deregister_window(&self, address: u64);
+
+    fn access(&self, token: AccessToken, at: Remote, what: OneSided) -> Result<(), OneSided>;
+
+    /// Returns every payload that the queue pair still has.
     fn deregister_all(&self) -> Vec<Payload>;
 
     /// Ends all traffic. What had arrived is reported, and then the loss.

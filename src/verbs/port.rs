@@ -64,6 +64,7 @@ impl Port {
                 receiver.handle_bytes(conn, bytes);
             }
             Event::Fetched(id, storage) => receiver.handle_fetched(conn, id, storage),
+            Event::Accessed(token, accessed) => receiver.handle_accessed(conn, token, accessed),
             Event::Room => self.unblocked.push_back(conn),
             Event::Lost(cause) => receiver.handle_link_end(conn, cause),
         });

@@ -33,6 +33,10 @@ impl Link {
     pub fn new(channel: Box<dyn Channel>, socket: socket2::Socket) -> Link {
         Link { channel, socket, is_trusted: false }
     }
+
+    pub fn channel(&self) -> &dyn Channel {
+        &*self.channel
+    }
 }
 
 impl Transport for Link {

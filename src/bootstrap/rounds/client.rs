@@ -8,7 +8,7 @@ use tokio::time::timeout;
 use super::{Identity, Message, Reply, Response, lost};
 use crate::{
     Error, ErrorKind, Result,
-    bootstrap::{address::RootAddress, forward::Forwarder},
+    bootstrap::{address::RootAddress, forward::Forwarder, ticket::Occasion},
     setup::{
         Fault,
         auth::Authenticator,
@@ -72,6 +72,10 @@ impl RootClient {
         }
     }
 
+    pub fn occasion(&self) -> Occasion {
+        Occasion { expects_restarts: self.identity.expects_restarts, valid: self.identity.ticket }
+    }
+
     /// Sends `message`, reconnecting and repeating it as needed, until the root gives a result.
     pub async fn ask(&mut self, message: Message) -> Result<Vec<u8>> {
         let result = self.keep_asking(message).await;
@@ -112,6 +116,7 @@ impl RootClient {
                 Ok(_) if !trusted => return Err(malformed()),
                 Ok(Reply::Done(result)) => return Ok(result),
                 Ok(Reply::Failed(error)) => return Err(error),
+                Ok(Reply::ExpectRestarts) => self.identity.expects_restarts = true,
                 Ok(Reply::Over) => self.found_at = None,
                 Ok(Reply::Later | Reply::Redirect(_)) => {}
                 // Rank 0's accept loop was full, or else the next try finds it gone.
@@ -192,7 +197,7 @@ impl RootClient {
     }
 
     /// Tells rank 0 that this rank is leaving, and returns rank 0's account of why, if there is one to be had.
-    pub async fn fail(mut self, message: Message, error: Error) -> Error {
+    pub async fn fail(&mut self, message: Message, error: Error) -> Error {
         if self.over {
             return error;
         }

@@ -9,7 +9,12 @@ mod root;
 mod state;
 
 use self::{client::RootClient, root::Root};
-use super::{address::JobSpec, deadline::Deadline, forward::Forwarder};
+use super::{
+    address::JobSpec,
+    deadline::Deadline,
+    forward::Forwarder,
+    ticket::{Occasion, Ticket},
+};
 use crate::{
     Error, ErrorKind, Result,
     config::{Config, Secret},
@@ -39,8 +44,12 @@ struct Identity {
     process: u64,
     /// A hash of the launcher's name for the job.
     job: Option<[u8; 32]>,
+    /// See [`Occasion`].
+    expects_restarts: bool,
+    /// Only a survivor has one.
+    ticket: Option<Ticket>,
 }
-wire!(struct Identity { rank, size, process, job });
+wire!(struct Identity { rank, size, process, job, expects_restarts, ticket });
 
 #[derive(Clone)]
 enum Message {
@@ -63,8 +72,12 @@ enum Reply {
     Redirect(String),
     /// This root belongs to another job. The client's own may come once the address is free.
     OtherJob,
+    /// Some rank expects restarts, so the client must too. It then asks again.
+    ExpectRestarts,
 }
-wire!(enum Reply { 0 => Done(result), 1 => Failed(error), 2 => Later, 3 => Over, 4 => Redirect(name), 5 => OtherJob });
+wire!(enum Reply {
+    0 => Done(result), 1 => Failed(error), 2 => Later, 3 => Over, 4 => Redirect(name), 5 => OtherJob, 6 => ExpectRestarts,
+});
 
 /// A reply, and whether the root keeps the connection.
 type Response = (Reply, bool);
@@ -73,7 +86,7 @@ pub(super) struct Bootstrap {
     pub rank: usize,
     pub size: usize,
     pub secret: Option<Secret>,
-    deadline: Deadline,
+    pub deadline: Deadline,
     timed_out: bool,
     side: Side,
     /// This rank's part in forwarding, if it has one.
@@ -86,19 +99,27 @@ enum Side {
 }
 
 impl Bootstrap {
-    pub fn open(spec: JobSpec, config: &Config, network: &Network, deadline: Deadline) -> Result<Bootstrap> {
+    pub fn open(
+        spec: JobSpec,
+        (ticket, occasion): (Option<Ticket>, Occasion),
+        config: &Config,
+        network: &Network,
+        deadline: Deadline,
+    ) -> Result<Bootstrap> {
         let (rank, size, secret) = (spec.rank, spec.size, spec.secret.clone());
         let identity = Identity {
             rank: rank as u32,
             size: size as u32,
             process: u64::from_le_bytes(crate::setup::random()?),
             job: spec.job.as_ref().map(|job| blake3::hash(job.as_bytes()).into()),
+            expects_restarts: occasion.expects_restarts,
+            ticket,
         };
         let service = Service::named(format!("bootstrap {}", spec.label).as_bytes());
         let authenticator = Authenticator { service, secret: secret.clone(), peer_timeout: config.peer_timeout };
         let forwarder = Forwarder::of(&spec, &authenticator, network);
         let (side, forwarding) = if rank == 0 {
-            let root = Root::open(spec, identity, authenticator, network)?;
+            let root = Root::open(spec, identity, occasion, authenticator, network)?;
             let announcing = forwarder.zip(root.port).map(|(forwarder, port)| Task::spawn(forwarder.announce(port)));
             (Side::Root(root), announcing)
         } else {
@@ -142,18 +163,25 @@ impl Bootstrap {
         Error::new(ErrorKind::TimedOut, text)
     }
 
+    pub fn occasion(&self) -> Occasion {
+        match &self.side {
+            Side::Root(root) => root.occasion(),
+            Side::Client(client) => client.occasion(),
+        }
+    }
+
     /// Ends the bootstrap for all, and returns its first failure, of which `error` may be only an effect.
-    pub async fn fail(self, error: Error) -> Error {
+    pub async fn fail(&mut self, error: Error) -> Error {
         let message = if self.timed_out { Message::GiveUp } else { Message::Fail(error.clone()) };
-        match self.side {
+        match &mut self.side {
             Side::Root(root) => root.fail(message).await.unwrap_or(error),
             Side::Client(client) => client.fail(message, error).await,
         }
     }
 
     /// Ends the bootstrap after its last round.
-    pub async fn finish(self) {
-        if let Side::Root(root) = self.side {
+    pub async fn finish(&mut self) {
+        if let Side::Root(root) = &mut self.side {
             root.finish(self.deadline.total).await;
         }
     }

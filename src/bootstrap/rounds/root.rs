@@ -14,7 +14,10 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Result,
-    bootstrap::address::{JobSpec, RootAddress},
+    bootstrap::{
+        address::{JobSpec, RootAddress},
+        ticket::Occasion,
+    },
     setup::{
         Fault,
         accept::{self, PendingConnection},
@@ -54,6 +57,7 @@ impl Root {
     pub fn open(
         mut spec: JobSpec,
         identity: Identity,
+        occasion: Occasion,
         authenticator: Authenticator,
         network: &Network,
     ) -> Result<Root> {
@@ -82,7 +86,7 @@ impl Root {
             true => Reach::ThisMachine,
             false => Reach::Network,
         };
-        let state = watch::Sender::new(RootState::new(size, reach));
+        let state = watch::Sender::new(RootState::new(size, reach, occasion));
         // The other descriptors are for the accept loop, this rank's own connections and the program.
         let slots = Semaphore::new((accept::descriptor_limit().saturating_sub(64) / 2).min(size));
         let shared = Arc::new(Shared { state, authenticator, job: identity.job, redirect, slots });
@@ -106,16 +110,21 @@ impl Root {
         self.shared.wait(|state| state.failure.clone()).await
     }
 
-    pub async fn fail(self, message: Message) -> Option<Error> {
+    pub fn occasion(&self) -> Occasion {
+        self.shared.state.borrow().occasion
+    }
+
+    pub async fn fail(&mut self, message: Message) -> Option<Error> {
         let _ = self.shared.update(|state| state.record(self.identity, message));
         let failure = self.shared.state.borrow().failure.clone();
         let _ = timeout(LINGER_FOR_MEMBERS, self.shared.wait(|state| state.all_present_released().then_some(()))).await;
-        self.finish(LINGER).await;
+        let begins_again = failure.as_ref().is_some_and(|error| self.occasion().begins_again_after(error));
+        self.finish(if begins_again { Duration::ZERO } else { LINGER }).await;
         failure
     }
 
     /// Waits until every client has had its final reply, and stops the accept loop, so that the address is free again.
-    pub async fn finish(mut self, patience: Duration) {
+    pub async fn finish(&mut self, patience: Duration) {
         let _ = timeout(patience, self.shared.wait(|state| state.all_released().then_some(()))).await;
         if let Some(accept_loop) = self.accept_loop.take() {
             accept_loop.cancel().await;
@@ -180,7 +189,7 @@ impl Shared {
     }
 
     /// Answers a client's messages until its connection closes.
-    async fn serve(&self, socket: Socket, identity: Identity, mut message: Message) {
+    async fn serve(&self, socket: Socket, mut identity: Identity, mut message: Message) {
         let rank = identity.rank as usize;
         let slot = self.slots.try_acquire().ok();
         let fault = loop {
@@ -189,8 +198,11 @@ impl Shared {
                 let _ = socket.send(&(reply, false)).await;
                 return;
             }
-            match self.answer(&socket, round, slot.is_some()).await {
-                Ok(Next::Message(next)) => message = next,
+            self.update(|state| state.is_connected[rank] = slot.is_some());
+            match self.answer(&socket, identity, round, slot.is_some()).await {
+                Ok(Next::Message((sender, next))) => {
+                    (identity.expects_restarts, message) = (sender.expects_restarts, next);
+                }
                 Ok(Next::Reconnects) => return,
                 Ok(Next::Released) => break None,
                 Err(fault) => break Some(fault),
@@ -202,10 +214,16 @@ impl Shared {
         });
     }
 
-    async fn answer(&self, socket: &Socket, round: Round, kept: bool) -> Result<Next, Fault> {
-        let next_message = async || socket.recv().await.map(|(_, message): (Identity, Message)| Next::Message(message));
+    async fn answer(&self, socket: &Socket, client: Identity, round: Round, kept: bool) -> Result<Next, Fault> {
+        let next_message = async || socket.recv().await.map(Next::Message);
+        let must_be_told =
+            |state: &RootState| (state.occasion.expects_restarts && !client.expects_restarts).then_some(());
         let outcome = tokio::select! {
             biased;
+            () = self.wait(must_be_told) => {
+                socket.send::<Response>(&(Reply::ExpectRestarts, kept)).await?;
+                return if kept { next_message().await } else { Ok(Next::Reconnects) };
+            }
             outcome = self.wait(|state| owned_outcome(state, round)) => outcome,
             () = socket.readable(), if kept => return next_message().await,
             () = async {}, if !kept => {
@@ -230,7 +248,7 @@ impl Shared {
 
 /// What follows an answer.
 enum Next {
-    Message(Message),
+    Message((Identity, Message)),
     Reconnects,
     Released,
 }

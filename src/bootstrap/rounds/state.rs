@@ -1,7 +1,10 @@
 //! Rank 0's record of a bootstrap. It does no I/O.
 
-use super::{Identity, Message, Reply, Round};
-use crate::{Error, ErrorKind, bootstrap::address::secret_advice};
+use super::{Identity, Message, Reply, Round, lost};
+use crate::{
+    Error, ErrorKind,
+    bootstrap::{address::secret_advice, ticket::Occasion},
+};
 
 /// From where the root can be reached.
 #[derive(Clone, Copy, PartialEq)]
@@ -15,6 +18,11 @@ pub(super) enum Reach {
 pub(super) struct RootState {
     /// The process that holds each rank.
     holders: Vec<Option<u64>>,
+    /// Whether the root keeps that process's connection, and so would see it die.
+    pub is_connected: Vec<bool>,
+    pub occasion: Occasion,
+    /// A rank that has come in with the ticket that is valid so far.
+    survivor: Option<usize>,
     /// Each rank's part in the current round.
     parts: Vec<Option<Vec<u8>>>,
     parts_missing: usize,
@@ -32,9 +40,12 @@ pub(super) struct RootState {
 }
 
 impl RootState {
-    pub fn new(size: usize, reach: Reach) -> RootState {
+    pub fn new(size: usize, reach: Reach, occasion: Occasion) -> RootState {
         RootState {
             holders: vec![None; size],
+            is_connected: vec![false; size],
+            occasion,
+            survivor: None,
             parts: vec![None; size],
             parts_missing: size,
             results: Vec::new(),
@@ -49,13 +60,16 @@ impl RootState {
 
     /// Changes only when something happens that a waiter may be waiting for.
     pub fn progress(&self) -> impl PartialEq + use<> {
-        (self.results.len(), self.failure.is_some(), self.all_released(), self.all_present_released())
+        (self.results.len(), self.failure.is_some(), self.all_released(), self.all_present_released(), self.occasion)
     }
 
     /// Records a message. `Err` is the reply for a sender that does not belong to this job.
     pub fn record(&mut self, identity: Identity, message: Message) -> Result<(), Reply> {
         let (rank, size) = (identity.rank as usize, self.holders.len());
         let holder = self.holders.get(rank).copied().flatten();
+        if identity.size as usize == size && rank < size && holder != Some(identity.process) && !self.is_complete() {
+            self.admit(identity, &message)?;
+        }
         if identity.size as usize != size || rank >= size || holder.is_some_and(|holder| holder != identity.process) {
             return Err(self.refuse(identity));
         }
@@ -71,6 +85,45 @@ impl RootState {
             }
         }
         Ok(())
+    }
+
+    /// Checks a newcomer to a join that may be a rejoin, or may have begun again.
+    fn admit(&mut self, identity: Identity, message: &Message) -> Result<(), Reply> {
+        let rank = identity.rank as usize;
+        // A join that is under way without restarts stays so, since its ranks can no longer all be told.
+        if !self.occasion.expects_restarts && !self.results.is_empty() {
+            return if identity.expects_restarts { Err(Reply::Over) } else { Ok(()) };
+        }
+        self.occasion.expects_restarts |= identity.expects_restarts;
+        if !self.occasion.expects_restarts {
+            return Ok(());
+        }
+        let is_from_earlier_attempt = match message {
+            Message::Part((round, _)) => *round != Round::Places,
+            Message::Fail(error) => error.kind() == ErrorKind::PeerLost,
+            Message::GiveUp => false,
+        };
+        if is_from_earlier_attempt {
+            return Err(Reply::Failed(lost(0, "it has begun again")));
+        }
+        match identity.ticket {
+            Some(ticket) if Some(ticket) < self.occasion.valid => return Err(Reply::Failed(ticket.shut_out(rank))),
+            Some(ticket) => {
+                let outdated = self.survivor.replace(rank).filter(|_| self.occasion.valid != Some(ticket));
+                outdated.into_iter().for_each(|it| self.fail(lost(it, "the job has gone on without its process")));
+                self.occasion.valid = Some(ticket);
+            }
+            None => {}
+        }
+        if self.holders[rank].is_none() {
+            return Ok(());
+        }
+        // The rank's last process has probably died. If its connection will show that, the newcomer can wait.
+        if !self.is_connected[rank] {
+            self.fail(lost(rank, "another process has come in its place"));
+        }
+        self.last_refusal = Some(format!("a second process that claims rank {rank}"));
+        Err(Reply::Over)
     }
 
     fn refuse(&mut self, identity: Identity) -> Reply {
@@ -93,7 +146,7 @@ impl RootState {
         if self.parts_missing == 0 && self.failure.is_none() {
             self.parts_missing = self.parts.len();
             let parts = self.parts.iter_mut().filter_map(Option::take).collect();
-            match crate::bootstrap::conclude(round, parts, self.reach != Reach::Network) {
+            match crate::bootstrap::conclude(round, parts, self.reach != Reach::Network, self.occasion) {
                 Ok(result) => self.results.push(result),
                 Err(error) => self.fail(error),
             }
@@ -165,13 +218,20 @@ mod tests {
     use super::*;
 
     fn submit(state: &mut RootState, rank: u32, process: u64) -> Result<(), Reply> {
-        let identity = Identity { rank, size: state.holders.len() as u32, process, job: None };
+        let identity = Identity {
+            rank,
+            size: state.holders.len() as u32,
+            process,
+            job: None,
+            expects_restarts: false,
+            ticket: None,
+        };
         state.record(identity, Message::Part((Round::Places, vec![0; 16])))
     }
 
     #[test]
     fn rank_that_reconnects_counts_once() {
-        let mut state = RootState::new(2, Reach::ThisMachine);
+        let mut state = RootState::new(2, Reach::ThisMachine, Occasion::default());
         (0..3).for_each(|_| submit(&mut state, 1, 7).unwrap());
         assert!(state.outcome(Round::Places).is_none());
         submit(&mut state, 0, 8).unwrap();
@@ -180,10 +240,31 @@ mod tests {
 
     #[test]
     fn latecomer_with_a_taken_rank_fails_alone() {
-        let mut state = RootState::new(2, Reach::ThisMachine);
+        let mut state = RootState::new(2, Reach::ThisMachine, Occasion::default());
         (0..2).for_each(|rank| submit(&mut state, rank, 7).unwrap());
         assert!(matches!(submit(&mut state, 1, 8), Err(Reply::Failed(_))));
         assert!(state.failure.is_none());
+    }
+
+    fn rejoin(state: &mut RootState, rank: u32, generation: u64, absent: &[usize]) -> Result<(), Reply> {
+        let ticket = Some(crate::bootstrap::ticket::Ticket::new(&[0; 32], generation, 3, absent));
+        let identity = Identity { rank, size: 3, process: generation, job: None, expects_restarts: true, ticket };
+        state.record(identity, Message::Part((Round::Places, vec![0; 16])))
+    }
+
+    #[test]
+    fn earlier_generation_or_smaller_side_never_gets_in_whoever_comes_first() {
+        for (generation, absent) in [(1, &[][..]), (2, &[0, 1])] {
+            let mut state = RootState::new(3, Reach::ThisMachine, Occasion::default());
+            rejoin(&mut state, 2, generation, absent).unwrap();
+            rejoin(&mut state, 1, 2, &[2]).unwrap();
+            assert!(state.occasion.begins_again_after(state.failure.as_ref().unwrap()));
+
+            let mut state = RootState::new(3, Reach::ThisMachine, state.occasion);
+            let reply = rejoin(&mut state, 2, generation, absent);
+            assert!(matches!(reply, Err(Reply::Failed(error)) if error.kind() == ErrorKind::Denied));
+            assert!(state.failure.is_none() && state.holders[2].is_none());
+        }
     }
 
     #[test]

@@ -84,9 +84,16 @@ impl Algorithm {
         let by_host = layout.has_two_levels() && (commutes || layout.in_rank_order);
         let star = layout.crowded && layout.is_one_host() && (3..=2 * tuning.window).contains(&size);
         match kind {
-            Kind::Barrier | Kind::Shuffle | Kind::Duplicate if !star && !by_host => Algorithm::Dissemination,
+            Kind::Barrier | Kind::Shuffle | Kind::Duplicate | Kind::WindowClose if !star && !by_host => {
+                Algorithm::Dissemination
+            }
             Kind::ReduceScatter if commutes && !short => Algorithm::RingReduceScatter,
-            Kind::Barrier | Kind::Shuffle | Kind::Duplicate | Kind::AllReduce | Kind::ReduceScatter => match () {
+            Kind::Barrier
+            | Kind::Shuffle
+            | Kind::Duplicate
+            | Kind::WindowClose
+            | Kind::AllReduce
+            | Kind::ReduceScatter => match () {
                 _ if short && star => Algorithm::Star,
                 _ if short && by_host => Algorithm::DoublingByHost,
                 _ if short => Algorithm::Doubling,
@@ -103,8 +110,8 @@ impl Algorithm {
             Kind::Gather => Algorithm::Gather { root },
             Kind::Scatter => Algorithm::Scatter { root },
             Kind::AllToAll if tuning.bundles(size) => Algorithm::BundledAllToAll,
-            Kind::AllGather | Kind::Split if tuning.bundles(size) => Algorithm::BundledAllGather,
-            Kind::AllToAll | Kind::AllGather | Kind::Split => Algorithm::Pairwise,
+            Kind::AllGather | Kind::Split | Kind::Window if tuning.bundles(size) => Algorithm::BundledAllGather,
+            Kind::AllToAll | Kind::AllGather | Kind::Split | Kind::Window => Algorithm::Pairwise,
         }
     }
 

@@ -50,6 +50,11 @@ impl Layout {
         self.hosts.len() == 1
     }
 
+    /// The ranks on the host of `rank`, itself included.
+    pub fn host_of(&self, rank: usize) -> &[usize] {
+        self.hosts.iter().find(|ranks| ranks.binary_search(&rank).is_ok()).expect("every rank has a host")
+    }
+
     /// Whether there is anything to gain from working within each host first.
     #[inline]
     pub(super) fn has_two_levels(&self) -> bool {

@@ -5,6 +5,7 @@
 
 use super::{Entry, Runner};
 use crate::collectives::board::{Board, Formation, Formed, Segments, Sight};
+use crate::proto::wire::context;
 use crate::proto::{Engine, GroupId, Links, Unfinished};
 
 /// A worker's further groups do without, since a process can have only so many mappings.
@@ -151,12 +152,12 @@ impl Runner {
     }
 
     /// A receive for each post that is waited for.
-    pub fn unfinished(&self, engine: &Engine) -> Vec<Unfinished> {
+    pub(super) fn awaited_posts(&self, engine: &Engine) -> Vec<Unfinished> {
         let of_group = |&id: &GroupId| {
             let group = &self.groups[id];
             let signature = self.calls[group.queue[0]].call.signature.0;
             let missing = group.board.iter().flat_map(Board::missing);
-            missing.map(move |rank| engine.awaited_post(id, rank, signature))
+            missing.map(move |rank| engine.awaited(id, rank, context::COLLECTIVES, signature, "has no match"))
         };
         self.watched.iter().flat_map(of_group).collect()
     }

@@ -1,25 +1,30 @@
 //! Runs each group's calls on the engine, one after another, whether or not anybody waits for them.
 //!
 //! This file keeps the queues. The first call of each runs on the group's board (`boards`), or by its plan (`plans`).
+//! `agreements` and `windows` run beside the queue.
 
+mod agreements;
 mod boards;
 mod plans;
+mod windows;
 
 use std::{collections::VecDeque, fmt};
 
 use slotmap::{SecondaryMap, SlotMap};
 
+pub(crate) use self::agreements::Purpose;
 use super::{
     board::{Board, Formation, Segments},
     call::{Call, Member},
     execution::{Computation, Execution},
     shuffle::{ShuffleId, Shuffles},
     signature::Kind,
+    window::{Answer, Order, Service},
 };
 use crate::{
     Error, Result,
     memory::Storage,
-    proto::{ContextId, Engine, GroupId, Links, Owner, WaiterId},
+    proto::{ContextId, Engine, GroupId, Links, Owner, Unfinished, WaiterId},
 };
 
 slotmap::new_key_type! {
@@ -27,14 +32,21 @@ slotmap::new_key_type! {
     pub(crate) struct CallId;
 }
 
-/// Work that runs a user's code, and so must wait until the worker is unlocked.
+/// Work that runs a user's code or takes long, and so must wait until the worker is unlocked.
 pub(crate) enum DeferredWork {
     Drop(Call),
     Compute(GroupId, CallId, Box<Computation>),
+    /// A long access by another rank to the window that this group serves.
+    Access(GroupId, Box<Order>),
 }
 
 /// What [`DeferredWork::run`] leaves for [`Runner::resume`].
-pub struct Computed(GroupId, CallId, Result<Storage, String>);
+pub struct Computed(GroupId, Outcome);
+
+enum Outcome {
+    Vector(CallId, Result<Storage, String>),
+    Answer(Answer),
+}
 
 impl DeferredWork {
     pub fn run(self) -> Option<Computed> {
@@ -43,7 +55,10 @@ impl DeferredWork {
                 drop(call);
                 None
             }
-            DeferredWork::Compute(group, call, computation) => Some(Computed(group, call, computation.run())),
+            DeferredWork::Compute(group, call, computation) => {
+                Some(Computed(group, Outcome::Vector(call, computation.run())))
+            }
+            DeferredWork::Access(group, order) => Some(Computed(group, Outcome::Answer(order.run()))),
         }
     }
 }
@@ -75,6 +90,9 @@ struct Group {
     board: Option<Board>,
     /// While the board is being agreed on, the running call waits, and the execution is this one's.
     formation: Option<Box<Formation>>,
+    /// The agreements that have not ended, in call order, and how many there have been.
+    agreements: (VecDeque<CallId>, u64),
+    window: Option<Box<Service>>,
 }
 
 /// The collectives of one worker. After anything that may have fed the engine, its holder calls [`Runner::drain`],
@@ -102,8 +120,9 @@ impl Runner {
     /// Enables collectives on a new group.
     pub fn open(&mut self, engine: &Engine, id: GroupId, member: Member) {
         let (context, shuffles) = (engine.contexts_of(id).1, Shuffles::new(id, &member));
-        let (queue, execution, vector, board, formation) = Default::default();
-        self.groups.insert(id, Group { member, context, queue, execution, vector, shuffles, board, formation });
+        let (queue, execution, vector, board, formation, agreements, window) = Default::default();
+        let group = Group { member, context, queue, execution, vector, shuffles, board, formation, agreements, window };
+        self.groups.insert(id, group);
     }
 
     pub fn member(&self, id: GroupId) -> &Member {
@@ -147,7 +166,7 @@ impl Runner {
         if let Ok((call, _)) = self.enqueue(engine, id, Call::placeholder(), State::Refused, Owner::Nobody) {
             engine.halt(id, self.calls[call].number, error.clone());
         }
-        error
+        engine.in_group(id, error)
     }
 
     /// Returns also whether the call is the first in its queue.
@@ -171,7 +190,10 @@ impl Runner {
         let call = &mut self.calls[key].call;
         call.signature = call.signature.numbered(number);
         if call.makes_group() {
-            call.new_group = Some(engine.begin_group(id, [number, call.color]));
+            let child = *call.new_group.insert(engine.begin_group(id, [number, call.color]));
+            if call.window.is_some() {
+                engine.mark_as_window(child, id);
+            }
         }
         let queue = &mut self.groups[id].queue;
         queue.push_back(key);
@@ -210,10 +232,16 @@ impl Runner {
     #[inline(always)]
     fn end(&mut self, engine: &mut Engine, id: GroupId, key: CallId, mut result: Result<()>) {
         let call = &self.calls[key].call;
-        if call.new_group.is_some() || call.signature.is(Kind::Shuffle) {
+        if call.new_group.is_some() || call.signature.is(Kind::Shuffle) || call.signature.is(Kind::WindowClose) {
             result = self.follow_up(engine, id, key, result);
         }
         engine.end_collective(id, result.is_ok());
+        self.publish(engine, key, result);
+    }
+
+    /// Gives the result of a call to its future.
+    #[inline(always)]
+    fn publish(&mut self, engine: &mut Engine, key: CallId, result: Result<()>) {
         let entry = &mut self.calls[key];
         entry.state = result.map_or_else(State::Failed, |()| State::Done);
         match entry.owner {
@@ -223,20 +251,29 @@ impl Runner {
         }
     }
 
-    /// Passes the result of a call to the group or the shuffle that it was for.
+    /// Passes the result of a call to the group, the shuffle or the window that it was for.
     #[cold]
     fn follow_up(&mut self, engine: &mut Engine, id: GroupId, key: CallId, result: Result<()>) -> Result<()> {
         let (group, Entry { call, number, .. }) = (&mut self.groups[id], &mut self.calls[key]);
         let Some(child) = call.new_group else {
-            group.shuffles.on_check(engine, *number, &result);
+            match &mut group.window {
+                Some(window) => window.handle_closed(engine, result.clone()),
+                None => group.shuffles.on_check(engine, *number, &result),
+            }
             return result;
         };
-        let member = result.and_then(|()| call.open_group(engine, child, &group.member));
-        if member.is_err() {
-            call.new_group = None;
-            engine.release_group(child);
+        let made = result.and_then(|()| {
+            let window =
+                call.window.take().map(|own| Service::new(engine, child, *own, call, &group.member)).transpose()?;
+            Ok((call.open_group(engine, child, &group.member)?, window))
+        });
+        let (member, window) =
+            made.inspect_err(|_| engine.release_group(call.new_group.take().expect("it was seen")))?;
+        self.open(engine, child, member);
+        if let Some(window) = window {
+            self.groups[child].window.insert(Box::new(window)).listen(engine);
         }
-        member.map(|member| self.open(engine, child, member))
+        Ok(())
     }
 
     #[inline(never)]
@@ -291,6 +328,16 @@ impl Runner {
     /// Has `waiter` woken when the call ends.
     pub fn park(&mut self, id: CallId, waiter: WaiterId) {
         self.calls[id].owner = Owner::Parked(waiter);
+    }
+
+    /// What calls on boards, shuffles and windows wait for, beyond the engine's own sends and receives.
+    pub fn unfinished(&self, engine: &Engine) -> Vec<Unfinished> {
+        let mut all = self.awaited_posts(engine);
+        for (_, group) in self.groups.iter().filter(|&(id, _)| engine.has_group(id)) {
+            all.extend(group.shuffles.unfinished(engine));
+            all.extend(group.window.iter().flat_map(|window| window.unfinished(engine)));
+        }
+        all
     }
 
     /// Lets the call run to its end without a future.

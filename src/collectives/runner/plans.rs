@@ -1,6 +1,6 @@
 //! Runs the first call of a group's queue by its plan, as the engine reports on its messages.
 
-use super::{Computed, DeferredWork, Entry, Runner};
+use super::{Computed, DeferredWork, Entry, Outcome, Runner};
 use crate::collectives::board::Formation;
 use crate::collectives::call::Call;
 use crate::collectives::execution::{Progress, malformed};
@@ -101,14 +101,26 @@ impl Runner {
                     self.end(engine, id, key, Err(error.clone()));
                 }
             }
+            Event::Agreed(decision) => self.end_agreement(engine, id, decision),
+            event @ (Event::Departed(_) | Event::Ended(_) | Event::WindowMail | Event::Accessed(..))
+                if group.window.is_some() =>
+            {
+                self.handle_window_event(engine, links, id, event);
+            }
+            Event::Ended(_) => group.shuffles.wake_all(engine),
+            Event::WindowMail | Event::Accessed(..) => unreachable!("the group serves no window"),
             Event::Departed(rank) => group.shuffles.on_departure(engine, rank),
             Event::Note { from, words, body } => group.shuffles.on_note(engine, links, from, words, &body),
             Event::Sent | Event::Received(..) => unreachable!("these are not rare"),
         }
     }
 
-    /// Goes on with a call whose user's function has run, unless the call has failed meanwhile.
-    pub fn resume(&mut self, engine: &mut Engine, links: &mut impl Links, Computed(id, call, result): Computed) {
+    /// Goes on after deferred work, unless what it was for has failed meanwhile.
+    pub fn resume(&mut self, engine: &mut Engine, links: &mut impl Links, Computed(id, outcome): Computed) {
+        let (call, result) = match outcome {
+            Outcome::Vector(call, result) => (call, result),
+            Outcome::Answer(answer) => return self.resume_window(engine, links, id, answer),
+        };
         let Some(group) = self.groups.get_mut(id).filter(|group| group.queue.front() == Some(&call)) else { return };
         match result {
             Ok(vector) => {

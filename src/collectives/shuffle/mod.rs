@@ -16,9 +16,10 @@ use std::collections::BTreeMap;
 use self::reader::{ABORT, DATA, END, Reader};
 use self::relay::{Pair, Relay};
 use super::call::Member;
-use crate::proto::wire::MAX_CONTROL_BYTES;
-use crate::proto::{ContextId, Delivery, Engine, GroupId, Links, Outgoing, Owner, Route, SendTicket, WaiterId};
-use crate::{Payload, Result};
+use crate::proto::wire::{MAX_CONTROL_BYTES, context};
+use crate::proto::{ContextId, Delivery, Engine, GroupId, Links, Outgoing, Owner, Route, SendTicket};
+use crate::proto::{Unfinished, WaiterId};
+use crate::{Error, ErrorKind, Payload, Result};
 
 /// A rank that is so many collectives ahead of the slowest waits for it.
 const MOST_AHEAD: u64 = 4096;
@@ -218,6 +219,10 @@ impl Shuffles {
         to: usize,
         message: &mut Outgoing,
     ) -> SendTicket {
+        if let Sending::Over = self.get(id).sending {
+            let why = "the shuffle has failed: a clone of this sender was dropped unfinished";
+            return SendTicket::Failed(Error::new(ErrorKind::PeerLost, why).with_rank(self.place.rank));
+        }
         (message.tag, message.aux) = (tag_of(id.number), DATA);
         let ticket =
             engine.send(links, Route { context: self.place.context(engine), member: Some(to) }, message, Owner::Future);
@@ -281,6 +286,9 @@ impl Shuffles {
 
     /// The next message, the end of the stream, or its failure; `None` if the reader has to wait.
     pub fn next(&mut self, engine: &mut Engine, id: ShuffleId) -> Option<Result<Option<Delivery>>> {
+        if let Some(error) = engine.revocation(id.group) {
+            return Some(Err(error));
+        }
         let shuffle = self.get(id);
         match (shuffle.check.as_ref()?, &mut shuffle.reader) {
             (Err(error), _) => Some(Err(error.clone())),
@@ -334,6 +342,31 @@ impl Shuffles {
     /// No further shuffle can be called.
     pub(super) fn on_halted(&mut self) {
         self.by_number.retain(|_, shuffle| shuffle.life != Life::Announced);
+    }
+
+    pub(super) fn wake_all(&mut self, engine: &mut Engine) {
+        self.by_number.values_mut().for_each(|shuffle| shuffle.wake(engine));
+    }
+
+    /// An entry for each rank whose `finish` a reader waits for.
+    pub(super) fn unfinished(&self, engine: &Engine) -> Vec<Unfinished> {
+        let (Place { group, rank: own, .. }, mut all) = (self.place, Vec::new());
+        for (&number, shuffle) in &self.by_number {
+            let Some(reader) = &shuffle.reader else { continue };
+            let mut add =
+                |rank, state| all.push(engine.awaited(group, rank, context::SHUFFLES, [tag_of(number), 0], state));
+            let is_sending = matches!(shuffle.sending, Sending::Open { .. });
+            if is_sending {
+                add(own, "this rank has not called finish");
+            }
+            reader.missing().filter(|&rank| rank != own).for_each(|rank| add(rank, "its finish is missing"));
+            for rank in
+                shuffle.relay.iter().filter(|_| !is_sending).flat_map(|relay| relay.awaited().into_iter().next())
+            {
+                add(rank, "its finish is missing, or that of a rank before it");
+            }
+        }
+        all
     }
 
     pub(super) fn on_departure(&mut self, engine: &mut Engine, rank: usize) {

@@ -44,6 +44,11 @@ impl Reader {
         missing
     }
 
+    /// The ranks whose end has not been read, as far as it is known which to expect one from.
+    pub fn missing(&self) -> impl Iterator<Item = usize> {
+        self.missing.iter().flatten().copied()
+    }
+
     /// Says whether that matters.
     pub fn on_departure(&mut self, rank: usize) -> bool {
         let is_missing = self.missing.as_ref().is_some_and(|missing| missing.contains(&rank));

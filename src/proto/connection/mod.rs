@@ -426,6 +426,12 @@ impl Connections {
         sender.withdraw_all(shared, contexts, error);
     }
 
+    /// The same, and fails the futures of the sends that are under way.
+    pub fn fail_at_once(&mut self, id: ConnId, contexts: &RangeInclusive<u64>, error: &Error) {
+        let (sender, shared) = self.sender(id);
+        sender.fail_at_once(shared, contexts, error);
+    }
+
     pub fn take_sends(&mut self) -> impl Sized + use<> {
         std::mem::take(&mut self.shared.sends)
     }

@@ -50,7 +50,7 @@ pub struct Queues {
     blocked: BTreeMap<(u64, u64), ChannelKey>,
     /// How many offers each pool has open.
     pools: BTreeMap<u64, usize>,
-    /// The queued calls, and among them those that were offered out of turn.
+    /// The queued calls to a peer, and among them those that were offered out of turn.
     calls: List<SendId, IN_CALL_ORDER>,
     /// The other end has accepted those of our byte streams whose tags are below this.
     accepted: u64,
@@ -67,7 +67,8 @@ impl Queues {
 
     pub fn key(&self, envelope: &Envelope) -> ChannelKey {
         let Envelope { context, tag, .. } = *envelope;
-        let has_channels = matches!(context, context::REQUEST | context::STREAM_DATA | context::STREAM_CREDIT)
+        let has_channels = matches!(context, context::STREAM_DATA | context::STREAM_CREDIT)
+            || context::is_requests(context)
             || context::is_shuffles(context);
         ChannelKey { context, tag: (has_channels && self.version >= Version::V2).then_some(tag) }
     }
@@ -142,7 +143,7 @@ impl Queues {
         let (pool, open) = (self.pool(key), self.open_offers(key));
         let has_own = match (key.context, key.tag) {
             (_, None) => false,
-            (context::REQUEST, _) => open < MAX_CALL_OFFERS,
+            (wire, _) if context::is_requests(wire) => open < MAX_CALL_OFFERS,
             // A stream that has not been accepted has no reader to hold up, and would cost the other end memory.
             (context::STREAM_DATA | context::STREAM_CREDIT, Some(tag)) => tag & 1 == 0 || tag < self.accepted,
             _ => true,

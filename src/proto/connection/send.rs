@@ -138,6 +138,8 @@ pub struct Send {
     pub kept: bool,
     pub state: SendState,
     pub owner: Owner,
+    /// What its future is told, although the send is still under way.
+    pub overtaken_by: Option<Error>,
     in_channel: Neighbours<SendId>,
     in_call_order: Neighbours<SendId>,
     /// Whether it is in the latter list.
@@ -161,6 +163,7 @@ impl Send {
             kept: false,
             state,
             owner,
+            overtaken_by: None,
             in_channel: Neighbours::default(),
             in_call_order: Neighbours::default(),
             has_call_order: false,
@@ -172,6 +175,6 @@ impl Send {
     }
 
     pub fn is_done(&self) -> bool {
-        matches!(self.state, SendState::Done(_))
+        matches!(self.state, SendState::Done(_)) || self.overtaken_by.is_some()
     }
 }

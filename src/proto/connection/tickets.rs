@@ -11,21 +11,19 @@ use crate::proto::wire::{Envelope, Frame, Lane, Version};
 use crate::{Error, Result};
 
 impl Connections {
-    /// Whether the send has ended. `error_in` is asked if the connection has, with the send still in the link.
+    /// Whether the send has ended. `error_in` is asked whether one that is still in the link has failed.
     #[inline]
     pub fn is_sent(
         &mut self,
         links: &impl Links,
         ticket: &mut SendTicket,
-        error_in: impl FnOnce(ConnId, &Connection, u64) -> Error,
+        error_in: impl FnOnce(ConnId, &Connection, u64) -> Option<Error>,
     ) -> bool {
         match *ticket {
             SendTicket::Written { conn, mark, .. } if self[conn].sender.has_left(links, mark) => true,
-            SendTicket::Written { conn, context, .. } if self[conn].has_ended() => {
-                *ticket = SendTicket::Failed(error_in(conn, &self[conn], context));
-                true
+            SendTicket::Written { conn, context, .. } => {
+                error_in(conn, &self[conn], context).map(|error| *ticket = SendTicket::Failed(error)).is_some()
             }
-            SendTicket::Written { .. } => false,
             SendTicket::Pending(id) => self.shared.sends[id].is_done(),
             SendTicket::Failed(_) => true,
         }
@@ -57,6 +55,10 @@ impl Connections {
     }
 
     fn take_result(&mut self, id: SendId) -> Result<()> {
+        if let Some(error) = self.shared.sends[id].overtaken_by.take() {
+            self.abandon_send(&SendTicket::Pending(id));
+            return Err(error);
+        }
         let Some(Send { state: SendState::Done(result), envelope, .. }) = self.shared.sends.remove(id) else {
             unreachable!("only ended sends are collected")
         };

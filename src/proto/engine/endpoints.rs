@@ -37,6 +37,11 @@ impl Engine {
         self.peers.has_interest()
     }
 
+    /// This worker's rank, if it is part of a job.
+    pub fn job_rank(&self) -> Option<u32> {
+        self.job.as_ref().map(Job::rank)
+    }
+
     pub fn check_no_job(&self) -> Result<()> {
         match self.job {
             None => Ok(()),
@@ -82,8 +87,12 @@ impl Engine {
     pub fn close(&mut self, links: &mut impl Links, endpoint: Endpoint) {
         match endpoint {
             Endpoint::Peer(conn) => self.peers.close(&mut self.conns, &mut self.inbound, links, conn),
-            Endpoint::Group(id) => self.with_job(|job, lower| job.close(lower, id, Leaving::Closed)),
+            Endpoint::Group(id) => self.close_group(id),
         }
+    }
+
+    pub fn close_group(&mut self, id: GroupId) {
+        self.with_job(|job, lower| job.close(lower, id, Leaving::Closed));
     }
 
     /// A handle is gone. With the last, an open peer closes, and an open group counts this rank as lost.

@@ -1,10 +1,10 @@
-//! What collectives and shuffles need of a group, besides sends and receives.
+//! What collectives, shuffles, agreements and windows need of a group, besides sends and receives.
 
 use super::Engine;
 use crate::proto::ids::{ConnId, ContextId, GroupId, Route};
 use crate::proto::job::Job;
 use crate::proto::stats::{Other, Unfinished, WaitKind};
-use crate::proto::wire::{Envelope, Frame, context};
+use crate::proto::wire::{Envelope, Frame};
 use crate::{Error, Result};
 
 impl Engine {
@@ -22,6 +22,20 @@ impl Engine {
     pub fn contexts_of(&self, id: GroupId) -> (ContextId, ContextId) {
         let group = self.job().group(id);
         (group.messages, group.collectives().expect("users get no sub-groups"))
+    }
+
+    /// The contexts of the group's requests and of its replies.
+    pub fn call_contexts(&self, id: GroupId) -> [ContextId; 2] {
+        self.job().group(id).calls().expect("users get no sub-groups")
+    }
+
+    pub fn set_group_name(&mut self, id: GroupId, name: &str) {
+        self.with_job(|job, _| job.set_name(id, name));
+    }
+
+    /// `error` with the name of the group, if it has one.
+    pub fn in_group(&self, id: GroupId, error: Error) -> Error {
+        self.job().group(id).named(error)
     }
 
     /// The connection to a member, if it was ever needed.
@@ -61,12 +75,19 @@ impl Engine {
         }
     }
 
-    /// Describes the wait for `rank` to make the collective call with this signature.
-    pub fn awaited_post(&self, id: GroupId, rank: usize, [tag, aux]: [u64; 2]) -> Unfinished {
+    /// Describes a wait for `rank` as a receive with this tag and `aux`, in the context at `offset` from the group's.
+    pub fn awaited(
+        &self,
+        id: GroupId,
+        rank: usize,
+        offset: u64,
+        [tag, aux]: [u64; 2],
+        state: &'static str,
+    ) -> Unfinished {
         let group = self.job().group(id);
-        let envelope = Envelope { context: group.wire + context::COLLECTIVES, tag, aux };
+        let envelope = Envelope { context: group.wire + offset, tag, aux };
         let other = Some(Other::Rank(group.members.job_rank(rank)));
-        Unfinished { kind: WaitKind::Receive, envelope, mask: u64::MAX, other, len: None, state: "has no match" }
+        Unfinished { kind: WaitKind::Receive, envelope, mask: u64::MAX, other, len: None, state }
     }
 
     /// Begins a group that is made from `parent`. Its members must all pass the same `name`, which no other group made
@@ -134,6 +155,40 @@ impl Engine {
 
     /// Makes sure of an event when `rank` departs from the group's shuffles, and sends it the `note`, if there is one.
     pub fn contact(&mut self, id: GroupId, rank: usize, note: Option<([u64; 2], &[u8])>) {
-        self.with_job(|job, lower| job.open_shuffles(id).map(|shuffles| job.contact(lower, shuffles, rank, note)));
+        self.with_job(|job, lower| {
+            let Some(shuffles) = job.open_shuffles(id) else { return };
+            let context = job.group(shuffles).wire;
+            job.contact(
+                lower,
+                shuffles,
+                rank,
+                note.map(|(words, body)| Frame::Note { context, words, body: body.into() }),
+            );
+        });
+    }
+
+    /// Fails all of the group's operations but agreements, on every member.
+    pub fn revoke(&mut self, id: GroupId) {
+        self.with_job(|job, lower| job.revoke(lower, id));
+    }
+
+    /// The error of every operation, once the group is revoked.
+    pub fn revocation(&self, id: GroupId) -> Option<Error> {
+        self.job().group(id).revocation()
+    }
+
+    /// The members that are known or agreed to be lost, in rank order.
+    pub fn lost(&self, id: GroupId) -> Vec<usize> {
+        self.job().group(id).lost()
+    }
+
+    /// Starts the group's next agreement, in which votes are combined by "or". An event follows for each, in call order.
+    pub fn agree(&mut self, id: GroupId, votes: u64) -> Result<()> {
+        self.with_job(|job, lower| job.agree(lower, id, votes))
+    }
+
+    /// The group that is forming serves a window of `parent`. It gets events for departures, and is revoked with `parent`.
+    pub fn mark_as_window(&mut self, id: GroupId, parent: GroupId) {
+        self.with_job(|job, _| job.mark_as_window(id, parent));
     }
 }

@@ -3,7 +3,7 @@
 use super::Engine;
 use crate::proto::ids::ConnId;
 use crate::proto::stats::{Other, PeerStats, Unfinished, WaitKind};
-use crate::proto::wire::Envelope;
+use crate::proto::wire::{Envelope, context};
 
 impl Engine {
     /// The peer's id or the rank in the job at the other end.
@@ -11,17 +11,29 @@ impl Engine {
         self.conns[conn].name()
     }
 
-    /// That, and how errors name it.
-    pub fn describe(&self, other: Other) -> (usize, String) {
-        match other {
-            Other::Connection(conn) => (self.name_of(conn), self.conns[conn].title()),
-            Other::Rank(rank) => (rank as usize, format!("rank {rank}")),
-        }
+    pub fn is_rank(&self, conn: ConnId) -> bool {
+        self.conns[conn].rank().is_some()
     }
 
-    /// This rank's number in the group with this context on the wire, and the group's size.
-    pub fn place_on_wire(&self, wire: u64) -> Option<(usize, usize)> {
-        Some(self.place_in(self.job.as_ref()?.group_on_wire(wire)?))
+    /// That, and how errors in the context `wire` name it.
+    pub fn describe(&self, other: Other, wire: u64) -> (usize, String) {
+        let job_rank = match other {
+            Other::Connection(conn) if !self.is_rank(conn) => return (self.name_of(conn), self.conns[conn].title()),
+            Other::Connection(conn) => self.name_of(conn) as u32,
+            Other::Rank(rank) => rank,
+        };
+        let in_group = self.job().group_on_wire(wire).map(|id| self.job().group(id).title_of(job_rank).1);
+        (job_rank as usize, in_group.unwrap_or_else(|| format!("rank {job_rank} of the job")))
+    }
+
+    /// Describes the group that has this context on the wire, and says whether it serves a window.
+    pub fn describe_group(&self, wire: u64) -> Option<(String, bool)> {
+        let job = self.job.as_ref()?;
+        let group = job.group(job.group_on_wire(wire)?);
+        let maker = group.window_of.and_then(|wire| job.group_on_wire(wire)).map_or(group, |id| job.group(id));
+        let name = maker.name.as_ref().map(|name| format!("{name:?} ")).unwrap_or_default();
+        let text = format!("the group {name}of {} where this is rank {}", group.members.len(), group.rank);
+        Some(if group.window_of.is_some() { (format!("a window of {text}"), true) } else { (text, false) })
     }
 
     pub fn conn_stats(&self, conn: ConnId) -> PeerStats {
@@ -50,7 +62,10 @@ impl Engine {
                 state: "waits for delivery",
             }
         });
-        self.conns.unfinished().chain(self.inbound.unfinished()).chain(closes).collect()
+        let voters = self.job.iter().flat_map(|job| job.awaited_voters()).map(|(group, rank)| {
+            self.awaited(group, rank, context::AGREEMENTS, [0; 2], "waits for that rank, or for one that it waits for")
+        });
+        self.conns.unfinished().chain(voters).chain(self.inbound.unfinished()).chain(closes).collect()
     }
 }
 

@@ -13,8 +13,8 @@ use super::fault::Fault;
 use super::ids::{ConnId, Endpoint, InboxId};
 use super::inbound::{Inbound, free_window};
 use super::job::{Job, Lower, Membership};
-use super::link::{DirectTarget, Links};
-use super::output::{Notice, Output};
+use super::link::{AccessToken, Accessed, DirectTarget, Links};
+use super::output::{Deferred, Event, Notice, Output};
 use super::peers::Peers;
 use super::timers::Timer;
 use super::wire::{Envelope, Frame, Header, Lane, MAX_EAGER_BYTES, OVERHEAD_BYTES, Refusal};
@@ -223,6 +223,24 @@ impl Engine {
         self.end_on_fault(conn, outcome);
     }
 
+    /// The adapter has carried out a [`Links::access`].
+    pub fn handle_accessed(&mut self, conn: ConnId, token: AccessToken, accessed: Accessed) {
+        let storage = match accessed {
+            Accessed::Read(storage) => Some(storage),
+            Accessed::Written(payload) => {
+                self.conns.out().deferred.push(Deferred::Drop(payload));
+                None
+            }
+            Accessed::Nothing => None,
+        };
+        match token {
+            AccessToken::Access(group, number) => {
+                self.conns.out().events.push_back((group, Event::Accessed(number, Ok(storage))));
+            }
+            AccessToken::Last(address) => self.conns.post(conn, &Frame::Unmap { address }),
+        }
+    }
+
     /// The link has ended, and all that it carried was received. `cause` completes "… was lost: ".
     pub fn handle_link_end(&mut self, conn: ConnId, cause: &str) {
         if let Some(title) = self.conns.get(conn).filter(|conn| conn.is_open()).map(|conn| conn.title()) {
@@ -299,6 +317,8 @@ impl Engine {
                 }
                 Notice::Drained(conn, wire) => self.with_job(|job, lower| job.on_drained(lower, links, conn, wire)),
                 Notice::Closing(group) => self.with_job(|job, lower| job.advance_close(lower, links, group)),
+                Notice::Agreement(group) => self.with_job(|job, lower| job.advance_agreements(lower, group)),
+                Notice::Unmap(conn, address) => links.deregister_window(conn, address),
                 Notice::Handover => self.with_job(|job, lower| job.advance_handover(lower, links, None)),
             }
         }

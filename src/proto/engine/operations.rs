@@ -53,8 +53,9 @@ impl Engine {
     pub fn is_sent(&mut self, links: &impl Links, ticket: &mut SendTicket) -> bool {
         let Engine { conns, peers, job, .. } = self;
         conns.is_sent(links, ticket, |id, conn: &Connection, wire| match job.as_ref().zip(conn.rank()) {
-            Some((job, rank)) => job.send_error(rank, wire, Refusal::Closed),
-            None => peers.departure(id, conn).expect("the connection has ended"),
+            Some((job, rank)) if conn.has_ended() => Some(job.send_error(rank, wire, Refusal::Closed)),
+            Some((job, _)) => job.group(job.group_on_wire(wire)?).revocation(),
+            None => conn.has_ended().then(|| peers.departure(id, conn).expect("the connection has ended")),
         })
     }
 
@@ -74,10 +75,9 @@ impl Engine {
         self.conns.abandon_send(ticket);
     }
 
-    /// The same for a send of lent memory, which goes on from a copy unless a link has the loan.
-    pub fn abandon_lent_send(&mut self, ticket: &SendTicket) {
+    /// Has a send of lent memory go on from a copy, unless it has ended or a link has the loan.
+    pub fn copy_send(&mut self, ticket: &SendTicket) {
         self.conns.copy_body(ticket);
-        self.conns.abandon_send(ticket);
     }
 
     /// Withdraws the send if nothing of it has left, and says whether it will never arrive. Otherwise it is abandoned.

@@ -2,10 +2,11 @@
 
 use super::context::Inbox;
 use super::message::{Claim, Stage};
-use super::receive::{Matching, RecvState};
+use super::receive::{Matching, Receive, RecvState};
 use super::state::Inbound;
 use crate::proto::connection::Connections;
 use crate::proto::ids::ContextId;
+use crate::proto::output::Owner;
 use crate::proto::stats::{Other, Unfinished, WaitKind};
 use crate::proto::wire::Envelope;
 
@@ -22,7 +23,9 @@ impl Inbound {
     }
 
     pub fn unfinished(&self) -> impl Iterator<Item = Unfinished> {
-        let receives = self.receives.values().filter(|receive| !receive.has_ended()).map(|receive| {
+        // A window always has a receive, which nobody waits for.
+        let is_waiting = |receive: &&Receive| !receive.has_ended() && !matches!(receive.owner, Owner::Window(..));
+        let receives = self.receives.values().filter(is_waiting).map(|receive| {
             let (len, state) = match receive.state {
                 RecvState::Bound(id) if self.messages[id].is_pulled() => (Some(self.messages[id].len), "is under way"),
                 RecvState::Bound(id) => (Some(self.messages[id].len), "waits for memory"),

@@ -14,7 +14,7 @@ use crate::proto::wire::{Refusal, context};
 impl Inbound {
     pub fn add_context(&mut self, wire: u64, group: Option<GroupId>) -> ContextId {
         // A call posts its receive before its request leaves, so a reply that finds none was given up.
-        let refusal = (wire == context::REPLY).then_some(Refusal::Discarded);
+        let refusal = context::is_replies(wire).then_some(Refusal::Discarded);
         let channels = context::is_shuffles(wire).then(Box::default);
         ContextId::new(self.contexts.insert(Context { wire, group, refusal, channels, ..Context::default() }))
     }

@@ -53,7 +53,7 @@ impl Inbound {
         let conn = &conns[inbox.conn];
         let (open, most) = match (conn.agreement().version, inbox.wire, &inbox.channels) {
             (Version::V1, ..) => (conn.offers.len(), MAX_OFFERS),
-            (_, context::REQUEST, _) => (inbox.open_offers, MAX_CALL_OFFERS),
+            (_, wire, _) if context::is_requests(wire) => (inbox.open_offers, MAX_CALL_OFFERS),
             (.., Some(streams)) => (inbox.open_offers, MAX_OFFERS + CHANNEL_OFFERS * streams.open_count()),
             // A rank may be any number of shuffles ahead, and has spent more memory on each than we do.
             (_, wire, _) if context::is_shuffles(wire) => return Ok(()),

@@ -119,7 +119,7 @@ impl Inbound {
     /// Makes a call known by its number, so that its caller can give it up.
     pub(super) fn list_call(&mut self, conns: &mut Connections, id: MessageId) {
         let message = &self.messages[id];
-        if message.envelope.context == context::REQUEST && conns[message.conn].agreement().version >= Version::V2 {
+        if context::is_requests(message.envelope.context) && conns[message.conn].agreement().version >= Version::V2 {
             conns[message.conn].calls.insert(message.envelope.aux, id);
         }
     }
@@ -129,7 +129,7 @@ impl Inbound {
         let message = &mut self.messages[id];
         let (envelope, order, inbox) = (message.envelope, message.order, message.inbox);
         let claim = std::mem::replace(&mut message.claim, Claim::Unlisted);
-        if envelope.context == context::REQUEST {
+        if context::is_requests(envelope.context) {
             conns[message.conn].calls.remove(&envelope.aux);
         }
         match claim {

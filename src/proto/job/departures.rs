@@ -20,6 +20,10 @@ impl Job {
         let result = change(&mut self.membership, lower.conns);
         while let Some(change) = self.membership.pop_change() {
             let (job_rank, groups) = match change {
+                Change::Revoked { context, rank } => {
+                    self.on_revoked(lower, context, rank);
+                    continue;
+                }
                 Change::Gone(rank) | Change::Absent(rank) => (rank, self.groups.keys().collect()),
                 Change::Dropped { context, rank } => (rank, Vec::from_iter(self.by_wire.get(&context).copied())),
             };
@@ -85,9 +89,10 @@ impl Job {
     pub fn send_error(&self, job_rank: u32, wire: u64, why: Refusal) -> Error {
         let how = if why == Refusal::Dropped { Leaving::Dropped } else { Leaving::Closed };
         match self.group_on_wire(wire).map(|id| &self.groups[id]) {
-            Some(group) => {
-                group.departure_error(job_rank).unwrap_or_else(|| group.explain(job_rank, &Departure::Left(how)))
-            }
+            Some(group) => group
+                .revocation()
+                .or_else(|| group.departure_error(job_rank))
+                .unwrap_or_else(|| group.explain(job_rank, &Departure::Left(how))),
             None => Error::new(ErrorKind::Closed, "this rank has closed the group"),
         }
     }
@@ -99,6 +104,10 @@ impl Job {
             return;
         };
         let error = group.explain(job_rank, &departure);
+        if let Some(agreements) = &mut group.agreements {
+            agreements.consensus.handle_absence(rank, departure.absence());
+            lower.conns.out().notices.push_back(Notice::Agreement(id));
+        }
         group.gone.insert(job_rank, departure);
         if group.life == Life::Forming {
             return;
@@ -113,11 +122,14 @@ impl Job {
         if let Role::Shuffles { parent, .. } = group.role {
             return lower.conns.out().events.push_back((parent, Event::Departed(rank)));
         }
+        if group.window_of.is_some() {
+            lower.conns.out().events.push_back((id, Event::Departed(rank)));
+        }
         if error.kind() != ErrorKind::Closed {
             lower.inbound.note_death(group.messages, rank, error.clone());
         }
         if group.gone.len() + 1 == group.members.len() {
-            let deserted = Error::new(ErrorKind::Closed, "every other rank has left the group");
+            let deserted = group.named(Error::new(ErrorKind::Closed, "every other rank has left the group"));
             lower
                 .inbound
                 .note_deserted(group.messages, if group.gone.len() == 1 { deserted.with_rank(rank) } else { deserted });

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
+use super::agreements::Agreements;
 use crate::proto::closing::Closing;
 use crate::proto::ids::{ContextId, GroupId};
 use crate::proto::wire::{Frame, Leaving, context};
@@ -70,8 +71,9 @@ pub struct Halt {
 /// What a group is for.
 #[derive(Debug)]
 pub enum Role {
-    /// A user's, with the context of its collectives, and the sub-group of its shuffles once it has had one.
-    Main { collectives: ContextId, shuffles: Option<GroupId> },
+    /// A user's, with the contexts of its collectives, requests and replies, and the sub-group of its shuffles once it has
+    /// had one.
+    Main { collectives: ContextId, calls: [ContextId; 2], shuffles: Option<GroupId> },
     /// It carries the shuffles of `parent`, which may outlast that group's close. So many of them have a handle.
     Shuffles { parent: GroupId, handles: usize },
 }
@@ -83,7 +85,7 @@ pub enum Life {
     /// members are taken to be those of its parent.
     Forming,
     Open,
-    /// It is closed, and waits for the collectives that were called.
+    /// It is closed, and waits for the collectives and agreements that were called.
     Finishing,
     /// It waits for delivery.
     Delivering,
@@ -104,8 +106,14 @@ pub struct Group {
     pub made_at: u64,
     /// By job rank.
     pub gone: BTreeMap<u32, Departure>,
-    /// The notes that came while it was forming, each with its sender's job rank.
-    pub early_notes: Vec<(u32, [u64; 2], Vec<u8>)>,
+    /// The notes and steps of agreements that came while it was forming, each with its sender's job rank.
+    pub early_frames: Vec<(u32, Frame)>,
+    pub name: Option<Box<str>>,
+    /// If it serves a window: the context of the group that made it, with which it is revoked.
+    pub window_of: Option<u64>,
+    /// The job rank that has revoked it.
+    pub revoked_by: Option<u32>,
+    pub agreements: Option<Box<Agreements>>,
     /// How far on the member is whose presence keeps any-source receives waiting, and whether it is being watched.
     pub watch: (usize, bool),
     pub calls_started: u64,
@@ -135,7 +143,11 @@ impl Group {
             life: Life::Forming,
             made_at,
             gone: BTreeMap::new(),
-            early_notes: Vec::new(),
+            early_frames: Vec::new(),
+            name: None,
+            window_of: None,
+            revoked_by: None,
+            agreements: None,
             watch: (1, false),
             calls_started: 0,
             calls_finished: 0,
@@ -157,22 +169,49 @@ impl Group {
         if let Role::Main { shuffles, .. } = self.role { shuffles } else { None }
     }
 
+    pub fn calls(&self) -> Option<[ContextId; 2]> {
+        if let Role::Main { calls, .. } = self.role { Some(calls) } else { None }
+    }
+
+    /// The contexts of what users send themselves, as opposed to collectives.
+    pub fn user_contexts(&self) -> impl Iterator<Item = ContextId> + use<> {
+        [self.messages].into_iter().chain(self.calls().into_iter().flatten())
+    }
+
     pub fn contexts(&self) -> impl Iterator<Item = ContextId> + use<> {
-        [self.messages].into_iter().chain(self.collectives())
+        self.user_contexts().chain(self.collectives())
     }
 
     /// Its own contexts on the wire, or with `shuffles` those of its shuffles too.
     pub fn wires(&self, shuffles: bool) -> RangeInclusive<u64> {
         match self.role {
-            Role::Main { .. } => {
-                self.wire..=self.wire + if shuffles { context::SHUFFLES } else { context::COLLECTIVES }
-            }
+            Role::Main { .. } => self.wire..=self.wire + if shuffles { context::SHUFFLES } else { context::REPLY },
             Role::Shuffles { .. } => self.wire..=self.wire,
         }
     }
 
     pub fn closed_error(&self) -> Error {
-        Error::new(ErrorKind::Closed, "this rank has closed the group").with_rank(self.rank)
+        self.named(Error::new(ErrorKind::Closed, "this rank has closed the group").with_rank(self.rank))
+    }
+
+    /// The error of every operation, once the group is revoked.
+    pub fn revocation(&self) -> Option<Error> {
+        self.revoked_by.map(|job_rank| self.about(job_rank, ErrorKind::Revoked, "has revoked the group"))
+    }
+
+    /// `error` with the group's name, if it has one.
+    pub fn named(&self, error: Error) -> Error {
+        let mention = self.name.as_ref().map(|name| format!(" (in the group {name:?})"));
+        mention
+            .filter(|mention| !error.to_string().ends_with(mention))
+            .map_or(error.clone(), |it| error.followed_by(it))
+    }
+
+    /// How errors and snapshots name the member with `job_rank`, and its number here.
+    pub fn title_of(&self, job_rank: u32) -> (usize, String) {
+        let rank = self.members.rank_of(job_rank).unwrap_or(job_rank as usize);
+        let alias = if rank == job_rank as usize { String::new() } else { format!(" (rank {job_rank} of the job)") };
+        (rank, format!("rank {rank}{alias}"))
     }
 
     /// The halt, once every collective before it has ended.
@@ -198,9 +237,8 @@ impl Group {
 
     /// An error about the member with `job_rank`; `what` follows its name.
     fn about(&self, job_rank: u32, kind: ErrorKind, what: &str) -> Error {
-        let rank = self.members.rank_of(job_rank).unwrap_or(job_rank as usize);
-        let alias = if rank == job_rank as usize { String::new() } else { format!(" (rank {job_rank} of the job)") };
-        Error::new(kind, format!("rank {rank}{alias} {what}")).with_rank(rank)
+        let (rank, title) = self.title_of(job_rank);
+        self.named(Error::new(kind, format!("{title} {what}")).with_rank(rank))
     }
 
     /// The error for whatever needs a member that has departed.

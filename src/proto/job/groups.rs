@@ -10,6 +10,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 use slotmap::SlotMap;
 
+use super::consensus::{Absentees, Step};
 use super::group::{Departure, Group, Halt, Life, Members, Role};
 use super::handover::Handover;
 use super::membership::Membership;
@@ -39,6 +40,8 @@ pub struct Job {
     pub(super) has_left_world: bool,
     /// A close has given up on a rank that could not be told, so this rank must never pass for one that left in order.
     pub(super) is_in_debt: bool,
+    /// Why this rank has given up all the others.
+    pub(super) abandoned: Option<Error>,
     pub(super) handover: Option<Handover>,
     /// The groups whose close waits for that.
     pub(super) leaving: Vec<GroupId>,
@@ -46,6 +49,10 @@ pub struct Job {
 }
 
 impl Job {
+    pub fn rank(&self) -> u32 {
+        self.membership.rank()
+    }
+
     /// Returns also the job's own group.
     pub fn new(lower: &mut Lower<'_>, membership: Membership, close_timeout: Duration) -> (Job, GroupId) {
         let (members, rank) = (Members::All(membership.size() as u32), membership.rank() as usize);
@@ -57,6 +64,7 @@ impl Job {
             present_in: 0,
             has_left_world: false,
             is_in_debt: false,
+            abandoned: None,
             handover,
             leaving,
             close_timeout,
@@ -81,7 +89,7 @@ impl Job {
 
     /// The group that a context on the wire belongs to; for that of shuffles, their sub-group.
     pub fn group_on_wire(&self, wire: u64) -> Option<GroupId> {
-        self.by_wire.get(&(wire & !context::COLLECTIVES)).copied()
+        self.by_wire.get(&if context::is_shuffles(wire) { wire } else { context::group_of(wire) }).copied()
     }
 
     fn add_group(&mut self, group: impl FnOnce(GroupId) -> Group) -> GroupId {
@@ -94,9 +102,9 @@ impl Job {
     fn add_main_group(&mut self, lower: &mut Lower<'_>, wire: u64, members: Members, rank: usize) -> GroupId {
         let made_at = self.membership.tick();
         self.add_group(|id| {
-            let [messages, collectives] =
-                [0, context::COLLECTIVES].map(|it| lower.inbound.add_context(wire + it, Some(id)));
-            Group::new(wire, members, rank, messages, Role::Main { collectives, shuffles: None }, made_at)
+            let [messages, collectives, calls @ ..] = [0, context::COLLECTIVES, context::REQUEST, context::REPLY]
+                .map(|it| lower.inbound.add_context(wire + it, Some(id)));
+            Group::new(wire, members, rank, messages, Role::Main { collectives, calls, shuffles: None }, made_at)
         })
     }
 
@@ -105,8 +113,14 @@ impl Job {
     pub fn begin_group(&mut self, lower: &mut Lower<'_>, parent: GroupId, name: [u64; 2]) -> GroupId {
         let parent = &self.groups[parent];
         let hash = blake3::hash(bytemuck::cast_slice(&[parent.wire, name[0], name[1]].map(u64::to_le)));
-        let wire = u64::from_le(bytemuck::pod_read_unaligned(&hash.as_bytes()[..8])) << 2 | 1 << 63;
+        let wire = u64::from_le(bytemuck::pod_read_unaligned(&hash.as_bytes()[..8])) << 3 | 1 << 63;
         self.add_main_group(lower, wire, parent.members.clone(), parent.rank)
+    }
+
+    pub fn set_name(&mut self, id: GroupId, name: &str) {
+        for id in [id].into_iter().chain(self.groups[id].shuffles()) {
+            self.groups.get_mut(id).into_iter().for_each(|group| group.name = Some(name.into()));
+        }
     }
 
     /// Opens a group that was begun, with the given `ranks` of its parent, or with all.
@@ -122,11 +136,13 @@ impl Job {
         }
         group.life = Life::Open;
         let (wire, made_at, told) = (group.wire, group.made_at, std::mem::take(&mut group.gone));
-        if let Some(Halt { call, error }) = group.halt.take() {
+        let (halt, revoked_by) = (group.halt.take(), group.revoked_by.take());
+        revoked_by.into_iter().for_each(|job_rank| self.enforce_revocation(lower, id, job_rank));
+        if let Some(Halt { call, error }) = halt {
             self.halt(lower, id, call, error);
         }
-        for (job_rank, words, body) in std::mem::take(&mut self.groups[id].early_notes) {
-            self.on_note(lower, id, job_rank, words, body);
+        for (job_rank, frame) in std::mem::take(&mut self.groups[id].early_frames) {
+            self.on_group_frame(lower, id, job_rank, frame);
         }
         for (job_rank, departure) in told {
             // No collective can have finished without this rank.
@@ -159,6 +175,8 @@ impl Job {
         if let Role::Main { shuffles, .. } = &mut self.groups[id].role {
             *shuffles = Some(sub);
         }
+        (self.groups[sub].name, self.groups[sub].revoked_by) =
+            (self.groups[id].name.clone(), self.groups[id].revoked_by);
         if self.groups[id].halt_in_force().is_some() {
             lower.inbound.seal_channels(lower.conns, self.groups[sub].messages);
         }
@@ -170,7 +188,7 @@ impl Job {
 
     /// The group that a frame from `job_rank` is about, unless this rank has forgotten it.
     fn group_for(&mut self, lower: &mut Lower<'_>, job_rank: u32, wire: u64) -> Result<Option<GroupId>, Fault> {
-        if wire < context::WORLD || wire % 4 > context::SHUFFLES {
+        if wire < context::WORLD || (wire % 2 == 1 && wire % context::PER_GROUP != context::COLLECTIVES) {
             return Err(format!("a frame about the foreign context {wire}").into());
         }
         let id = match self.group_on_wire(wire) {
@@ -190,11 +208,13 @@ impl Job {
         wire: u64,
     ) -> Result<Result<InboxId, Refusal>, Fault> {
         let Some(id) = self.group_for(lower, job_rank, wire)? else {
-            let has_dropped = self.membership.drop_of(wire & !context::COLLECTIVES, self.membership.rank()).is_some();
+            let has_dropped = !context::is_shuffles(wire)
+                && self.membership.drop_of(context::group_of(wire), self.membership.rank()).is_some();
             return Ok(Err(if has_dropped { Refusal::Dropped } else { Refusal::Closed }));
         };
         let group = &self.groups[id];
-        let context = group.collectives().filter(|_| wire != group.wire).unwrap_or(group.messages);
+        let context =
+            group.contexts().find(|&it| lower.inbound.context(it).wire == wire).expect("the wire was checked");
         let rank = group.members.rank_of(job_rank).expect("it is a member");
         Ok(Ok(self.add_inbox(lower, id, context, rank)))
     }
@@ -207,7 +227,7 @@ impl Job {
             None if rank < size => Ok(self.add_inbox(lower, id, context, rank)),
             None => {
                 let text = format!("rank {rank} is out of range: the group has ranks 0 to {}", size - 1);
-                Err(Error::new(ErrorKind::InvalidInput, text))
+                Err(self.groups[id].named(Error::new(ErrorKind::InvalidInput, text)))
             }
         }
     }
@@ -255,11 +275,12 @@ impl Job {
                     self.halt(lower, id, call, rank.map_or(error.clone(), |rank| error.with_rank(rank as usize)));
                 }
             }
-            Frame::Note { context, words, body } => {
-                self.group_for(lower, from, context)?
-                    .into_iter()
-                    .for_each(|id| self.on_note(lower, id, from, words, body.clone()));
+            Frame::Note { context, .. } | Frame::Agree { context, .. } => {
+                if let Some(id) = self.group_for(lower, from, context)? {
+                    self.on_group_frame(lower, id, from, frame);
+                }
             }
+            Frame::Unmap { address } => lower.conns.out().notices.push_back(Notice::Unmap(conn, address)),
             Frame::Handover { stage, serial, seeks_keeper } => {
                 let stays = (self.membership.stage(self.membership.rank()) as u8) < stage && self.present_in > 0;
                 let keeps = |it: &mut Handover| it.keeps_for(&self.membership, from, stage);
@@ -307,12 +328,19 @@ impl Job {
         }
     }
 
-    fn on_note(&mut self, lower: &mut Lower<'_>, id: GroupId, job_rank: u32, words: [u64; 2], body: Vec<u8>) {
+    /// Takes a note, or a step of an agreement.
+    fn on_group_frame(&mut self, lower: &mut Lower<'_>, id: GroupId, job_rank: u32, frame: Frame) {
         let group = &mut self.groups[id];
-        match (group.life, &group.role, group.members.rank_of(job_rank)) {
-            (Life::Forming, ..) => group.early_notes.push((job_rank, words, body)),
-            (Life::Open, &Role::Shuffles { parent, .. }, Some(from)) => {
+        let Some(from) = group.members.rank_of(job_rank) else { return };
+        match (group.life, &group.role, frame) {
+            (Life::Forming, _, frame) => group.early_frames.push((job_rank, frame)),
+            (Life::Open, &Role::Shuffles { parent, .. }, Frame::Note { words, body, .. }) => {
                 lower.conns.out().events.push_back((parent, Event::Note { from, words, body }));
+            }
+            (Life::Open | Life::Finishing, Role::Main { .. }, Frame::Agree { ballot, number, votes, absent, .. }) => {
+                let step = Step { ballot, number, votes, absent: Absentees::decode(&absent, group.members.len()) };
+                group.agreements().consensus.handle_step(from, step);
+                lower.conns.out().notices.push_back(Notice::Agreement(id));
             }
             _ => {}
         }

@@ -19,7 +19,7 @@ impl Job {
             return;
         }
         let was_in_force = group.halt_in_force().is_some();
-        group.halt = Some(Halt { call, error });
+        group.halt = Some(Halt { call, error: group.named(error) });
         if group.life == Life::Forming {
             return;
         }
@@ -56,7 +56,7 @@ impl Job {
         }
         if let Some(error) = group.halt_in_force().map(|halt| halt.error.clone()) {
             group.failure_seen = true;
-            return Err(error);
+            return Err(group.revocation().unwrap_or(error));
         }
         group.calls_started += 1;
         Ok(group.calls_started - 1)

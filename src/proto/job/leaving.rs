@@ -17,7 +17,7 @@ use super::records::Stage;
 use crate::proto::closing::Closing;
 use crate::proto::ids::{ConnId, ContextId, Endpoint, GroupId};
 use crate::proto::link::Links;
-use crate::proto::output::{FailureReport, Notice};
+use crate::proto::output::{Event, FailureReport, Notice};
 use crate::proto::timers::Timer;
 use crate::proto::wire::{Frame, Leaving, context};
 use crate::{Error, ErrorKind};
@@ -31,7 +31,14 @@ impl Job {
         }
         let closing =
             Closing::start(lower.conns.out(), Endpoint::Group(id), how, group.wires(true), self.close_timeout);
-        lower.inbound.close_context(lower.conns, group.messages, &group.closed_error(), closing.refusal());
+        let error = group.closed_error();
+        group.user_contexts().for_each(|it| lower.inbound.close_context(lower.conns, it, &error, closing.refusal()));
+        if group.window_of.is_some() {
+            lower.conns.out().events.push_back((id, Event::Ended(error.clone())));
+        }
+        if how == Leaving::Dropped && group.agreements.as_ref().is_some_and(|it| it.is_undecided()) {
+            group.fail_agreements(lower.conns.out(), id, &error);
+        }
         (group.closing, group.life) = (Some(closing), Life::Finishing);
         lower.conns.out().notices.push_back(Notice::Closing(id));
         if how == Leaving::Dropped && group.calls_finished < group.calls_started {
@@ -64,8 +71,10 @@ impl Job {
 
     /// A send has failed: the group's close reports that, unless it failed before the close and its future has said so.
     pub fn on_send_failure(&mut self, wire: u64, error: Error, report: FailureReport) {
-        let Some(group) = self.group_on_wire(wire & !3).map(|id| &mut self.groups[id]) else { return };
-        if wire == group.wire + context::COLLECTIVES || error.kind() == ErrorKind::Closed {
+        let Some(group) = self.group_on_wire(context::group_of(wire)).map(|id| &mut self.groups[id]) else { return };
+        // Collectives, calls and accesses to windows tell of their own failures.
+        let is_plain = (wire == group.wire || context::is_shuffles(wire)) && group.window_of.is_none();
+        if !is_plain || group.revoked_by.is_some() || error.kind() == ErrorKind::Closed {
             return;
         }
         match report {
@@ -79,7 +88,7 @@ impl Job {
 
     /// A connection may have nothing more to deliver in a context on the wire.
     pub fn on_drained(&mut self, lower: &mut Lower<'_>, links: &mut impl Links, conn: ConnId, wire: u64) {
-        for wire in context::is_shuffles(wire).then_some(wire).into_iter().chain([wire & !3]) {
+        for wire in context::is_shuffles(wire).then_some(wire).into_iter().chain([context::group_of(wire)]) {
             if let Some(id) = self.group_on_wire(wire).filter(|&id| self.groups[id].life == Life::Delivering) {
                 self.closing(id).into_iter().for_each(|closing| closing.advance(lower.conns, links, conn));
                 self.advance_close(lower, links, id);
@@ -90,7 +99,7 @@ impl Job {
     /// Takes the next steps of the group's close, if it has one under way.
     pub fn advance_close(&mut self, lower: &mut Lower<'_>, links: &mut impl Links, id: GroupId) {
         let Some(group) = self.groups.get(id) else { return };
-        if group.life == Life::Finishing && group.calls_finished == group.calls_started {
+        if group.life == Life::Finishing && group.calls_finished == group.calls_started && !group.is_agreeing() {
             self.start_delivering(lower, links, id);
         }
         let group = &self.groups[id];
@@ -154,13 +163,12 @@ impl Job {
         self.groups.get(id)?.shuffles().filter(|&it| self.groups.get(it).is_some_and(|it| it.life == Life::Open))
     }
 
-    /// Dials a member, so that this rank learns when it leaves, and sends it the `note`, if there is one.
-    pub fn contact(&mut self, lower: &mut Lower<'_>, id: GroupId, rank: usize, note: Option<([u64; 2], &[u8])>) {
+    /// Dials a member, so that this rank learns when it leaves, and sends it the `frame`, if there is one.
+    pub fn contact(&mut self, lower: &mut Lower<'_>, id: GroupId, rank: usize, frame: Option<Frame>) {
         let group = &self.groups[id];
         let job_rank = group.members.job_rank(rank);
         if !group.gone.contains_key(&job_rank) {
             let conn = self.membership.connect(lower.conns, job_rank);
-            let frame = note.map(|(words, body)| Frame::Note { context: group.wire, words, body: body.to_vec() });
             frame.into_iter().for_each(|frame| lower.conns.post(conn, &frame));
         }
     }
@@ -180,9 +188,10 @@ impl Job {
         let Some(group) = self.groups.get_mut(id) else { return };
         let collectives = group.collectives().filter(|_| group.life == Life::Finishing);
         let progress = collectives.map_or(0, |it| lower.inbound.progress(lower.conns, it) ^ group.calls_finished << 48);
+        let progress = progress ^ group.agreements.as_ref().map_or(0, |it| it.consensus.progress());
         let Some(closing) = group.closing.as_mut().filter(|_| group.life != Life::Leaving) else { return };
         if closing.check(lower.conns, links, now, progress) {
-            let timed_out = closing.timed_out("a collective");
+            let [timed_out, unagreed] = ["a collective", "an agreement"].map(|what| closing.timed_out(what));
             if let Some(error) = closing.give_up_error(lower.conns) {
                 let is_told = |conn| self.membership.ready_at(lower.conns[conn].name() as u32).is_some();
                 self.is_in_debt |= !closing.pending().all(is_told);
@@ -199,6 +208,9 @@ impl Job {
                 let call = group.calls_finished;
                 group.undelivered = Some(timed_out.clone());
                 self.halt(lower, id, call, timed_out);
+            } else if group.is_agreeing() {
+                group.fail_agreements(lower.conns.out(), id, &unagreed);
+                group.undelivered = Some(unagreed);
             }
         }
         self.advance_close(lower, links, id);
@@ -268,6 +280,8 @@ impl Job {
 
     /// Ends the connections to all other ranks, made or not.
     pub fn abandon(&mut self, lower: &mut Lower<'_>, error: &Error) {
+        self.abandoned.get_or_insert_with(|| error.clone());
+        lower.conns.out().notices.extend(self.groups.keys().map(Notice::Agreement));
         self.with_membership(lower, |membership, conns| {
             for rank in (1..membership.size()).map(|distance| membership.ahead(distance)).collect::<Vec<_>>() {
                 if !matches!(membership.standing(rank), Standing::Gone(_)) {

@@ -19,6 +19,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use super::records::{Records, Stage};
+use super::revoke_log::RevokeLog;
 use crate::proto::connection::{Agreement, Connections, Phase, Remote};
 use crate::proto::fault::Fault;
 use crate::proto::ids::ConnId;
@@ -75,8 +76,16 @@ struct Neighbour {
     ready_at: Option<u64>,
     /// What it has said of itself. Only this is sure to come behind all of its messages.
     stage: Stage,
-    /// How many drop notices and failure notices it was told, and which version of the records.
-    told: (usize, usize, u64),
+    told: Told,
+}
+
+/// How many notices of each kind a neighbour was told, and which version of the records.
+#[derive(Clone, Copy, Debug, Default)]
+struct Told {
+    revokes: usize,
+    drops: usize,
+    failures: usize,
+    records: u64,
 }
 
 /// What the groups have to act on.
@@ -86,6 +95,10 @@ pub enum Change {
     /// It is absent, or more is known of it while it is.
     Absent(u32),
     Dropped {
+        context: u64,
+        rank: u32,
+    },
+    Revoked {
         context: u64,
         rank: u32,
     },
@@ -102,6 +115,7 @@ pub struct Membership {
     drops: BTreeMap<(u64, u32), u64>,
     drop_log: Vec<(u64, u32)>,
     failure_log: Vec<u32>,
+    revokes: RevokeLog,
     /// How far on the next rank is that may still be there.
     ring_distance: usize,
     /// How many other ranks are absent or gone.
@@ -131,6 +145,7 @@ impl Membership {
             drops,
             drop_log,
             failure_log,
+            revokes: RevokeLog::default(),
             ring_distance: 1,
             unreachable: 0,
             changes,
@@ -172,7 +187,7 @@ impl Membership {
 
     /// A number that grows whenever more is known.
     pub fn knowledge(&self) -> u64 {
-        self.records.version() + (self.drop_log.len() + self.failure_log.len()) as u64
+        self.records.version() + (self.drop_log.len() + self.failure_log.len() + self.revokes.count()) as u64
     }
 
     pub fn neighbours(&self) -> impl Iterator<Item = (u32, ConnId)> {
@@ -231,7 +246,7 @@ impl Membership {
         self.set_standing(rank, Standing::Connected);
         conns.out().timers.cancel(Timer::Verdict(rank));
         conns.open(conn, max_message_bytes);
-        self.neighbours.insert(rank, Neighbour { conn, ready_at: None, stage: Stage::Present, told: (0, 0, 0) });
+        self.neighbours.insert(rank, Neighbour { conn, ready_at: None, stage: Stage::Present, told: Told::default() });
         // First, so that whoever has seen `Ready` knows how far this rank has left.
         self.tell(conns, rank);
         conns.post(conn, &Frame::Ready);
@@ -352,11 +367,13 @@ impl Membership {
         }
     }
 
-    /// Takes a `Failure`, `Dropped` or `Records` frame from the neighbour `from`.
+    /// Takes a `Failure`, `Dropped`, `Revoke` or `Records` frame from the neighbour `from`.
     pub fn on_notice(&mut self, conns: &mut Connections, from: u32, frame: Frame) -> Result<(), Fault> {
         let stranger = || Fault::from("a notice about a rank that is not in the job".to_owned());
         match frame {
-            Frame::Failure { job_rank } | Frame::Dropped { job_rank, .. } if job_rank as usize >= self.size() => {
+            Frame::Failure { job_rank } | Frame::Dropped { job_rank, .. } | Frame::Revoke { job_rank, .. }
+                if job_rank as usize >= self.size() =>
+            {
                 return Err(stranger());
             }
             Frame::Failure { job_rank } if job_rank != self.rank => self.suspect(conns, job_rank),
@@ -364,6 +381,7 @@ impl Membership {
                 let too_many = || format!("more than {MOST_DROP_NOTICES} notices of one rank's dropped groups");
                 self.note_drop(conns, context, job_rank, calls).then_some(()).ok_or_else(too_many)?;
             }
+            Frame::Revoke { context, job_rank, serial } => self.note_revoke(conns, context, job_rank, serial),
             Frame::Records { first, words } => {
                 let changed = self.records.merge(first, &words, self.rank).ok_or_else(stranger)?;
                 if let (Some(stage), Some(neighbour)) =
@@ -423,6 +441,27 @@ impl Membership {
         self.drops.get(&(context, rank)).copied()
     }
 
+    /// Tells every rank, this one included, that this rank has revoked a group.
+    pub fn revoke(&mut self, conns: &mut Connections, context: u64) {
+        self.note_revoke(conns, context, self.rank, self.revokes.next_serial(self.rank));
+    }
+
+    fn note_revoke(&mut self, conns: &mut Connections, context: u64, rank: u32, serial: u64) {
+        if self.revokes.add(context, rank, serial) {
+            self.changes.push_back(Change::Revoked { context, rank });
+            self.gossip(conns);
+        }
+    }
+
+    /// A group has agreed that `rank` is lost. From now on it is, unless it has left in good order.
+    pub fn shut_out(&mut self, conns: &mut Connections, rank: u32) {
+        if !matches!(self.standing(rank), Standing::Gone(_)) && self.stage(rank) < Stage::LeftAll {
+            let text =
+                format!("rank {rank} was lost: some rank had lost touch with it, and all have agreed to do without it");
+            self.conclude_unseen(conns, rank, Error::new(ErrorKind::PeerLost, text));
+        }
+    }
+
     /// This rank has reached `stage`.
     pub fn advance_own_stage(&mut self, stage: Stage) {
         self.records.set(self.rank, stage);
@@ -437,12 +476,14 @@ impl Membership {
     /// The order matters: a drop notice qualifies a leave record, and a leave record a failure notice.
     pub fn tell(&mut self, conns: &mut Connections, rank: u32) {
         let Some(Neighbour { conn, told, .. }) = self.neighbours.get_mut(&rank) else { return };
-        let all = (self.drop_log.len(), self.failure_log.len(), self.records.version());
-        let (drops, failures, version) = std::mem::replace(told, all);
+        let (drops, failures) = (self.drop_log.len(), self.failure_log.len());
+        let all = Told { revokes: self.revokes.count(), drops, failures, records: self.records.version() };
+        let Told { revokes, drops, failures, records } = std::mem::replace(told, all);
+        self.revokes.frames_after(revokes).for_each(|frame| conns.post(*conn, frame));
         for &(context, job_rank) in &self.drop_log[drops..] {
             conns.post(*conn, &Frame::Dropped { context, job_rank, calls: self.drops[&(context, job_rank)] });
         }
-        if version != all.2 {
+        if records != all.records {
             self.records.frames().for_each(|frame| conns.post(*conn, &frame));
         }
         self.failure_log[failures..].iter().for_each(|&job_rank| conns.post(*conn, &Frame::Failure { job_rank }));

@@ -1,13 +1,14 @@
 //! Frames for the property tests and the fuzzer.
 
-use super::{Envelope, Frame, KINDS, Lane, Leaving, Offer, Refusal, Remote, ZeroCopy, kind};
+use super::codec::{KINDS, kind};
+use super::{Ballot, Envelope, Frame, Lane, Leaving, Offer, Refusal, Remote, ZeroCopy};
 
 impl Frame {
     /// A well-formed frame of any kind, made of the given choices.
     pub fn sample(kind: u8, choice: u8, envelope: Envelope, id: u64, len: usize) -> Frame {
         let (context, flag, other_flag, pick) = (envelope.context, choice & 1 != 0, choice & 2 != 0, choice / 4 % 3);
         let (pick, calls, job_rank) = (usize::from(pick), envelope.tag, id as u32);
-        match kind % kind::NOTE + 1 {
+        match kind % kind::UNMAP + 1 {
             kind::EAGER => Frame::Eager { envelope, len },
             kind::OFFER => {
                 let zero_copy = [ZeroCopy::None, ZeroCopy::Read, ZeroCopy::View][pick];
@@ -39,6 +40,18 @@ impl Frame {
             kind::RECORDS => Frame::Records { first: calls, words: vec![len as u64; pick] },
             kind::HANDOVER => Frame::Handover { stage: 1 + u8::from(other_flag), serial: id, seeks_keeper: flag },
             kind::HANDOVER_ACK => Frame::HandoverAck { serial: id, kept: flag },
+            kind::REVOKE => Frame::Revoke { context, job_rank, serial: calls },
+            kind::AGREE => {
+                let ballot = [Ballot::Votes, Ballot::Decision, Ballot::Request][pick];
+                Frame::Agree {
+                    context,
+                    ballot,
+                    number: calls,
+                    votes: envelope.aux,
+                    absent: vec![len as u8; flag.into()],
+                }
+            }
+            kind::UNMAP => Frame::Unmap { address: id },
             _ => Frame::Note { context, words: [calls, id], body: vec![choice; len % 20] },
         }
     }

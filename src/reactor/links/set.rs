@@ -9,9 +9,9 @@ use rustix::event::epoll::{Event, EventFlags};
 
 use super::conn_set::ConnSet;
 use super::link::{Link, with_transport};
-use crate::memory::{Payload, Storage};
+use crate::memory::{Payload, Storage, WindowMemory};
 use crate::proto::wire::{HEADER_BYTES, Remote, ZeroCopy};
-use crate::proto::{ConnId, Links};
+use crate::proto::{AccessToken, ConnId, Links, OneSided};
 use crate::transport::{COOLING_TICKS, Common, Context, Flush, Followup, Job, Jobs, Meter, Poller, Polling};
 use crate::transport::{Receiver, Token, Transport, Turn, Upkeep, WAKE_BATCH};
 use crate::{IoDriver, Result, shm, tcp, verbs};
@@ -162,6 +162,11 @@ impl LinkSet {
     /// Takes charge of the worker's RDMA port. There must be none yet.
     pub fn add_fabric(&mut self, fabric: Arc<dyn verbs::Fabric>) -> io::Result<()> {
         self.port.open(fabric, &self.common.poller)
+    }
+
+    /// The queue pair of `conn`, if that is its link.
+    fn adapter(&self, conn: ConnId) -> Option<&dyn verbs::Channel> {
+        if let Link::Verbs(link) = &self.slots.0.get(conn.index())?.link { Some(link.channel()) } else { None }
     }
 
     pub fn poller(&self) -> &Poller {
@@ -486,5 +491,25 @@ impl Links for LinkSet {
     fn view(&mut self, conn: ConnId, at: Remote, len: usize) -> Option<Bytes> {
         self.warm(conn);
         dispatch!(self, conn, |link, cx| link.view(cx, at, len))
+    }
+
+    fn is_one_sided(&self, conn: ConnId) -> bool {
+        self.adapter(conn).is_some()
+    }
+
+    fn register_window(&mut self, conn: ConnId, memory: &Arc<WindowMemory>) -> Option<Remote> {
+        self.adapter(conn)?.register_window(memory)
+    }
+
+    fn deregister_window(&mut self, conn: ConnId, address: u64) {
+        self.adapter(conn).into_iter().for_each(|channel| channel.deregister_window(address));
+    }
+
+    fn access(&mut self, conn: ConnId, token: AccessToken, at: Remote, what: OneSided) -> Result<(), OneSided> {
+        self.warm(conn);
+        match self.adapter(conn) {
+            Some(channel) => channel.access(token, at, what),
+            None => Err(what),
+        }
     }
 }

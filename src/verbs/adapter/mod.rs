@@ -9,8 +9,10 @@ mod ffi;
 mod pair;
 mod queues;
 mod region;
+mod transfer;
 
 pub use device::{Device, Gid, GidKind, Limits, LinkLayer, Port};
-pub use pair::{Path, QueuePair, Read, SEND_DEPTH};
+pub use pair::{Path, QueuePair, SEND_DEPTH};
 pub use queues::{Completion, DeviceEvent, Domain, Queues};
 pub use region::{Region, SLOT_BYTES, Slot, lockable_bytes};
+pub use transfer::Transfer;

@@ -12,11 +12,10 @@ use std::{
 use sys::{ibv_access_flags as Access, ibv_qp_attr_mask as Mask, ibv_qp_state as State, ibv_wr_opcode as Opcode};
 
 use super::{
-    Domain, Queues, Region, Slot,
+    Queues, Slot, Transfer,
     ffi::{Blank, done, made, sys},
     queues::Shared,
 };
-use crate::memory::Storage;
 
 /// The most requests on one send queue. One in every half of them asks for a completion.
 pub const SEND_DEPTH: usize = 128;
@@ -42,31 +41,6 @@ pub struct Path {
     pub first_packet_in: u32,
     pub reads_out: u8,
     pub reads_in: u8,
-}
-
-/// A transfer from a peer's memory into a receive buffer.
-pub struct Read {
-    region: Region<Storage>,
-    address: u64,
-    key: u32,
-    posted_bytes: usize,
-    last_request: u64,
-}
-
-impl Read {
-    pub fn new(
-        domain: &Arc<Domain>,
-        storage: Storage,
-        len: usize,
-        address: u64,
-        key: u32,
-    ) -> Result<Read, (Storage, io::Error)> {
-        Ok(Read { region: Region::writable(domain, storage, len)?, address, key, posted_bytes: 0, last_request: 0 })
-    }
-
-    pub fn is_posted(&self) -> bool {
-        self.posted_bytes == self.region.len()
-    }
 }
 
 /// The library's own queue pair, whose state any thread may change.
@@ -117,7 +91,7 @@ impl QueuePair {
 
         let mut attributes = sys::ibv_qp_attr::blank();
         attributes.port_num = port;
-        // Writing is allowed for the empty write of `ask_for_receipt`. No region can be written by a peer.
+        // Writing is for the empty write of `ask_for_receipt`, and for windows. No other region can be written by a peer.
         attributes.qp_access_flags = Access::IBV_ACCESS_REMOTE_READ.0 | Access::IBV_ACCESS_REMOTE_WRITE.0;
         let mask = [Mask::IBV_QP_PKEY_INDEX, Mask::IBV_QP_PORT, Mask::IBV_QP_ACCESS_FLAGS];
         pair.control.enter(State::IBV_QPS_INIT, attributes, &mask)?;
@@ -170,33 +144,20 @@ impl QueuePair {
         self.post(noted(note), None, false)
     }
 
-    /// Posts the next piece of `read`, of at most `most` bytes.
-    pub fn read(&mut self, read: &mut Read, most: u32) -> io::Result<()> {
-        let length = (read.region.len() - read.posted_bytes).min(most as usize) as u32;
-        let offset = read.posted_bytes as u64;
+    /// Posts the next piece of `transfer`, of at most `most` bytes.
+    pub fn transfer(&mut self, transfer: &mut Transfer, most: u32) -> io::Result<()> {
+        let (entry, remote) = transfer.next_piece(most);
         let mut request = sys::ibv_send_wr::blank();
-        request.opcode = Opcode::IBV_WR_RDMA_READ;
-        request.wr.rdma = sys::rdma_t { remote_addr: read.address.wrapping_add(offset), rkey: read.key };
-        let entry = sys::ibv_sge { addr: read.region.address() + offset, length, lkey: read.region.local_key() };
+        request.opcode = if transfer.is_read() { Opcode::IBV_WR_RDMA_READ } else { Opcode::IBV_WR_RDMA_WRITE };
+        request.wr.rdma = remote;
         self.post(request, Some(entry), true)?;
-        read.posted_bytes += length as usize;
-        read.last_request = self.posted;
+        transfer.note_posted(entry.length, self.posted);
         Ok(())
     }
 
-    /// Whether all of `read`, which was posted here, has arrived.
-    pub fn has_read(&self, read: &Read) -> bool {
-        read.is_posted() && read.last_request <= self.finished
-    }
-
-    /// Gives back the storage of `read`: filled if all has arrived, and otherwise as it was.
-    /// Stop the pair before ending a read that is under way, or the read will break it.
-    pub fn end_read(&self, read: Read) -> Storage {
-        let filled = if self.has_read(&read) { read.region.len() } else { 0 };
-        let mut storage = read.region.release();
-        // SAFETY: the region was the start of the spare bytes, and successful reads have covered all of it.
-        unsafe { storage.advance(filled) };
-        storage
+    /// The number of the last request that has had its completion.
+    pub(super) fn finished(&self) -> u64 {
+        self.finished
     }
 
     /// Makes sure that a completion will cover all that was posted. An empty write does it, which needs no key and

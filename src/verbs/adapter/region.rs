@@ -20,7 +20,7 @@ use super::{
     ffi::{made, sys},
 };
 use crate::{
-    memory::{Payload, Storage, pool},
+    memory::{Payload, Storage, WindowMemory, pool},
     proto::wire::Remote,
 };
 
@@ -71,6 +71,24 @@ impl Region<Payload> {
         let bytes = ptr::from_ref(payload.run_at(0)).cast_mut();
         Region::register(domain, payload, bytes, sys::ibv_access_flags::IBV_ACCESS_REMOTE_READ)
     }
+
+    /// Lets our own adapter, and no peer, read that run.
+    pub(super) fn source(domain: &Arc<Domain>, payload: Payload) -> Result<Region<Payload>, (Payload, io::Error)> {
+        let payload = Box::new(payload);
+        let bytes = ptr::from_ref(payload.run_at(0)).cast_mut();
+        Region::register(domain, payload, bytes, sys::ibv_access_flags(0))
+    }
+}
+
+impl Region<Arc<WindowMemory>> {
+    /// Lets peers that are told the key read and write the window.
+    pub fn of_window(domain: &Arc<Domain>, memory: &Arc<WindowMemory>) -> io::Result<Self> {
+        use sys::ibv_access_flags as Flags;
+        let access =
+            Flags::IBV_ACCESS_LOCAL_WRITE.0 | Flags::IBV_ACCESS_REMOTE_READ.0 | Flags::IBV_ACCESS_REMOTE_WRITE.0;
+        Region::register(domain, Box::new(memory.clone()), memory.as_raw().as_ptr(), Flags(access))
+            .map_err(|(_, error)| error)
+    }
 }
 
 impl Region<Arc<pool::Region>> {
@@ -110,8 +128,8 @@ impl<Owner> Region<Owner> {
             return Err((*owner, io::ErrorKind::InvalidInput.into()));
         }
         let register = domain.device.api.reg_mr;
-        // SAFETY: `owner` keeps `bytes` allocated until the registration has ended. If they may be written, nobody can
-        // reach them before that.
+        // SAFETY: `owner` keeps `bytes` allocated until the registration has ended. If they may be written, nobody has
+        // a reference to them before that.
         match made(unsafe { register(domain.raw.as_ptr(), bytes.cast(), bytes.len(), access.0 as c_int) }) {
             Ok(raw) => Ok(Region { registration: Registration { raw, domain: domain.clone() }, owner }),
             Err(error) => Err((*owner, error)),

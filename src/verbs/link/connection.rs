@@ -1,6 +1,6 @@
 //! One queue pair as a stream of bytes, with the transfers that go beside the stream.
 
-use std::{collections::VecDeque, io};
+use std::{collections::VecDeque, io, sync::Arc};
 
 use foldhash::HashMap;
 use tokio::sync::oneshot;
@@ -11,9 +11,12 @@ use super::{
     route::LocalEnd,
 };
 use crate::{
-    memory::{Payload, Storage},
-    proto::ConnId,
-    verbs::adapter::{QueuePair, Read, Region, SLOT_BYTES, Slot},
+    memory::{Payload, WindowMemory},
+    proto::{AccessToken, Accessed, ConnId},
+    verbs::{
+        Event,
+        adapter::{QueuePair, Region, SLOT_BYTES, Slot, Transfer},
+    },
 };
 
 pub enum Stage {
@@ -45,6 +48,16 @@ impl Registered {
     }
 }
 
+pub type WindowRegion = Region<Arc<WindowMemory>>;
+
+/// What a transfer is for.
+#[derive(Clone, Copy)]
+pub enum Purpose {
+    /// The message with this id of its offer.
+    Fetch(u64),
+    Access(AccessToken),
+}
+
 pub struct Connection {
     pub pair: QueuePair,
     pub stage: Stage,
@@ -60,8 +73,10 @@ pub struct Connection {
     /// The stopped pair has let go of the receive queue.
     pub is_drained: bool,
     pub registered: HashMap<u64, Registered>,
-    /// Oldest first, which is the order in which they are posted and arrive.
-    pub reads: VecDeque<(u64, Read)>,
+    /// The windows that the peer may reach, by their address.
+    pub windows: HashMap<u64, Arc<WindowRegion>>,
+    /// Oldest first, which is the order in which they are posted and end.
+    pub transfers: VecDeque<(Purpose, Transfer)>,
 }
 
 impl Connection {
@@ -77,7 +92,8 @@ impl Connection {
             can_read: false,
             is_drained: false,
             registered: HashMap::default(),
-            reads: VecDeque::new(),
+            windows: HashMap::default(),
+            transfers: VecDeque::new(),
         }
     }
 
@@ -133,12 +149,12 @@ impl Connection {
         {
             self.pair.send_note(note)?;
         }
-        let begun = self.reads.partition_point(|(_, read)| read.is_posted());
-        for (_, read) in self.reads.range_mut(begun..) {
-            while !read.is_posted() && self.pair.room() > 0 {
-                self.pair.read(read, read_bytes)?;
+        let begun = self.transfers.partition_point(|(_, transfer)| transfer.is_posted());
+        for (_, transfer) in self.transfers.range_mut(begun..) {
+            while !transfer.is_posted() && self.pair.room() > 0 {
+                self.pair.transfer(transfer, read_bytes)?;
             }
-            if !read.is_posted() {
+            if !transfer.is_posted() {
                 break;
             }
         }
@@ -148,9 +164,19 @@ impl Connection {
         Ok(())
     }
 
-    /// The oldest read, if it has arrived.
-    pub fn take_read(&mut self) -> Option<(u64, Storage)> {
-        let (id, read) = self.reads.pop_front_if(|(_, read)| self.pair.has_read(read))?;
-        Some((id, self.pair.end_read(read)))
+    /// The end of the oldest transfer, if it is complete.
+    pub fn take_transfer(&mut self, slots: &mut SendSlots) -> Option<Event<'static>> {
+        let (purpose, transfer) = self.transfers.pop_front_if(|(_, transfer)| transfer.is_complete(&self.pair))?;
+        Some(match (purpose, transfer.end(&self.pair, &mut slots.free)) {
+            (Purpose::Fetch(id), Accessed::Read(storage)) => Event::Fetched(id, storage),
+            (Purpose::Access(token), accessed) => Event::Accessed(token, accessed),
+            (Purpose::Fetch(_), _) => unreachable!("a message is read"),
+        })
+    }
+
+    /// Ends the transfers of a pair that has been stopped, and returns their payloads.
+    pub fn drop_transfers(&mut self, slots: &mut SendSlots) -> Vec<Payload> {
+        let ended = self.transfers.drain(..).map(|(_, transfer)| transfer.end(&self.pair, &mut slots.free));
+        ended.filter_map(|ended| if let Accessed::Written(payload) = ended { Some(payload) } else { None }).collect()
     }
 }

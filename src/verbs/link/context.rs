@@ -4,6 +4,7 @@ use std::{
     collections::VecDeque,
     fmt, io,
     net::IpAddr,
+    sync::Weak,
     time::{Duration, Instant},
 };
 
@@ -12,18 +13,17 @@ use tokio::sync::oneshot;
 
 use super::{
     buffers::Buffers,
-    connection::{Connection, Registered, Stage},
+    connection::{Connection, Stage, WindowRegion},
     credit::LEAST_WINDOW,
     registration_cache::RegistrationCache,
     route::{LocalEnd, PairAddress},
     survey,
 };
 use crate::{
-    memory::{Payload, Storage},
-    proto::{ConnId, wire::Remote},
+    proto::ConnId,
     verbs::{
         Wishes,
-        adapter::{Completion, Port, QueuePair, Read, Region, SLOT_BYTES},
+        adapter::{Completion, Port, QueuePair, SLOT_BYTES},
     },
 };
 
@@ -51,6 +51,8 @@ pub struct DeviceContext {
     pub(super) retired: Vec<Retired>,
     pub(super) buffers: Buffers,
     pub(super) registrations: RegistrationCache,
+    /// By address. All connections share one registration of each.
+    pub(super) windows: HashMap<u64, Weak<WindowRegion>>,
     pub(super) port: Port,
     pub(super) is_port_stale: bool,
     pub(super) read_bytes: u32,
@@ -84,6 +86,7 @@ impl DeviceContext {
             retired: Vec::new(),
             buffers,
             registrations: RegistrationCache::new(),
+            windows: HashMap::default(),
             read_bytes: port.max_message_bytes.clamp(1, MOST_READ_BYTES),
             port,
             is_port_stale: false,
@@ -211,45 +214,6 @@ impl DeviceContext {
         bytes
     }
 
-    pub fn register(&mut self, key: Key, id: u64, payload: Payload, is_trusted: bool) -> Result<Remote, Payload> {
-        let Some(connection) = self.connections.get_mut(&key) else { return Err(payload) };
-        if payload.run_at(0).len() != payload.len() || connection.registered.contains_key(&id) {
-            return Err(payload);
-        }
-        let domain = self.buffers.queues.domain();
-        let cached = payload.lease().filter(|_| is_trusted).and_then(|lease| self.registrations.remote(domain, lease));
-        let (remote, registered) = match cached {
-            Some(remote) => (remote, Registered::Pooled(payload)),
-            None => {
-                Region::readable(domain, payload).map(|it| (it.remote(), Registered::Once(it))).map_err(declined)?
-            }
-        };
-        connection.registered.insert(id, registered);
-        Ok(remote)
-    }
-
-    pub fn deregister(&mut self, key: Key, id: u64) -> Option<Payload> {
-        Some(self.connections.get_mut(&key)?.registered.remove(&id)?.release())
-    }
-
-    pub fn deregister_all(&mut self, key: Key) -> Vec<Payload> {
-        let registered =
-            self.connections.get_mut(&key).into_iter().flat_map(|connection| connection.registered.drain());
-        registered.map(|(_, registered)| registered.release()).collect()
-    }
-
-    /// Starts to read `len` bytes that the peer has registered.
-    pub fn fetch(&mut self, key: Key, id: u64, at: Remote, len: usize, storage: Storage) -> Result<(), Storage> {
-        let Some(connection) = self.connections.get_mut(&key).filter(|connection| connection.can_read) else {
-            return Err(storage);
-        };
-        let read =
-            Read::new(self.buffers.queues.domain(), storage, len, at.address, at.key as u32).map_err(declined)?;
-        connection.reads.push_back((id, read));
-        self.advance(key);
-        Ok(())
-    }
-
     /// Whether the port is of no more use. Not every device announces its removal, and the kernel holds that up while
     /// the device is open; so a port is also given up once it has lost a connection and has none left.
     pub fn is_broken(&mut self) -> bool {
@@ -279,7 +243,9 @@ impl DeviceContext {
         self.destroy_retired();
         self.stop(key, String::new());
         self.failed.retain(|(failed, _)| *failed != key);
-        let Some(Connection { pair, credits, open, is_drained, .. }) = self.connections.remove(&key) else { return };
+        let Some(mut connection) = self.connections.remove(&key) else { return };
+        connection.drop_transfers(&mut self.buffers.send);
+        let Connection { pair, credits, open, is_drained, .. } = connection;
         self.buffers.send.free.extend(open.map(|(slot, _)| slot));
         let horizon = is_drained.then(|| self.horizon());
         self.retired.push(Retired { pair, window: credits.window(), since: Instant::now(), horizon });
@@ -306,12 +272,7 @@ impl DeviceContext {
     }
 }
 
-fn declined<T>((buffer, error): (T, io::Error)) -> T {
-    tracing::debug!("verbs: {}; copying the message", explain("cannot register its buffer", error));
-    buffer
-}
-
-fn explain(doing: impl fmt::Display, error: io::Error) -> String {
+pub(super) fn explain(doing: impl fmt::Display, error: io::Error) -> String {
     match error.raw_os_error() {
         Some(libc::ENOMEM | libc::EPERM) => format!("{doing}: {error}; raise the limit on locked memory (ulimit -l)"),
         _ => crate::Error::io(doing, error).to_string(),

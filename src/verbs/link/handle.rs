@@ -11,8 +11,8 @@ use tokio::sync::oneshot;
 
 use super::context::{DeviceContext, Key};
 use crate::{
-    memory::{Payload, Storage},
-    proto::{ConnId, wire::Remote},
+    memory::{Payload, Storage, WindowMemory},
+    proto::{AccessToken, ConnId, OneSided, wire::Remote},
     verbs::{Channel, Event, Fabric, Wishes},
 };
 
@@ -128,6 +128,18 @@ impl Channel for Handle {
 
     fn fetch(&self, id: u64, at: Remote, len: usize, storage: Storage) -> Result<(), Storage> {
         self.shared.context().fetch(self.key, id, at, len, storage)
+    }
+
+    fn register_window(&self, memory: &Arc<WindowMemory>) -> Option<Remote> {
+        self.shared.context().register_window(self.key, memory)
+    }
+
+    fn deregister_window(&self, address: u64) {
+        self.shared.context().deregister_window(self.key, address);
+    }
+
+    fn access(&self, token: AccessToken, at: Remote, what: OneSided) -> Result<(), OneSided> {
+        self.shared.context().access(self.key, token, at, what)
     }
 
     fn deregister_all(&self) -> Vec<Payload> {

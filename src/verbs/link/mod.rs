@@ -9,6 +9,7 @@ mod connection;
 mod context;
 mod credit;
 mod handle;
+mod one_sided;
 mod progress;
 mod registration_cache;
 mod route;

@@ -105,8 +105,8 @@ impl DeviceContext {
         self.advance(key);
         let Some(connection) = self.connections.get_mut(&key) else { return };
         if let Stage::Attached(conn) = connection.stage {
-            while let Some((id, storage)) = connection.take_read() {
-                report(conn, Event::Fetched(id, storage));
+            while let Some(event) = connection.take_transfer(&mut self.buffers.send) {
+                report(conn, event);
             }
             if connection.is_blocked && connection.has_room(&self.buffers.send) {
                 connection.is_blocked = false;

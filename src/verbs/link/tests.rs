@@ -25,7 +25,7 @@ impl End {
         self.context.poll(&mut |conn, event| match event {
             Event::Bytes(bytes) => self.bytes[conn.index()].extend_from_slice(bytes),
             Event::Fetched(id, storage) => self.fetched.push((id, storage)),
-            Event::Room => {}
+            Event::Room | Event::Accessed(..) => {}
             Event::Lost(_) => self.lost.push(conn.index()),
         });
     }

@@ -380,6 +380,9 @@ pub fn report(shared: &mut Shared, id: SendId, result: Result<()>) {
         Owner::Collective(group, _) => {
             out.events.push_back((group, result.map_or_else(Event::Failed, |()| Event::Sent)))
         }
+        Owner::Window(group, access) => {
+            out.events.extend(result.err().map(|error| (group, Event::Accessed(access, Err(error)))));
+        }
         Owner::Nobody => {}
     }
     sends.remove(id);

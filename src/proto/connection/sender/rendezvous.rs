@@ -151,6 +151,18 @@ impl Sender {
         }
     }
 
+    /// As [`Sender::withdraw_all`], but the futures of the sends that go on fail now too.
+    pub fn fail_at_once(&mut self, shared: &mut Shared, contexts: &RangeInclusive<u64>, error: &Error) {
+        self.withdraw_all(shared, contexts, error);
+        for key in self.queues.unfinished(&shared.sends, contexts).into_iter().chain(self.draining.iter().copied()) {
+            let send = &mut shared.sends[key];
+            if contexts.contains(&send.envelope.context) && matches!(send.owner, Owner::Future | Owner::Parked(_)) {
+                send.overtaken_by = Some(error.clone());
+                shared.out.wake(send.owner);
+            }
+        }
+    }
+
     /// The call that this send carries was given up after its offer had left. It may yet be pulled, unless the bytes of
     /// such calls come to more than `most_bytes`: the receiver may be stopped, and unable to refuse them.
     pub fn keep_cancelled(&mut self, shared: &mut Shared, key: SendId, most_bytes: usize) {

@@ -66,7 +66,7 @@ impl Sender {
             self.requeue(&shared.sends, id);
         } else if send.kept {
             (send.state, send.sent) = (SendState::Offered, 0);
-        } else if links.backlog(self.conn) == 0 || matches!(send.owner, Owner::Collective(..) | Owner::Nobody) {
+        } else if links.backlog(self.conn) == 0 || !matches!(send.owner, Owner::Future | Owner::Parked(_)) {
             self.finish(shared, id, Ok(()));
         } else {
             self.retire(shared, id);
