@@ -5,7 +5,7 @@ use crate::Op;
 use crate::collectives::{Kind, Layout, Member, Runner};
 use crate::config::Secret;
 use crate::proto::handshake::{Handshake, Role, Service};
-use crate::proto::wire::{self, Envelope, Frame, Leaving, Offer, Version, ZeroCopy};
+use crate::proto::wire::{self, Ballot, Envelope, Frame, Leaving, Offer, Version, ZeroCopy};
 use crate::proto::{Body, Endpoint, Engine, GroupId, Outgoing, Owner, Route};
 use crate::setup::codec::Wire;
 use crate::setup::directory::Directory;
@@ -15,6 +15,7 @@ use crate::wire_v1::{Tape, bytes, check_frame, conversation, decode, engine};
 fn new_frames_and_flags_are_as_recorded_and_refused_in_version_1() {
     let envelope = Envelope { context: 2, tag: 7, aux: 9 };
     let offer = Offer { id: 5, sync: false, zero_copy: ZeroCopy::Read, out_of_turn: true };
+    let agree = Frame::Agree { context: 32, ballot: Ballot::Decision, number: 4, votes: 2, absent: vec![13] };
     let recorded = [
         (Frame::Offer { envelope, len: 6, offer }, "02 0a 0000 10000000 w2 w7 w9 w5 w6"),
         (Frame::Pull { id: 5, registered: false, keep: true }, "03 02 0000 00000000 w5 w0 w0"),
@@ -29,6 +30,9 @@ fn new_frames_and_flags_are_as_recorded_and_refused_in_version_1() {
         (Frame::Handover { stage: 2, serial: 6, seeks_keeper: true }, "15 01 0000 00000000 w6 w2 w0"),
         (Frame::HandoverAck { serial: 6, kept: true }, "16 01 0000 00000000 w6 w0 w0"),
         (Frame::Note { context: 34, words: [4, 1], body: b"hi".into() }, "17 00 0000 02000000 w34 w4 w1 6869"),
+        (Frame::Revoke { context: 32, job_rank: 3, serial: 1 }, "18 00 0000 00000000 w32 w1 w3"),
+        (agree, "19 01 0000 01000000 w32 w4 w2 0d"),
+        (Frame::Unmap { address: 9 }, "1a 00 0000 00000000 w9 w0 w0"),
     ];
     for (frame, text) in recorded {
         check_frame(&frame, text, Version::V2);
@@ -92,7 +96,7 @@ fn check_rank(recorded: &[&str], action: impl FnOnce(&mut Engine, &mut Runner, &
 
 #[test]
 fn contexts_of_groups_are_as_recorded() {
-    check_rank(&["01 00 0000 02000000 340e415890660ce8 w7 w0 6869"], |engine, _, tape, world| {
+    check_rank(&["01 00 0000 02000000 681c82b020cd18d0 w7 w0 6869"], |engine, _, tape, world| {
         let group = engine.begin_group(world, [3, 4]);
         engine.open_group(group, None);
         let to = Route { context: engine.contexts_of(group).0, member: Some(1) };
@@ -117,7 +121,7 @@ fn signatures_of_collectives_are_as_recorded() {
 #[test]
 fn shuffles_are_as_recorded() {
     let recorded =
-        ["01 00 0000 00000000 w33 w14 w0", "01 00 0000 02000000 w34 w0 w0 6869", "01 00 0000 00000000 w34 w0 w5"];
+        ["01 00 0000 00000000 w33 w14 w0", "01 00 0000 02000000 w38 w0 w0 6869", "01 00 0000 00000000 w38 w0 w5"];
     check_rank(&recorded, |engine, runner, tape, world| {
         let id = runner.start_shuffle(engine, tape, world).unwrap();
         runner.shuffles(world).send(engine, tape, id, 1, &mut Outgoing::new(0, 0, "hi".into()));

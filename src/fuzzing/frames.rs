@@ -27,7 +27,7 @@ impl Player<'_> {
             OtherEnds::Peers(_) => [PLAIN, PLAIN, REQUEST, REQUEST, REPLY, STREAM_OPEN, STREAM_DATA, STREAM_CREDIT],
             OtherEnds::Ranks => {
                 let [world, child] = [WORLD, CHILD_CONTEXT].map(|it| [it, it + COLLECTIVES, it + SHUFFLES]);
-                [WORLD, world[0], world[1], world[2], child[0], child[1], child[2], WORLD + 4]
+                [WORLD + REQUEST, world[0], world[1], world[2], child[0], child[1], child[2], WORLD + PER_GROUP]
             }
         };
         if choice < 216 { contexts[usize::from(choice) % contexts.len()] } else { u64::from(choice - 216) }
@@ -49,7 +49,7 @@ impl Player<'_> {
         let (is_tailored, id) = (id >= 128, usize::from(id) % IDS);
         let (envelope, len) = self.victim.link.last_eager.filter(|_| is_tailored && context % 4 == 0).unwrap_or(drawn);
         // Most frames are eager messages and offers.
-        let kind = if kind < 92 { kind } else { kind % 2 };
+        let kind = if kind < 104 { kind } else { kind % 2 };
         let number = id % if kind == 1 { IDS } else { 5 };
         let mut frame = Frame::sample(kind, choice, envelope, number as u64, len);
         match &mut frame {

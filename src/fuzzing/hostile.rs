@@ -83,7 +83,7 @@ fn credit_that_is_never_read_does_not_pile_up_for_ever() {
 }
 
 fn made_up_group(number: u64) -> u64 {
-    64 + 4 * number
+    64 + context::PER_GROUP * number
 }
 
 #[test]

@@ -13,7 +13,7 @@ use crate::proto::{SendTicket, Wanted};
 
 /// The name of the one group that a user makes, and the context on the wire that follows from it.
 const CHILD_NAME: [u64; 2] = [3, 4];
-pub const CHILD_CONTEXT: u64 = 0xe80c_6690_5841_0e34;
+pub const CHILD_CONTEXT: u64 = 0xd018_cd20_b082_1c68;
 
 #[derive(Debug, Default)]
 enum Child {
