@@ -209,3 +209,33 @@ fn bad_command_line_gets_an_error_that_names_the_fault() {
         assert!(status == Some(code) && stderr.contains(named), "{output:?}");
     }
 }
+
+#[test]
+fn respawn_restarts_failed_ranks_until_the_count_is_spent() {
+    let folder = tempfile::tempdir().unwrap();
+    // Rank 1 succeeds at its third start.
+    let script = "[ $TAGWIRE_RANK = 0 ] && exit; echo x >> starts; wc -l < starts; [ $(wc -l < starts) = 3 ] || exit 7";
+    let output = run("-n 2 --respawn 2", script).current_dir(&folder).output().unwrap();
+    let restart = |count| format!("tagwire: rank 1 exited with status 7; restarting it ({count} of 2)\n");
+    assert_eq!(status_and_stderr(&output), (Some(0), &*(restart(1) + &restart(2))));
+    assert_eq!(sorted_lines(&output.stdout), ["1", "2", "3"]);
+
+    let output = run("-n 2 --respawn 2", script).current_dir(&folder).output().unwrap();
+    assert_eq!((output.status.code(), sorted_lines(&output.stdout)), (Some(7), vec!["4", "5", "6"]));
+}
+
+#[test]
+fn tolerate_allows_so_many_failures_but_not_that_of_all_ranks() {
+    let status = |options| run(options, "[ $TAGWIRE_RANK = 2 ] || exit 7").output().unwrap().status.code();
+    assert_eq!(["-n 3 --tolerate 2", "-n 3 --tolerate 1", "-n 2 --tolerate 2"].map(status), [0, 7, 7].map(Some));
+    assert_eq!(status("-n 3 --tolerate 2 --respawn 1"), Some(0));
+}
+
+#[test]
+fn ranks_that_the_launcher_ends_are_neither_restarted_nor_tolerated() {
+    let (launcher, _stdout, _) = start(run("-n 2 --respawn 5 --tolerate 5", "echo up; exec sleep 600"), 2);
+    signal(&launcher, Signal::TERM);
+    let output = launcher.wait_with_output().unwrap();
+    let (status, errors) = status_and_stderr(&output);
+    assert!(status == Some(143) && !errors.contains("restarting"), "{status:?} {errors}");
+}

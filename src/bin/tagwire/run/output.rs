@@ -34,8 +34,8 @@ pub struct Output {
     ranks: u32,
 }
 
-/// The standard output or error of one rank.
-struct Stream {
+/// The standard output or error of one rank's process.
+pub struct Stream {
     rank: u32,
     sink: usize,
     /// A pipe or pseudo-terminal. `None` once it has ended.
@@ -55,6 +55,8 @@ struct Sinks {
 enum Request {
     /// A line of the launcher's own, and the rank whose output must come before it.
     Say(String, Option<u32>),
+    Add(Vec<Stream>),
+    RanksEnded,
     Finish,
 }
 
@@ -65,6 +67,8 @@ pub struct Copier {
     doorbell: Arc<OwnedFd>,
     /// Disconnects when every pipe has ended.
     drained: mpsc::Receiver<()>,
+    ranks: u32,
+    label: bool,
 }
 
 impl Output {
@@ -76,38 +80,19 @@ impl Output {
         Output { streams: Vec::new(), sinks, ranks }
     }
 
-    /// Gives a rank its standard output and error. Where the launcher's is a terminal, so is the rank's: programs
-    /// buffer their prompts and hide their progress bars otherwise.
-    pub fn connect(&mut self, rank: u32, command: &mut Command) -> io::Result<()> {
-        for (sink, fd) in self.sinks.fds.into_iter().enumerate() {
-            let wants_terminal = fd.is_terminal() && rank < MOST_RANKS_WITH_TERMINALS;
-            if wants_terminal && self.ranks == 1 && !self.sinks.label {
-                continue;
-            }
-            let (reader, writer) = match wants_terminal.then(|| pseudo_terminal_like(fd)) {
-                Some(Ok(ends)) => ends,
-                _ => io::pipe().map(|(reader, writer)| (reader.into(), writer.into()))?,
-            };
-            rustix::io::ioctl_fionbio(&reader, true)?;
-            self.streams.push(Stream { rank, sink, reader: Some(reader), pending: Pending::default() });
-            _ = if sink == STDOUT { command.stdout(writer) } else { command.stderr(writer) };
-        }
-        Ok(())
-    }
-
     pub fn start(self) -> io::Result<Copier> {
         let doorbell = Arc::new(eventfd(0, EventfdFlags::CLOEXEC)?);
         let ((requests, inbox), (draining, drained)) = (mpsc::channel(), mpsc::channel());
-        let bell = doorbell.clone();
+        let (bell, ranks, label) = (doorbell.clone(), self.ranks, self.sinks.label);
         let thread = thread::Builder::new().name("output".into()).spawn(move || self.copy(&bell, &inbox, draining))?;
-        Ok(Copier { thread, requests, doorbell, drained })
+        Ok(Copier { thread, requests, doorbell, drained, ranks, label })
     }
 
     fn copy(mut self, bell: &OwnedFd, inbox: &mpsc::Receiver<Request>, draining: mpsc::Sender<()>) -> io::Result<()> {
-        let (mut draining, mut buffer) = (Some(draining), vec![0; 64 << 10]);
+        let (mut draining, mut have_ranks_ended, mut buffer) = (Some(draining), false, vec![0; 64 << 10]);
         loop {
             let wait = self.pass_on_what_is_due().map(|due| due.saturating_duration_since(Instant::now()));
-            draining.take_if(|_| self.streams.iter().all(|stream| stream.reader.is_none()));
+            draining.take_if(|_| have_ranks_ended && self.streams.iter().all(|stream| stream.reader.is_none()));
 
             let readers = self.streams.iter().filter_map(|stream| stream.reader.as_ref());
             let mut fds: Vec<_> = [bell].into_iter().chain(readers).map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
@@ -132,6 +117,11 @@ impl Output {
                         self.pass_on_all_of(|rank| Some(rank) == after);
                         self.sinks.put(STDERR, Writer::Launcher, format!("tagwire: {text}\n").as_bytes());
                     }
+                    Request::Add(mut streams) => {
+                        streams.iter_mut().for_each(|stream| stream.read(&mut buffer));
+                        self.streams.append(&mut streams);
+                    }
+                    Request::RanksEnded => have_ranks_ended = true,
                     Request::Finish => return self.finish(),
                 }
             }
@@ -225,6 +215,31 @@ impl Sinks {
 }
 
 impl Copier {
+    /// Gives a rank's process its standard output and error. Where the launcher's is a terminal, so is the rank's:
+    /// programs buffer their prompts and hide their progress bars otherwise.
+    pub fn connect(&self, rank: u32, command: &mut Command) -> io::Result<Vec<Stream>> {
+        let mut streams = Vec::new();
+        for (sink, fd) in [(STDOUT, rustix::stdio::stdout()), (STDERR, rustix::stdio::stderr())] {
+            let wants_terminal = fd.is_terminal() && rank < MOST_RANKS_WITH_TERMINALS;
+            if wants_terminal && self.ranks == 1 && !self.label {
+                continue;
+            }
+            let (reader, writer) = match wants_terminal.then(|| pseudo_terminal_like(fd)) {
+                Some(Ok(ends)) => ends,
+                _ => io::pipe().map(|(reader, writer)| (reader.into(), writer.into()))?,
+            };
+            rustix::io::ioctl_fionbio(&reader, true)?;
+            streams.push(Stream { rank, sink, reader: Some(reader), pending: Pending::default() });
+            _ = if sink == STDOUT { command.stdout(writer) } else { command.stderr(writer) };
+        }
+        Ok(streams)
+    }
+
+    /// Starts to copy from the streams.
+    pub fn add(&self, streams: Vec<Stream>) {
+        self.request(Request::Add(streams));
+    }
+
     /// Adds a line of the launcher's own to the standard error, after all that the rank `after` has written.
     pub fn say(&self, text: String, after: Option<u32>) {
         self.request(Request::Say(text, after));
@@ -232,6 +247,7 @@ impl Copier {
 
     /// Waits briefly for the pipes that are still open although every rank has ended.
     pub fn allow_stragglers(&self) {
+        self.request(Request::RanksEnded);
         let _ = self.drained.recv_timeout(STRAGGLERS);
     }
 
