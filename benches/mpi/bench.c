@@ -14,10 +14,11 @@ struct trial {
     int messages; /* in one round */
     char *source, *target;
     MPI_Request *pending;
+    MPI_Win window;
 };
 
-static void put(struct trial *t, int tag, int bytes) { MPI_Send(t->source, bytes, MPI_CHAR, 1 - t->me, tag, WORLD); }
-static void get(struct trial *t, int tag, int bytes) {
+static void send_one(struct trial *t, int tag, int bytes) { MPI_Send(t->source, bytes, MPI_CHAR, 1 - t->me, tag, WORLD); }
+static void receive_one(struct trial *t, int tag, int bytes) {
     MPI_Recv(t->target, bytes, MPI_CHAR, 1 - t->me, tag, WORLD, MPI_STATUS_IGNORE);
 }
 static void post_all(struct trial *t, int tag_step) {
@@ -27,7 +28,7 @@ static void post_all(struct trial *t, int tag_step) {
 static void finish_all(struct trial *t) { MPI_Waitall(t->messages, t->pending, MPI_STATUSES_IGNORE); }
 
 static void pingpong(struct trial *t, int number) {
-    for (int sender = 0; sender < 2 && t->me < 2; sender++) (t->me == sender ? put : get)(t, 0, t->bytes);
+    for (int sender = 0; sender < 2 && t->me < 2; sender++) (t->me == sender ? send_one : receive_one)(t, 0, t->bytes);
 }
 
 static void handoff(struct trial *t, int number) {
@@ -35,10 +36,10 @@ static void handoff(struct trial *t, int number) {
         char value = number + sender, differs = 0;
         if (t->me == sender) {
             memset(t->source, value, t->bytes);
-            put(t, 0, t->bytes);
+            send_one(t, 0, t->bytes);
             continue;
         }
-        get(t, 0, t->bytes);
+        receive_one(t, 0, t->bytes);
         const char *arrived = t->target;
         for (int i = 0, count = t->bytes; i < count; i++) differs |= arrived[i] ^ value;
         if (differs) MPI_Abort(WORLD, 1);
@@ -49,23 +50,47 @@ static void stream(struct trial *t, int number) {
     if (t->me == 0) {
         for (int i = 0; i < t->messages; i++) MPI_Isend(t->source, t->bytes, MPI_CHAR, 1, 0, WORLD, t->pending + i);
         finish_all(t);
-        get(t, GO_TAG, 0);
+        receive_one(t, GO_TAG, 0);
     } else if (t->me == 1) {
         post_all(t, 0);
         finish_all(t);
-        put(t, GO_TAG, 0);
+        send_one(t, GO_TAG, 0);
     }
 }
 
 static void match(struct trial *t, int number) {
     if (t->me == 0) {
-        get(t, GO_TAG, 0);
-        for (int tag = t->messages - 1; tag >= 0; tag--) put(t, tag, t->bytes);
+        receive_one(t, GO_TAG, 0);
+        for (int tag = t->messages - 1; tag >= 0; tag--) send_one(t, tag, t->bytes);
     } else if (t->me == 1) {
         post_all(t, 1);
-        put(t, GO_TAG, 0);
+        send_one(t, GO_TAG, 0);
         finish_all(t);
     }
+}
+
+static void exchange(struct trial *t, int number) {
+    if (t->me > 1) return;
+    MPI_Irecv(t->target, t->bytes, MPI_CHAR, 1 - t->me, 0, WORLD, t->pending);
+    send_one(t, 0, t->bytes);
+    finish_all(t);
+}
+static void halo(struct trial *t, int number) { exchange(t, number); }
+
+static void put(struct trial *t, int number) {
+    if (t->me != 0) return;
+    MPI_Put(t->source, t->bytes, MPI_CHAR, 1, 0, t->bytes, MPI_CHAR, t->window);
+    MPI_Win_flush(1, t->window);
+}
+static void get(struct trial *t, int number) {
+    if (t->me != 0) return;
+    MPI_Get(t->target, t->bytes, MPI_CHAR, 1, 0, t->bytes, MPI_CHAR, t->window);
+    MPI_Win_flush(1, t->window);
+}
+static void fetch_add(struct trial *t, int number) {
+    if (t->me != 0) return;
+    MPI_Fetch_and_op(t->source, t->target, MPI_UINT64_T, 1, 0, MPI_SUM, t->window);
+    MPI_Win_flush(1, t->window);
 }
 
 static void barrier(struct trial *t, int number) { MPI_Barrier(WORLD); }
@@ -93,8 +118,9 @@ typedef void round_fn(struct trial *, int number);
 
 static round_fn *named(const char *name) {
 #define KNOWN(function) if (strcmp(name, #function) == 0) return function;
-    KNOWN(pingpong) KNOWN(handoff) KNOWN(stream) KNOWN(match) KNOWN(barrier)
-    KNOWN(broadcast) KNOWN(allreduce) KNOWN(allgather) KNOWN(alltoall)
+    KNOWN(pingpong) KNOWN(handoff) KNOWN(stream) KNOWN(match) KNOWN(exchange) KNOWN(halo)
+    KNOWN(put) KNOWN(get) KNOWN(fetch_add)
+    KNOWN(barrier) KNOWN(broadcast) KNOWN(allreduce) KNOWN(allgather) KNOWN(alltoall)
     fprintf(stderr, "there is no workload \"%s\"\n", name);
     exit(2);
 }
@@ -140,7 +166,15 @@ int main(int argc, char **argv) {
         t.source = memset(malloc(room), 0x3c, room);
         t.target = memset(malloc(room), 0x3c, room);
         t.pending = calloc(t.messages, sizeof(MPI_Request));
+        int is_one_sided = one_round == put || one_round == get || one_round == fetch_add;
+        if (is_one_sided) {
+            char *memory;
+            MPI_Win_allocate(t.bytes, 1, MPI_INFO_NULL, WORLD, &memory, &t.window);
+            memset(memory, 0x3c, t.bytes);
+            MPI_Win_lock_all(0, t.window);
+        }
         double seconds = median_round(one_round, &t) / t.messages;
+        if (is_one_sided) MPI_Win_unlock_all(t.window), MPI_Win_free(&t.window);
         if (t.me == 0) printf("%s %f\n", *size, seconds * 1e6);
         free(t.source), free(t.target), free(t.pending);
     }

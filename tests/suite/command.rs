@@ -85,6 +85,14 @@ fn bench_runs_and_verifies_each_collective() {
 }
 
 #[test]
+fn bench_runs_and_verifies_windows_and_halos() {
+    for workload in ["put", "get", "fetch_add", "exchange", "halo"] {
+        let rows = rows(&output(Process::default(), &format!("bench {workload} --transport tcp --sizes 8 --json")));
+        assert_eq!((rows.len(), &rows[0]["workload"]), (1, &workload.into()));
+    }
+}
+
+#[test]
 fn check_names_the_transport_of_each_pair() {
     let report = output(Process::default(), "check -n 3 --transport tcp");
     assert_has(&report, &["rank 0: tcp to ranks 1-2\n", "rank 1: tcp to rank 2\n", "ok  shuffle", "all is right"]);
@@ -113,6 +121,10 @@ fn bad_flag_is_named_before_anything_runs() {
         ("bench --plot /no/such/folder/curves.svg", &["--plot", "/no/such/folder"]),
         ("bench allreduce --sizes 6", &["--sizes", "multiples of 4"]),
         ("bench barrier --sizes 8", &["--sizes", "barrier"]),
+        ("bench fetch_add --sizes 4", &["--sizes", "but 8"]),
+        ("run -n 2 --timeout soon true", &["--timeout", "soon"]),
+        ("run -n 2 --timeout 0 true", &["--timeout", "1 ms"]),
+        ("run -n 2 --respawn many true", &["--respawn", "many"]),
         ("check -n 0", &["--ranks", "2 or more"]),
         ("check --transport shm,tcp", &["--transport", "shm,tcp"]),
         ("info --yaml", &["--yaml"]),

@@ -9,6 +9,7 @@ mod conformance;
 mod faults;
 mod harness_checks;
 mod independence;
+mod jobs;
 mod one_host;
 mod pipelines;
 mod run;

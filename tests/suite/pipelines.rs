@@ -2,15 +2,11 @@
 
 use std::{env, fs, process::Output};
 
-use crate::harness::{Process, Variant, left_out};
+use crate::harness::{Process, Variant};
 
 /// `None` if the example cannot run here.
 fn run(example: &str, ranks: usize, arguments: &[&str]) -> Option<Output> {
-    let program = env::current_exe().unwrap().parent().unwrap().with_file_name("examples").join(example);
-    if !program.exists() {
-        left_out("the examples, which `cargo build --examples` builds");
-        return None;
-    }
+    let program = crate::harness::example(example)?;
     if example == "groupby" && !Variant::URING.is_available() {
         return None;
     }

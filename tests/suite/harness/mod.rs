@@ -34,7 +34,7 @@ mod variant;
 pub use checks::*;
 pub use ends::End;
 pub use job::{Job, in_parent, is_emulated, patience, reserve_port};
-pub use needs::{have_library, have_memory, have_program, have_root, left_out};
+pub use needs::{example, have_library, have_memory, have_program, have_root, left_out};
 pub use process::Process;
 pub use rank::Rank;
 pub use variant::Variant;

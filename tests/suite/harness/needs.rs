@@ -59,3 +59,13 @@ pub fn have_library(library: &str, package: &str) -> bool {
     }
     found
 }
+
+/// The path of one of the package's examples, if they are built.
+pub fn example(name: &str) -> Option<std::path::PathBuf> {
+    let program = std::env::current_exe().unwrap().parent().unwrap().with_file_name("examples").join(name);
+    if !program.exists() {
+        left_out("the examples, which `cargo build --examples` builds");
+        return None;
+    }
+    Some(program)
+}

@@ -4,12 +4,14 @@
 //! transport and reports the rows that the job's rank 0 sends it as JSON.
 
 mod collectives;
+mod halo;
 mod handoff;
 mod messages;
 mod placement;
 mod plot;
 mod report;
 mod timing;
+mod windows;
 
 use std::{
     io::{BufRead, BufReader},
@@ -60,7 +62,7 @@ pub struct Args {
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "snake_case")]
 enum Workload {
     /// Rank 0 sends, and rank 1 sends as much back
     Pingpong,
@@ -70,6 +72,17 @@ enum Workload {
     Stream,
     /// Rank 1 posts SIZE receives with distinct tags, and rank 0 serves the newest first
     Match,
+    /// Ranks 0 and 1 send each other SIZE bytes at once, with send and recv_into
+    Exchange,
+    /// The same from and to slices, with scope
+    Halo,
+    /// Rank 0 writes SIZE bytes to rank 1's window
+    Put,
+    /// Rank 0 reads SIZE bytes of rank 1's window
+    Get,
+    /// Rank 0 adds to a word in rank 1's window
+    #[value(name = "fetch_add", alias = "fetch-add")]
+    FetchAdd,
     /// One barrier
     Barrier,
     /// SIZE bytes, from a root that moves on each round
@@ -97,7 +110,8 @@ impl Workload {
     }
 
     fn is_collective(self) -> bool {
-        !matches!(self, Workload::Pingpong | Workload::Handoff | Workload::Stream | Workload::Match)
+        use Workload::{Allgather, Allreduce, Alltoall, Barrier, Broadcast};
+        matches!(self, Barrier | Broadcast | Allreduce | Allgather | Alltoall)
     }
 
     fn size_is_bytes(self) -> bool {
@@ -120,6 +134,7 @@ impl Workload {
         match self {
             Workload::Match => vec![1, 10, 100, 1_000, 10_000],
             Workload::Barrier => vec![0],
+            Workload::FetchAdd => vec![8],
             _ => [0, 8].into_iter().chain((6..=22).step_by(2).map(|power| 1 << power)).collect(),
         }
     }
@@ -129,6 +144,7 @@ impl Workload {
             Workload::Match if !(1..=MOST_RECEIVES).contains(&size) => format!("from 1 to {MOST_RECEIVES} receives"),
             Workload::Allreduce if !size.is_multiple_of(size_of::<f32>()) => "multiples of 4 bytes".to_owned(),
             Workload::Barrier if size != 0 => "no size but 0".to_owned(),
+            Workload::FetchAdd if size != 8 => "no size but 8".to_owned(),
             _ => return Ok(()),
         };
         Err(format!("--sizes cannot hold {size}: {} takes {takes}", self.name()))
@@ -140,6 +156,11 @@ impl Workload {
             Workload::Handoff => measure(world, handoff::Handoff::new(world, size)).await,
             Workload::Stream => measure(world, messages::Stream::new(world, size)).await,
             Workload::Match => measure(world, messages::Match::new(world, size)).await,
+            Workload::Exchange => measure(world, halo::Exchange::new(world, size)).await,
+            Workload::Halo => measure(world, halo::Halo::new(world, size)).await,
+            Workload::Put => windows::measure(world, size, windows::Put::new).await,
+            Workload::Get => windows::measure(world, size, windows::Get::new).await,
+            Workload::FetchAdd => windows::measure(world, size, windows::FetchAdd::new).await,
             Workload::Barrier => measure(world, collectives::Barrier(world)).await,
             Workload::Broadcast => measure(world, collectives::Broadcast::new(world, size)).await,
             Workload::Allreduce => measure(world, collectives::AllReduce::new(world, size)).await,
