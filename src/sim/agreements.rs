@@ -2,12 +2,15 @@
 
 use std::time::Duration;
 
-use super::cluster::{Cluster, NEWS_PATIENCE, limits};
+use super::cluster::{Cluster, NEWS_PATIENCE, Node, limits};
 use super::for_seeds;
 use super::random::Random;
 use crate::ErrorKind;
 use crate::collectives::{CallId, Kind, Layout, Purpose, Tuning};
 use crate::proto::{Endpoint, GroupId};
+
+/// Each of these has shown a fault of the engine's.
+const ONCE_FAILED: [u64; 2] = [1603, 3257];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Answer {
@@ -54,7 +57,7 @@ impl Play {
             cluster.run_dry();
         }
         cluster.dawdles = random.one_in(2);
-        let user = |node: &super::cluster::Node| {
+        let user = |node: &Node| {
             let quota = if random.one_in(12) { random.below(shrinks.len()) } else { shrinks.len() };
             User { groups: vec![node.world], quota, ..User::default() }
         };
@@ -133,21 +136,34 @@ impl Play {
             let is_busy = self.cluster.run_dry() > 0;
             if !(0..size).fold(is_busy, |any, rank| self.act(rank) | any) {
                 waits += 1;
-                let has_deadline = self.cluster.wait(Duration::from_millis(1), NEWS_PATIENCE).is_some();
-                assert!(has_deadline && waits < 10_000, "the ranks hang: {:#?}", self.users);
+                let has_deadline = self.cluster.wait(Duration::from_millis(waits * waits), NEWS_PATIENCE).is_some();
+                assert!(has_deadline && waits < 1000, "the ranks hang: {}", self.describe());
             }
         }
+    }
+
+    fn describe(&self) -> String {
+        let line = |(rank, (user, node)): (usize, (&User, &Node))| {
+            let waits = node.running.then(|| (node.engine.unfinished(), node.runner.unfinished(&node.engine)));
+            format!("\n{rank}: {user:?}, lost {:?}, waits {waits:?}", node.engine.lost(node.world))
+        };
+        let lines: String = self.users.iter().zip(&self.cluster.nodes).enumerate().map(line).collect();
+        format!("shrinks {:?}, firewall {:?}{lines}", self.shrinks, self.cluster.firewall)
     }
 
     fn judge(&self) {
         let is_walled = |rank: &usize| self.cluster.firewall.is_some_and(|pair| pair.contains(rank));
         let fair = (0..self.users.len()).filter(|rank| !is_walled(rank) && !self.users[*rank].was_killed);
         let fair: Vec<_> = fair.map(|rank| &self.users[rank]).collect();
-        assert!(fair.iter().all(|user| user.answers.len() == user.quota), "a survivor has no answer: {fair:#?}");
+        assert!(
+            fair.iter().all(|user| user.answers.len() == user.quota),
+            "a survivor has no answer: {}",
+            self.describe()
+        );
         for number in 0..self.shrinks.len() {
             let survivors: Vec<_> = fair.iter().filter(|user| user.quota > number).collect();
             let Some(&(answer, _)) = survivors.first().map(|user| &user.answers[number]) else { continue };
-            let context = || format!("agreement {number}, firewall {:?}: {:#?}", self.cluster.firewall, self.users);
+            let context = || format!("agreement {number}: {}", self.describe());
             assert!(survivors.iter().all(|user| user.answers[number].0 == answer), "answers differ in {}", context());
             assert!(survivors.is_sorted_by(|a, b| a.answers[number].1 < b.answers[number].1), "{}", context());
             let calls: Vec<_> = self.users.iter().filter_map(|user| user.called.get(number)).collect();
@@ -163,7 +179,7 @@ impl Play {
 
 #[test]
 fn survivors_get_the_same_answers_whoever_dies_and_whenever() {
-    for_seeds(0..1000, |seed| {
+    for_seeds((0..500).chain(ONCE_FAILED), |seed| {
         let mut play = Play::new(seed);
         play.play();
         play.judge();

@@ -22,6 +22,9 @@ enum Phase {
     /// With the ranks that the decision says have failed. They are cut off only when all survivors know that, since one
     /// that still lives would otherwise report those who cut it off to those who do not.
     Confirming(Vec<usize>),
+    /// This rank is closing, but cannot leave before its collectives have ended. Those may wait for ranks that are in an
+    /// agreement, so it has told them to do without it.
+    Resigned,
     /// This rank takes no further part.
     Over(Error),
 }
@@ -97,6 +100,12 @@ impl Group {
         lost
     }
 
+    /// What a member is told that may not know of this rank's resignation.
+    pub fn resignation(&self) -> Option<Frame> {
+        let agreements = self.agreements.as_ref().filter(|it| matches!(it.phase, Phase::Resigned))?;
+        Some(self.frame_of(agreements.consensus.report(self.rank, Absence::Closed)))
+    }
+
     fn frame_of(&self, Step { ballot, number, votes, absent }: Step) -> Frame {
         Frame::Agree { context: self.wire, ballot, number, votes, absent: absent.encode() }
     }
@@ -117,6 +126,15 @@ impl Job {
         Ok(())
     }
 
+    /// Counts this rank out of the group's later agreements, unless that has happened.
+    pub(super) fn resign(&mut self, lower: &mut Lower<'_>, id: GroupId) {
+        if let phase @ Phase::Idle = &mut self.groups[id].agreements().phase {
+            *phase = Phase::Resigned;
+            let frame = self.groups[id].resignation().expect("it has just resigned");
+            self.member_conns(id).into_iter().for_each(|conn| lower.conns.post(conn, &frame));
+        }
+    }
+
     /// Each rank that some group's agreement waits to hear from.
     pub fn awaited_voters(&self) -> impl Iterator<Item = (GroupId, usize)> {
         self.groups.iter().flat_map(|(id, group)| group.awaited_voters().into_iter().map(move |rank| (id, rank)))
@@ -125,7 +143,8 @@ impl Job {
     /// Takes the next steps of the group's agreements, if it has any.
     pub fn advance_agreements(&mut self, lower: &mut Lower<'_>, id: GroupId) {
         while let Some(group) = self.groups.get_mut(id)
-            && let Some(agreements) = group.agreements.as_mut().filter(|it| !matches!(it.phase, Phase::Over(_)))
+            && let Some(agreements) =
+                group.agreements.as_mut().filter(|it| !matches!(it.phase, Phase::Resigned | Phase::Over(_)))
         {
             if let Some(error) = &self.abandoned {
                 group.fail_agreements(lower.conns.out(), id, error);

@@ -167,10 +167,13 @@ impl Consensus {
         Step { ballot, number: self.number, votes: self.rounds[0].votes, absent: self.absent.clone() }
     }
 
+    /// A step that only says that `rank` is absent.
+    pub fn report(&self, rank: usize, absence: Absence) -> Step {
+        Step { ballot: Ballot::Request, number: self.number, votes: 0, absent: Absentees([(rank, absence)].into()) }
+    }
+
     fn warn(&mut self, rank: usize) {
-        let absent = Absentees([(rank, Absence::Failed)].into());
-        self.actions
-            .push_back(Action::Warn(rank, Step { ballot: Ballot::Request, number: self.number, votes: 0, absent }));
+        self.actions.push_back(Action::Warn(rank, self.report(rank, Absence::Failed)));
     }
 
     fn advance(&mut self) {

@@ -303,7 +303,7 @@ impl Job {
             let how = if dropped.is_some() { Leaving::Dropped } else { Leaving::Closed };
             return conns.post(conn, &Frame::Left { context, how, calls: dropped.unwrap_or(0) });
         };
-        group.halt_frame().into_iter().for_each(|halt| conns.post(conn, &halt));
+        group.halt_frame().into_iter().chain(group.resignation()).for_each(|frame| conns.post(conn, &frame));
         if let Some(closing) = group.closing.as_ref().filter(|it| group.life != Life::Finishing && !it.waits_for(conn))
         {
             conns.post(conn, &closing.left_frame());

@@ -99,8 +99,12 @@ impl Job {
     /// Takes the next steps of the group's close, if it has one under way.
     pub fn advance_close(&mut self, lower: &mut Lower<'_>, links: &mut impl Links, id: GroupId) {
         let Some(group) = self.groups.get(id) else { return };
-        if group.life == Life::Finishing && group.calls_finished == group.calls_started && !group.is_agreeing() {
-            self.start_delivering(lower, links, id);
+        if group.life == Life::Finishing && !group.is_agreeing() {
+            if group.calls_finished == group.calls_started {
+                self.start_delivering(lower, links, id);
+            } else if group.closing.as_ref().is_some_and(|closing| closing.how() == Leaving::Closed) {
+                self.resign(lower, id);
+            }
         }
         let group = &self.groups[id];
         let shuffles = group.shuffles().and_then(|shuffles| self.groups.get(shuffles));
