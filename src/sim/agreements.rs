@@ -10,7 +10,7 @@ use crate::collectives::{CallId, Kind, Layout, Purpose, Tuning};
 use crate::proto::{Endpoint, GroupId};
 
 /// Each of these has shown a fault of the engine's.
-const ONCE_FAILED: [u64; 2] = [1603, 3257];
+const ONCE_FAILED: [u64; 5] = [1603, 3257, 47_747, 63_771, 134_366];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Answer {

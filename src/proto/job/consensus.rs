@@ -9,6 +9,8 @@
 //! - A rank that has decided answers with the decision instead of with votes. So a new root that hears from all its
 //!   children either learns the old root's decision, or knows that no survivor has it.
 //! - Every step carries the sender's absentees, which the receiver takes over. Nothing is heard from an absentee.
+//! - Votes count only if their sender had the very same absentees, so all vote anew when there is one more. The paper
+//!   needs no such rule, since there a rank is never wrongly taken for dead. Here two roots could otherwise both decide.
 //! - A rank that finds itself among them stops. So a rank that was wrongly taken for dead becomes so.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -76,10 +78,18 @@ pub enum Action {
 struct Round {
     has_voted: bool,
     votes: u64,
-    heard: BTreeSet<usize>,
+    /// All that have sent votes, and so wait for the decision.
+    voters: BTreeSet<usize>,
     watched: BTreeSet<usize>,
+    poll: Poll,
+}
+
+/// What has happened in an agreement since the absentees last changed.
+#[derive(Debug, Default)]
+struct Poll {
+    heard: BTreeSet<usize>,
     asked: BTreeSet<usize>,
-    reported_to: Option<usize>,
+    has_reported: bool,
 }
 
 /// One rank's part in a group's agreements, which run one after another.
@@ -108,7 +118,7 @@ impl Consensus {
 
     /// A number that changes whenever an agreement gets further.
     pub fn progress(&self) -> u64 {
-        self.number << 32 | (self.absent.0.len() + self.rounds[0].heard.len()) as u64
+        self.number << 32 | (self.absent.0.len() + self.rounds[0].voters.len()) as u64
     }
 
     /// Enters the next agreement. The last must have been decided.
@@ -118,6 +128,9 @@ impl Consensus {
     }
 
     pub fn handle_absence(&mut self, rank: usize, absence: Absence) {
+        if !self.absent.contains(rank) {
+            self.rounds.iter_mut().for_each(|round| round.poll = Poll::default());
+        }
         let known = self.absent.0.entry(rank).or_insert(absence);
         *known = absence.max(*known);
     }
@@ -139,7 +152,8 @@ impl Consensus {
         match (step.ballot, step.number.wrapping_sub(self.number)) {
             (Ballot::Votes, ahead @ (0 | 1)) => {
                 let round = &mut self.rounds[ahead as usize];
-                round.heard.insert(from);
+                round.voters.insert(from);
+                round.poll.heard.extend((step.absent.0.len() == self.absent.0.len()).then_some(from));
                 round.votes |= step.votes;
             }
             (Ballot::Votes | Ballot::Request, u64::MAX) => {
@@ -185,16 +199,16 @@ impl Consensus {
         }
         // While nobody is absent, every rank knows its parent and needs no asking.
         for &child in silent.iter().filter(|_| !self.absent.0.is_empty()) {
-            if self.rounds[0].asked.insert(child) {
+            if self.rounds[0].poll.asked.insert(child) {
                 self.actions.push_back(Action::Send(child, self.step(Ballot::Request)));
             }
         }
         match parent {
             _ if !silent.is_empty() => {}
             None => self.decide(self.step(Ballot::Decision), self.rank),
-            Some(parent) if self.rounds[0].reported_to == Some(parent) => {}
+            Some(_) if self.rounds[0].poll.has_reported => {}
             Some(parent) => {
-                self.rounds[0].reported_to = Some(parent);
+                self.rounds[0].poll.has_reported = true;
                 self.actions.push_back(Action::Send(parent, self.step(Ballot::Votes)));
             }
         }
@@ -202,7 +216,7 @@ impl Consensus {
 
     fn decide(&mut self, decision: Step, source: usize) {
         let following = std::mem::take(&mut self.rounds[1]);
-        let mut waiting = std::mem::replace(&mut self.rounds[0], following).heard;
+        let mut waiting = std::mem::replace(&mut self.rounds[0], following).voters;
         waiting.extend(self.children().into_iter().chain(self.parent()));
         for rank in waiting.into_iter().filter(|&rank| rank != source && !self.absent.contains(rank)) {
             self.actions.push_back(Action::Send(rank, decision.clone()));
@@ -233,7 +247,7 @@ impl Consensus {
     }
 
     fn silent_children(&self) -> Vec<usize> {
-        self.children().into_iter().filter(|child| !self.rounds[0].heard.contains(child)).collect()
+        self.children().into_iter().filter(|child| !self.rounds[0].poll.heard.contains(child)).collect()
     }
 }
 
