@@ -82,6 +82,8 @@ mod manual {
     struct Services;
     #[doc = include_str!("../docs/collectives.md")]
     struct Collectives;
+    #[doc = include_str!("../docs/windows.md")]
+    struct Windows;
     #[doc = include_str!("../docs/settings.md")]
     struct Settings;
 }

@@ -6,6 +6,7 @@ use futures::future::try_join_all;
 
 use super::{Group, Worker};
 use crate::bootstrap::Join;
+use crate::proto::wire::MAX_JOB_SIZE;
 use crate::setup::{socket::random_name, thread::Task};
 use crate::{Error, ErrorKind, Result};
 
@@ -34,11 +35,11 @@ pub async fn init() -> Result<Group> {
 /// let ranks = tagwire::local_job(3).await?;
 /// let sums = ranks.iter().map(|world| world.all_reduce(vec![world.rank()], tagwire::Op::Sum));
 /// assert_eq!(futures::future::try_join_all(sums).await?, [[3]; 3]);
-/// # tagwire::Result::Ok(()) }).unwrap();
+/// # Ok::<(), tagwire::Error>(()) }).unwrap();
 /// ```
 pub async fn local_job(size: usize) -> Result<Vec<Group>> {
-    if !(1..=crate::config::MAX_JOB_SIZE).contains(&size) {
-        let text = format!("a job cannot have {size} ranks; it has 1 to {}", crate::config::MAX_JOB_SIZE);
+    if !(1..=MAX_JOB_SIZE).contains(&size) {
+        let text = format!("a job cannot have {size} ranks; it has 1 to {MAX_JOB_SIZE}");
         return Err(Error::new(ErrorKind::InvalidInput, text));
     }
     let name = random_name()?;

@@ -10,7 +10,7 @@ use std::{
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 
 use super::store::Store;
-use crate::{Error, ErrorKind, Result, config::MAX_JOB_SIZE};
+use crate::{Error, ErrorKind, Result, proto::wire::MAX_JOB_SIZE};
 
 const LIBRARY: &str = "libpmix.so.2";
 const RANK_WILDCARD: u32 = u32::MAX - 1;

@@ -23,10 +23,7 @@ pub(crate) use transport::TransportSet;
 pub use transport::{IoDriver, Transport};
 pub use units::{format_size, parse_size, parse_time};
 
-use crate::proto::wire::MAX_EAGER_BYTES;
-
-/// The most ranks that a job may have, which bounds what a peer can make us allocate while joining.
-pub(crate) const MAX_JOB_SIZE: usize = 1 << 20;
+use crate::proto::wire::{MAX_EAGER_BYTES, MAX_JOB_SIZE};
 
 /// Larger messages wait until the receiver asks for them. Beyond here, that is a small part of their time.
 const DEFAULT_EAGER_BYTES: usize = 128 << 10;

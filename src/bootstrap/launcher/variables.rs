@@ -3,7 +3,7 @@
 use std::os::fd::RawFd;
 
 use super::wrong;
-use crate::{Result, bootstrap::ancestors::Ancestor, config::MAX_JOB_SIZE};
+use crate::{Result, bootstrap::ancestors::Ancestor, proto::wire::MAX_JOB_SIZE};
 
 /// Slurm numbers its own steps from here up: a batch script's, and that of `salloc`'s shell.
 const FIRST_SPECIAL_STEP: u32 = 0xffff_fff0;

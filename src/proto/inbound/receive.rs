@@ -158,6 +158,7 @@ pub struct LongCopy {
 
 impl LongCopy {
     #[cold]
+    #[expect(clippy::boxed_local, reason = "callers hold a box, and should not unpack it on their hot way")]
     pub fn run(mut self: Box<Self>) -> Storage {
         self.buffer.extend(self.message.as_slice());
         self.buffer

@@ -1,9 +1,8 @@
 //! Turns frames into bytes and back.
 
 use super::{Ballot, Envelope, Frame, Lane, Leaving, Offer, Refusal, Remote, Version, ZeroCopy};
-use super::{HEADER_BYTES, MAX_CONTROL_BYTES, MAX_DATA_BYTES, MAX_EAGER_BYTES};
+use super::{HEADER_BYTES, MAX_CONTROL_BYTES, MAX_DATA_BYTES, MAX_EAGER_BYTES, MAX_JOB_SIZE};
 use crate::ErrorKind;
-use crate::config::MAX_JOB_SIZE;
 
 /// Error kinds in the order of their numbers on the wire.
 pub const KINDS: [ErrorKind; 12] = {
@@ -244,7 +243,7 @@ mod tests {
         fn unknown_kinds_and_oversized_bodies_are_refused(kind in any::<u8>(), excess in 1..1000u32) {
             let header = |len| Header { kind, flags: 0, len, words: [0; 3] };
             prop_assert_eq!(header(0).control_len(Version::V1).is_ok(), (1..=13).contains(&kind));
-            prop_assert_eq!(header(0).control_len(Version::V2).is_ok(), (1..=23).contains(&kind));
+            prop_assert_eq!(header(0).control_len(Version::V2).is_ok(), (1..=26).contains(&kind));
             prop_assert!(header(MAX_DATA_BYTES as u32 + excess).control_len(Version::V2).is_err());
         }
     }

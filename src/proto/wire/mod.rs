@@ -25,6 +25,8 @@ pub const CHANNEL_OFFERS: usize = 4;
 pub const MAX_CALL_OFFERS: usize = MAX_OFFERS + 2048 * CHANNEL_OFFERS;
 /// The longest body of a frame that carries no message bytes, but for those of agreements.
 pub const MAX_CONTROL_BYTES: usize = 1024;
+/// The most ranks that a job may have, which bounds what a peer can make us allocate while joining or agreeing.
+pub const MAX_JOB_SIZE: usize = 1 << 20;
 
 /// What the two ends of a connection speak.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -53,10 +53,8 @@ impl Process {
         ];
         let remote = [range(address, into.len()), range(proof.address, 8)];
         // SAFETY: the call writes only to `into` and `word`.
-        expect_whole(
-            unsafe { libc::process_vm_readv(self.0, local.as_ptr(), 2, remote.as_ptr(), 2, 0) },
-            into.len() + 8,
-        )?;
+        let count = unsafe { libc::process_vm_readv(self.0, local.as_ptr(), 2, remote.as_ptr(), 2, 0) };
+        expect_whole(count, into.len() + 8)?;
         if word == proof.word && word != 0 { Ok(()) } else { Err(io::Error::other("it has let go of the connection")) }
     }
 
