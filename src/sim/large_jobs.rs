@@ -66,8 +66,9 @@ fn a_death_reaches_every_rank_and_costs_each_a_few_frames_for_each_neighbour() {
 #[test]
 fn an_agreement_takes_logarithmically_many_rounds() {
     let mut cluster = job_after_a_barrier();
+    // Each goes up and down the tree twice, with its confirmation.
     // The first also makes the tree's connections, which takes a round for each level.
-    for (purpose, most_rounds) in [(Purpose::Yes, 4 * LOG_RANKS), (Purpose::Shrink, 2 * LOG_RANKS)] {
+    for (purpose, most_rounds) in [(Purpose::Yes, 6 * LOG_RANKS), (Purpose::Shrink, 4 * LOG_RANKS)] {
         let start = |rank: usize| {
             let node = &mut cluster.nodes[rank];
             let call = node.runner.start_agreement(&mut node.engine, node.world, purpose).unwrap();
