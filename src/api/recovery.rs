@@ -13,7 +13,7 @@ use crate::{CollectiveFuture, Group, Result};
 /// [`Mismatch`](crate::ErrorKind::Mismatch). They work on a group that has lost ranks or is revoked, whichever collectives
 /// each rank had reached, and they end even if more ranks die meanwhile.
 ///
-/// A rank that closes without calling is no survivor. One that closes after its answer leaves the others the same answer.
+/// A rank that closes without calling is no survivor. One that closes or dies after its answer leaves the others the same answer.
 ///
 /// If two living ranks have lost touch, one or both count as lost, and are shut out of the job for good. Their own
 /// agreements then fail with [`PeerLost`](crate::ErrorKind::PeerLost), unless they are cut off from all the others: under a

@@ -164,7 +164,10 @@ impl Play {
             let survivors: Vec<_> = fair.iter().filter(|user| user.quota > number).collect();
             let Some(&(answer, _)) = survivors.first().map(|user| &user.answers[number]) else { continue };
             let context = || format!("agreement {number}: {}", self.describe());
-            assert!(survivors.iter().all(|user| user.answers[number].0 == answer), "answers differ in {}", context());
+            // Even a rank that has died since must have had the same answer.
+            let unwalled = self.users.iter().enumerate().filter(|(rank, _)| !is_walled(rank));
+            let mut answers = unwalled.filter_map(|(_, user)| user.answers.get(number));
+            assert!(answers.all(|it| it.0 == answer), "answers differ in {}", context());
             assert!(survivors.is_sorted_by(|a, b| a.answers[number].1 < b.answers[number].1), "{}", context());
             let calls: Vec<_> = self.users.iter().filter_map(|user| user.called.get(number)).collect();
             let is_valid = match answer {

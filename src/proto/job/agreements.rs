@@ -1,8 +1,8 @@
 //! Runs a group's [`Consensus`] over the job's connections.
 //!
-//! A caller gets the decision as soon as its rank has it. If that rank then left, it might take the last copy along, and
-//! the others would decide anew. So a second agreement follows each, without any caller: once that *confirmation* is
-//! decided, every survivor has the first decision. A close waits for it.
+//! A rank that acted on a decision at once, and then left or died, might take the last copy along, and the others would
+//! decide anew. So a second agreement follows each: once that *confirmation* is decided, every survivor has the first
+//! decision. Only then does the caller get it.
 
 use std::collections::VecDeque;
 
@@ -19,9 +19,9 @@ use crate::{Error, ErrorKind, Result};
 enum Phase {
     Idle,
     Deciding,
-    /// With the ranks that the decision says have failed. They are cut off only when all survivors know that, since one
-    /// that still lives would otherwise report those who cut it off to those who do not.
-    Confirming(Vec<usize>),
+    /// With the decision. The ranks that it says have failed are cut off only when all survivors know that, since one that
+    /// still lives would otherwise report those who cut it off to those who do not.
+    Confirming(Step),
     /// This rank is closing, but cannot leave before its collectives have ended. Those may wait for ranks that are in an
     /// agreement, so it has told them to do without it.
     Resigned,
@@ -38,8 +38,8 @@ pub struct Agreements {
 }
 
 impl Agreements {
-    pub fn is_undecided(&self) -> bool {
-        matches!(self.phase, Phase::Deciding) || !self.queued.is_empty()
+    fn unfinished(&self) -> usize {
+        self.queued.len() + usize::from(matches!(self.phase, Phase::Deciding | Phase::Confirming(_)))
     }
 }
 
@@ -70,7 +70,7 @@ impl Group {
 
     /// Whether an agreement or its confirmation has yet to end.
     pub fn is_agreeing(&self) -> bool {
-        self.agreements.as_ref().is_some_and(|it| it.is_undecided() || matches!(it.phase, Phase::Confirming(_)))
+        self.agreements.as_ref().is_some_and(|it| it.unfinished() > 0)
     }
 
     /// The ranks that an agreement or its confirmation waits to hear from.
@@ -81,9 +81,8 @@ impl Group {
     /// Fails the agreements that were called, and all later ones.
     pub fn fail_agreements(&mut self, out: &mut Output, id: GroupId, error: &Error) {
         let agreements = self.agreements();
-        let was_deciding =
-            matches!(std::mem::replace(&mut agreements.phase, Phase::Over(error.clone())), Phase::Deciding);
-        let count = std::mem::take(&mut agreements.queued).len() + usize::from(was_deciding);
+        let count = agreements.unfinished();
+        (agreements.phase, agreements.queued) = (Phase::Over(error.clone()), VecDeque::new());
         out.events.extend((0..count).map(|_| (id, Event::Agreed(Err(error.clone())))));
     }
 
@@ -179,17 +178,16 @@ impl Job {
         }
     }
 
-    fn on_decided(&mut self, lower: &mut Lower<'_>, id: GroupId, Step { votes, absent, .. }: Step) {
+    fn on_decided(&mut self, lower: &mut Lower<'_>, id: GroupId, decision: Step) {
         let (members, agreements) = (self.groups[id].members.clone(), self.groups[id].agreements());
-        if let Phase::Confirming(failed) = std::mem::replace(&mut agreements.phase, Phase::Idle) {
-            let failed = failed.into_iter().map(|rank| members.job_rank(rank));
-            return self
-                .with_membership(lower, |membership, conns| failed.for_each(|it| membership.shut_out(conns, it)));
-        }
-        let failed = absent.iter().filter(|&(_, absence)| absence == Absence::Failed).map(|(rank, _)| rank);
-        agreements.phase = Phase::Confirming(failed.collect());
-        agreements.consensus.vote(0);
+        let Phase::Confirming(Step { votes, absent, .. }) = std::mem::replace(&mut agreements.phase, Phase::Idle)
+        else {
+            agreements.phase = Phase::Confirming(decision);
+            return agreements.consensus.vote(0);
+        };
         let decision = Decision { votes, absent: absent.iter().map(|(rank, _)| rank).collect() };
         lower.conns.out().events.push_back((id, Event::Agreed(Ok(decision))));
+        let failed = absent.iter().filter(|it| it.1 == Absence::Failed).map(|(rank, _)| members.job_rank(rank));
+        self.with_membership(lower, |membership, conns| failed.for_each(|it| membership.shut_out(conns, it)));
     }
 }

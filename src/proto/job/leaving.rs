@@ -36,7 +36,7 @@ impl Job {
         if group.window_of.is_some() {
             lower.conns.out().events.push_back((id, Event::Ended(error.clone())));
         }
-        if how == Leaving::Dropped && group.agreements.as_ref().is_some_and(|it| it.is_undecided()) {
+        if how == Leaving::Dropped && group.is_agreeing() {
             group.fail_agreements(lower.conns.out(), id, &error);
         }
         (group.closing, group.life) = (Some(closing), Life::Finishing);
