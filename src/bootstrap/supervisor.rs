@@ -17,6 +17,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
     sync::watch,
@@ -78,7 +79,10 @@ impl Link {
             } else {
                 Snapshot::of(&reactor).to_string()
             };
-            Ok(lines.into_inner().write_all(report.as_bytes()).await?)
+            let mut stream = lines.into_inner();
+            stream.write_all(report.as_bytes()).await?;
+            // Dropping it would not do, since a forked child may have a copy.
+            Ok(stream.shutdown().await?)
         });
         Some(Link { task, ended })
     }
@@ -112,6 +116,19 @@ struct Lines {
     streams: Vec<UnixStream>,
     /// The first rank that has ended for good.
     ended: Option<u32>,
+    /// How many streams were open when that was last looked at.
+    open_before: usize,
+}
+
+impl Lines {
+    /// Now and then, this also frees the descriptors of workers that are gone.
+    fn add(&mut self, stream: UnixStream) {
+        self.streams.push(stream);
+        if self.streams.len() > 2 * self.open_before {
+            self.streams.retain(|it| poll(&mut [PollFd::new(it, PollFlags::HUP)], Some(&Timespec::default())) == Ok(0));
+            self.open_before = self.streams.len();
+        }
+    }
 }
 
 impl Supervisor {
@@ -127,19 +144,11 @@ impl Supervisor {
                 if require_same_user(&socket).is_ok() {
                     let (mut lines, stream) = (lock(&accepted), UnixStream::from(OwnedFd::from(socket)));
                     lines.ended.into_iter().for_each(|rank| say(&stream, &format!("ended {rank}")));
-                    lines.streams.push(stream);
+                    lines.add(stream);
                 }
             }
         })?;
         Ok(Supervisor { root, lines })
-    }
-
-    /// Frees the descriptors of workers that are gone.
-    pub fn prune(&self) {
-        use rustix::event::{PollFd, PollFlags, Timespec, poll};
-        let is_open =
-            |it: &UnixStream| poll(&mut [PollFd::new(it, PollFlags::HUP)], Some(&Timespec::default())) == Ok(0);
-        lock(&self.lines).streams.retain(is_open);
     }
 
     /// `rank` has ended, and is not restarted.

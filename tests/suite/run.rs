@@ -239,3 +239,15 @@ fn ranks_that_the_launcher_ends_are_neither_restarted_nor_tolerated() {
     let (status, errors) = status_and_stderr(&output);
     assert!(status == Some(143) && !errors.contains("restarting"), "{status:?} {errors}");
 }
+
+#[test]
+fn second_signal_does_not_erase_the_status_of_a_rank_that_the_first_has_ended() {
+    // Rank 1 outlives the first signal, and succeeds at the second.
+    let script = "[ $TAGWIRE_RANK = 0 ] && echo $$ && exec sleep 600; trap '' TERM; trap 'exit 0' HUP; echo up; \
+                  while :; do sleep 0.05; done 2>/dev/null";
+    let (launcher, _stdout, lines) = start(run("-n 2 --tolerate 1", script), 2);
+    signal(&launcher, Signal::TERM);
+    await_state(lines.iter().find(|line| *line != "up").unwrap(), "X");
+    signal(&launcher, Signal::HUP);
+    assert_eq!(launcher.wait_with_output().unwrap().status.code(), Some(143));
+}

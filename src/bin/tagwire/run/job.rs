@@ -1,6 +1,7 @@
 //! The running job: passes signals on, reaps and restarts ranks, and decides the exit status.
 
 use std::{
+    collections::HashMap,
     io,
     os::unix::process::ExitStatusExt,
     process::{Child, ExitStatus},
@@ -14,8 +15,9 @@ use super::{Starter, system, terminal::Terminal};
 
 /// How long the ranks get to end by themselves after one has failed or the launcher was told to end.
 const GRACE: Duration = Duration::from_secs(5);
-/// A rank that crashes closes its connections before it can be reaped, so another may notice and exit this much sooner.
-const CRASH_LAG: Duration = Duration::from_millis(500);
+/// How much later a cause may be seen than its effect: a rank's crash than the exit of one that noticed it, or a Ctrl-C
+/// than the end of the ranks that it reached.
+const LAG: Duration = Duration::from_millis(500);
 /// How often to look whether rank 0 has changed its process group, if there is a terminal.
 const FOLLOW_EVERY: Duration = Duration::from_millis(200);
 /// How long the ranks get to say what they wait for.
@@ -30,6 +32,8 @@ pub struct Job<'a> {
     terminal: Option<Terminal>,
     supervisor: Option<Supervisor>,
     restarts: u32,
+    /// When each rank was last restarted.
+    restarted: HashMap<u32, Instant>,
     /// How many ranks have failed for good.
     losses: u32,
     /// Whether the job has failed, or was told to end.
@@ -48,17 +52,17 @@ pub struct Job<'a> {
 impl Job<'_> {
     pub fn new(
         starter: &Starter,
-        mut running: Vec<(u32, Child)>,
+        running: Vec<(u32, Child)>,
         terminal: Option<Terminal>,
         supervisor: Option<Supervisor>,
     ) -> Job<'_> {
-        running.sort_by_key(|&(rank, _)| rank);
         Job {
             starter,
             running,
             terminal,
             supervisor,
             restarts: 0,
+            restarted: HashMap::new(),
             losses: 0,
             is_ending: false,
             time_limit: starter.args.timeout.and_then(|timeout| Instant::now().checked_add(timeout)),
@@ -111,10 +115,15 @@ impl Job<'_> {
     }
 
     fn end_with(&mut self, signal: Signal, except: Option<Pid>) {
-        (self.passed_on, self.is_ending, self.time_limit) = (Some(signal), true, None);
         // A failure that was tolerated does not give the status.
-        self.failure.take_if(|_| self.losses <= self.starter.args.tolerate);
+        self.failure.take_if(|_| !self.is_ending);
+        (self.passed_on, self.is_ending, self.time_limit) = (Some(signal), true, None);
         self.pass_on(signal, except);
+        // The terminal has signalled the ranks itself, and one that ended of that may have been restarted since.
+        let missed_it = |rank: &u32| except.is_some() && self.restarted.get(rank).is_some_and(|at| at.elapsed() < LAG);
+        for (_, child) in self.running.iter().filter(|(rank, _)| missed_it(rank)) {
+            let _ = rustix::process::kill_process(Pid::from_child(child), signal);
+        }
         self.start_grace();
     }
 
@@ -156,7 +165,13 @@ impl Job<'_> {
         // Of ranks that ended together, one that was killed is the likelier cause: the others noticed, and gave up.
         failed.sort_by_key(|&(rank, status)| (status.signal().is_none(), rank));
         for (rank, status) in failed {
-            if self.is_ending || self.restarts == self.starter.args.respawn || !self.restart(rank, status) {
+            let is_interrupted =
+                self.terminal.is_some() && matches!(status.signal(), Some(libc::SIGINT | libc::SIGQUIT));
+            if self.is_ending
+                || is_interrupted
+                || self.restarts == self.starter.args.respawn
+                || !self.restart(rank, status)
+            {
                 self.record_failure(rank, status);
             }
         }
@@ -167,7 +182,7 @@ impl Job<'_> {
     fn restart(&mut self, rank: u32, status: ExitStatus) -> bool {
         let (Starter { args, output, .. }, mut streams) = (self.starter, Vec::new());
         self.restarts += 1;
-        self.supervisor.iter().for_each(Supervisor::prune);
+        self.restarted.insert(rank, Instant::now());
         let count = format!("{} of {}", self.restarts, args.respawn);
         let started = self.starter.start(rank, &mut streams).map(|child| {
             output.say(format!("rank {rank} {}; restarting it ({count})", describe(status)), Some(rank));
@@ -196,7 +211,7 @@ impl Job<'_> {
             output.say(format!("rank {rank} {}", describe(status)), Some(rank));
         }
         let crashed = status.signal().is_some() && !is_our_doing;
-        self.failure.take_if(|(first, when)| crashed && first.signal().is_none() && when.elapsed() < CRASH_LAG);
+        self.failure.take_if(|(first, when)| crashed && first.signal().is_none() && when.elapsed() < LAG);
         self.failure.get_or_insert((status, Instant::now()));
         if self.is_ending && !args.keep_going {
             self.start_grace();

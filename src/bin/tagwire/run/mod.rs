@@ -74,10 +74,7 @@ pub fn main(args: Args) -> Outcome {
     let starter = Starter { args, root, group, output, signals };
 
     let (mut running, mut streams) = (Vec::new(), Vec::new());
-    // With a terminal, rank 0 starts last. Its first read stops the whole group, and `spawn` would wait for ever for a
-    // rank that was stopped before it had executed its program.
-    let first = u32::from(terminal.is_some());
-    for rank in (first..starter.args.ranks).chain(0..first) {
+    for rank in 0..starter.args.ranks {
         match starter.start(rank, &mut streams) {
             Ok(child) => running.push((rank, child)),
             Err(error) => return Ok(cannot_start(rank, &starter.args.command[0], &error)),

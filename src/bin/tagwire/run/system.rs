@@ -139,6 +139,13 @@ impl ProcessGroup {
                 // SAFETY: this request takes no argument.
                 unsafe { libc::ioctl(terminal.as_raw_fd(), libc::TIOCNOTTY) };
             }
+            // The terminal may stop the whole group at any time, and `spawn` would wait for ever for a rank that was
+            // stopped before it had executed its program. That ends these handlers.
+            extern "C" fn do_nothing(_: libc::c_int) {}
+            for signal in [SIGTSTP, SIGTTIN, SIGTTOU] {
+                // SAFETY: the handler does nothing.
+                unsafe { libc::signal(signal, do_nothing as *const () as libc::sighandler_t) };
+            }
             // SAFETY: the set is initialised.
             check(unsafe { libc::sigprocmask(libc::SIG_SETMASK, &mask, ptr::null_mut()) }).map(drop)
         };
