@@ -2,9 +2,10 @@
 //!
 //! Each attempt runs on its worker's set-up thread, so these futures need no particular executor.
 
-use futures::future::try_join_all;
+use futures::FutureExt;
+use futures::future::{select, try_join_all};
 
-use super::{Group, Worker};
+use super::{CollectiveFuture, Group, Worker};
 use crate::bootstrap::Join;
 use crate::proto::wire::MAX_JOB_SIZE;
 use crate::setup::{socket::random_name, thread::Task};
@@ -95,8 +96,8 @@ impl Worker {
         async move {
             loop {
                 let (mut join, group) = attempt.await?;
-                if let Some(group) = group {
-                    match if join.needs_confirming() { group.confirm_join().await } else { Ok(()) } {
+                if let Some(Joined { group, confirmation }) = group {
+                    match self.confirm(&join, confirmation).await {
                         Ok(()) => {
                             self.take_seat(group.id, join.into_seat());
                             return Ok(group);
@@ -112,14 +113,31 @@ impl Worker {
         }
     }
 
-    fn attempt(&self, join: impl Future<Output = Result<Join>> + Send + 'static) -> Task<(Join, Option<Group>)> {
+    fn attempt(&self, join: impl Future<Output = Result<Join>> + Send + 'static) -> Task<(Join, Option<Joined>)> {
         let (owner, reactor) = (self.clone(), self.reactor().clone());
         self.setup().spawn(async move {
             let mut join = join.await?;
             let group = join.attempt(&reactor, |id| Group::new(owner, id)).await?;
-            Ok((join, group))
+            let confirmation = group.as_ref().filter(|_| join.needs_confirming()).map(Group::agree_on_absentees);
+            Ok((join, group.map(|group| Joined { group, confirmation })))
         })
     }
+
+    /// Gives all ranks of a new job the same answer to whether all of them have it.
+    async fn confirm(&self, join: &Join, confirmation: Option<CollectiveFuture<Vec<usize>>>) -> Result<()> {
+        let Some(confirmation) = confirmation else { return Ok(()) };
+        let expiry = self.setup().spawn(join.expiry().map(Err));
+        let absent = select(confirmation, expiry).await.factor_first().0?;
+        let lost = |&rank| Error::new(ErrorKind::PeerLost, format!("rank {rank} was lost while the job was starting"));
+        absent.first().map(lost).map_or(Ok(()), Err)
+    }
+}
+
+/// What an attempt has made.
+struct Joined {
+    group: Group,
+    /// The agreement that all ranks have the group, if one is needed. It runs whether or not it is awaited.
+    confirmation: Option<CollectiveFuture<Vec<usize>>>,
 }
 
 impl Group {
@@ -159,11 +177,5 @@ impl Group {
     /// than 0 has taken a lost rank's place.
     pub fn generation(&self) -> u64 {
         self.worker().seat().map_or(0, |(_, seat)| seat.generation())
-    }
-
-    /// Gives all ranks of a new job the same answer to whether all of them have it.
-    async fn confirm_join(&self) -> Result<()> {
-        let lost = |&rank| Error::new(ErrorKind::PeerLost, format!("rank {rank} was lost while the job was starting"));
-        self.agree_on_absentees().await?.first().map(lost).map_or(Ok(()), Err)
     }
 }

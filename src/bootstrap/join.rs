@@ -104,6 +104,15 @@ impl Join {
         self.occasion.expects_restarts
     }
 
+    /// Ends, with the error for ranks that do not confirm, when the join timeout has passed. It needs a tokio runtime.
+    pub fn expiry(&self) -> impl Future<Output = Error> + use<> {
+        let mut deadline = self.deadline.clone();
+        async move {
+            deadline.limit(std::future::pending::<()>()).await;
+            timed_out(&deadline, "all ranks had turned up, but one has stopped since")
+        }
+    }
+
     /// Takes note of a failure that another attempt may mend, and returns any other.
     pub fn survive(&mut self, error: Error) -> Result<()> {
         match (self.ticket, &self.seat.spec) {
@@ -123,8 +132,7 @@ impl Join {
         if let Some(setback) = self.setback.take() {
             self.backoff.wait().await;
             if self.deadline.has_passed() {
-                let text = format!("the job has not formed after {:?} (TAGWIRE_JOIN_TIMEOUT)", self.deadline.total);
-                return Err(Error::new(ErrorKind::TimedOut, format!("{text}; at the last attempt, {setback}")));
+                return Err(timed_out(&self.deadline, format_args!("at the last attempt, {setback}")));
             }
         }
         let Some(spec) = self.seat.spec.as_mut().map(JobSpec::for_attempt) else {
@@ -172,4 +180,9 @@ impl Join {
         (self.occasion, self.deadline) = (bootstrap.occasion(), bootstrap.deadline);
         joined
     }
+}
+
+fn timed_out(deadline: &Deadline, detail: impl std::fmt::Display) -> Error {
+    let text = format!("the job has not formed after {:?} (TAGWIRE_JOIN_TIMEOUT); {detail}", deadline.total);
+    Error::new(ErrorKind::TimedOut, text)
 }

@@ -24,6 +24,11 @@ impl Ticket {
         Ticket { generation, survivors: (size - absent.len()) as u32, digest: digest.finalize().into() }
     }
 
+    /// The least ticket of its generation.
+    pub fn least(self) -> Ticket {
+        Ticket { survivors: 0, digest: [0; 32], ..self }
+    }
+
     /// The error for its holder, once a greater ticket has been shown.
     pub fn shut_out(&self, rank: usize) -> Error {
         let text = format!(

@@ -45,8 +45,8 @@ impl Builder {
     }
 
     /// The TCP ports on which a job's ranks listen (`TAGWIRE_PORTS`), as in `7001..=7100`, for a firewall to admit.
-    /// Allow one for each rank of a machine, and two more. A [root](Builder::root) keeps the port that it names, and
-    /// so does [`Worker::listen`](crate::Worker::listen). By default, any.
+    /// Allow one for each rank of a machine (two to rejoin), and two more. A [root](Builder::root) keeps the port that it
+    /// names, and so does [`Worker::listen`](crate::Worker::listen). By default, any.
     pub fn ports(self, range: RangeInclusive<u16>) -> Builder {
         self.set(&settings::PORTS, format_args!("{}-{}", range.start(), range.end()))
     }

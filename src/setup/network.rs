@@ -116,7 +116,7 @@ impl Network {
     fn on_a_port(&self, port: Option<u16>, listen: impl Fn(u16) -> io::Result<BoundSockets>) -> Result<BoundSockets> {
         let failed = |error| Error::io("cannot listen for the job's other ranks", error);
         let (None, Some(range)) = (port, &self.ports) else { return listen(port.unwrap_or(0)).map_err(failed) };
-        let mut why = "are all in use here; allow one for each rank of this machine, and two more";
+        let mut why = "are all in use here; allow one for each rank of this machine (two to rejoin), and two more";
         // Two processes that take a port at the same moment may both lose it, so there is a second pass.
         for port in range.clone().chain(range.clone()) {
             match listen(port) {

@@ -169,6 +169,8 @@ impl RootClient {
         if self.found_at.is_some() && faults.any(Fault::is_absence) {
             return Err(lost(0, faults));
         }
+        // A restarted rank 0 may have the old name and a new address.
+        self.found_at.take_if(|address| self.identity.expects_restarts && !matches!(address, Address::Local(_)));
         if !self.met_other_job {
             self.obstacle = format!("{faults}{}", advice(&faults));
         }

@@ -111,7 +111,7 @@ impl Root {
     }
 
     pub fn occasion(&self) -> Occasion {
-        self.shared.state.borrow().occasion
+        self.shared.state.borrow().next_occasion()
     }
 
     pub async fn fail(&mut self, message: Message) -> Option<Error> {

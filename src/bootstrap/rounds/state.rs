@@ -23,6 +23,8 @@ pub(super) struct RootState {
     pub occasion: Occasion,
     /// A rank that has come in with the ticket that is valid so far.
     survivor: Option<usize>,
+    /// Whether a greater ticket has come after a smaller one had got in.
+    has_evicted: bool,
     /// Each rank's part in the current round.
     parts: Vec<Option<Vec<u8>>>,
     parts_missing: usize,
@@ -46,6 +48,7 @@ impl RootState {
             is_connected: vec![false; size],
             occasion,
             survivor: None,
+            has_evicted: false,
             parts: vec![None; size],
             parts_missing: size,
             results: Vec::new(),
@@ -63,6 +66,13 @@ impl RootState {
         (self.results.len(), self.failure.is_some(), self.all_released(), self.all_present_released(), self.occasion)
     }
 
+    /// What the next attempt starts from. The survivors may agree anew before it, and be fewer. So their ticket stays the
+    /// valid one only if this attempt has failed in order to be rid of a smaller one.
+    pub fn next_occasion(&self) -> Occasion {
+        let valid = self.occasion.valid.map(|ticket| if self.has_evicted { ticket } else { ticket.least() });
+        Occasion { valid, ..self.occasion }
+    }
+
     /// Records a message. `Err` is the reply for a sender that does not belong to this job.
     pub fn record(&mut self, identity: Identity, message: Message) -> Result<(), Reply> {
         let (rank, size) = (identity.rank as usize, self.holders.len());
@@ -77,6 +87,10 @@ impl RootState {
         match message {
             Message::Part((round, part)) if round as usize == self.results.len() => self.add_part(rank, round, part),
             Message::Part(_) => {}
+            // A restarted process may have begun to wait long before the survivors, and can be restarted once more.
+            Message::GiveUp if identity.ticket.is_none() && self.occasion.valid.is_some() => {
+                self.fail(lost(rank, self.timed_out(rank)));
+            }
             Message::GiveUp => self.fail(self.timed_out(rank)),
             Message::Fail(error) if rank == 0 => self.fail(error),
             Message::Fail(error) => {
@@ -110,6 +124,7 @@ impl RootState {
             Some(ticket) if Some(ticket) < self.occasion.valid => return Err(Reply::Failed(ticket.shut_out(rank))),
             Some(ticket) => {
                 let outdated = self.survivor.replace(rank).filter(|_| self.occasion.valid != Some(ticket));
+                self.has_evicted |= outdated.is_some();
                 outdated.into_iter().for_each(|it| self.fail(lost(it, "the job has gone on without its process")));
                 self.occasion.valid = Some(ticket);
             }
@@ -253,6 +268,26 @@ mod tests {
     }
 
     #[test]
+    fn survivors_that_have_agreed_anew_and_are_fewer_get_in() {
+        let mut state = RootState::new(3, Reach::ThisMachine, Occasion::default());
+        rejoin(&mut state, 1, 2, &[0]).unwrap();
+        state.fail(lost(1, "it hung up"));
+        let mut state = RootState::new(3, Reach::ThisMachine, state.next_occasion());
+        assert!(matches!(rejoin(&mut state, 2, 1, &[]), Err(Reply::Failed(_))));
+        rejoin(&mut state, 1, 2, &[0, 2]).unwrap();
+        assert!(state.failure.is_none());
+    }
+
+    #[test]
+    fn timeout_of_a_restarted_process_only_makes_the_survivors_begin_again() {
+        let mut state = RootState::new(3, Reach::ThisMachine, Occasion::default());
+        rejoin(&mut state, 0, 1, &[1, 2]).unwrap();
+        let restarted = Identity { rank: 1, size: 3, process: 9, job: None, expects_restarts: true, ticket: None };
+        state.record(restarted, Message::GiveUp).unwrap();
+        assert!(state.occasion.begins_again_after(state.failure.as_ref().unwrap()));
+    }
+
+    #[test]
     fn earlier_generation_or_smaller_side_never_gets_in_whoever_comes_first() {
         for (generation, absent) in [(1, &[][..]), (2, &[0, 1])] {
             let mut state = RootState::new(3, Reach::ThisMachine, Occasion::default());
@@ -260,7 +295,7 @@ mod tests {
             rejoin(&mut state, 1, 2, &[2]).unwrap();
             assert!(state.occasion.begins_again_after(state.failure.as_ref().unwrap()));
 
-            let mut state = RootState::new(3, Reach::ThisMachine, state.occasion);
+            let mut state = RootState::new(3, Reach::ThisMachine, state.next_occasion());
             let reply = rejoin(&mut state, 2, generation, absent);
             assert!(matches!(reply, Err(Reply::Failed(error)) if error.kind() == ErrorKind::Denied));
             assert!(state.failure.is_none() && state.holders[2].is_none());
