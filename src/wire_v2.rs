@@ -32,7 +32,7 @@ fn new_frames_and_flags_are_as_recorded_and_refused_in_version_1() {
         (Frame::Note { context: 34, words: [4, 1], body: b"hi".into() }, "17 00 0000 02000000 w34 w4 w1 6869"),
         (Frame::Revoke { context: 32, job_rank: 3, serial: 1 }, "18 00 0000 00000000 w32 w1 w3"),
         (agree, "19 01 0000 01000000 w32 w4 w2 0d"),
-        (Frame::Unmap { address: 9 }, "1a 00 0000 00000000 w9 w0 w0"),
+        (Frame::Unmap { context: 9 }, "1a 00 0000 00000000 w9 w0 w0"),
     ];
     for (frame, text) in recorded {
         check_frame(&frame, text, Version::V2);

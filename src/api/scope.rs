@@ -89,6 +89,7 @@ impl<'env> Scope<'env> {
         let mut message = Outgoing { tag, aux: 0, sync: false, body };
         let started = self.group.handle.enter(|core| {
             let mut ticket = core.send(self.group.route(to.into()), &mut message);
+            core.engine.mark_borrowed(&ticket);
             // The body may go on to compute.
             core.push();
             match ticket.is_ready(core) {
@@ -208,7 +209,14 @@ impl Transfers {
     fn finish(self, group: &Group) -> Result<()> {
         let (reactor, mut awaited) = (&group.handle.reactor, Awaited::new(self));
         let wait = |cx: &mut Context<'_>| reactor.wait(cx, &mut awaited, |it, core| _ = it.stop_waiting(core));
-        if let Err(poisoned) = block_on(poll_fn(wait)) {
+        // This thread drives the worker, so a panic there comes here.
+        let waited = panic::catch_unwind(AssertUnwindSafe(|| block_on(poll_fn(wait))));
+        if waited.is_err()
+            && let Ok(mut unstopped) = reactor.lock()
+        {
+            unstopped.poison_for_panic();
+        }
+        if let &Err(poisoned) = waited.as_ref().unwrap_or(&Err(Poisoned::ByPanic)) {
             // Such a worker never runs its engine again. In a forked child, other processes cannot reach the slices.
             awaited.operation.fail(poisoned.into());
             awaited.operation.lender.take_if(|_| poisoned == Poisoned::ByFork);
@@ -219,6 +227,7 @@ impl Transfers {
         }
         let Transfers { copies, lender, error, .. } = awaited.operation;
         lender.into_iter().for_each(|lender| block_on(lender.all_returned()));
+        waited.map(drop).unwrap_or_else(|panic| panic::resume_unwind(panic));
         copies.into_iter().for_each(|(message, mut slice)| slice.copy_from_slice(message.as_slice()));
         error.map_or(Ok(()), Err)
     }

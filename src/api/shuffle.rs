@@ -23,7 +23,7 @@ struct Channel {
     id: ShuffleId,
     /// Whether every rank made the same call, once a send has had to know.
     check: OnceLock<Result<()>>,
-    /// Why a send failed whose future was dropped.
+    /// Why a send failed whose future was dropped, or that a clone of the sender was dropped unfinished.
     unheard_failure: OnceLock<Error>,
     /// How many clones of the sender have not finished.
     feeders: AtomicUsize,
@@ -146,8 +146,12 @@ impl Clone for ShuffleSender {
 
 impl Drop for ShuffleSender {
     fn drop(&mut self) {
-        if let (Ok(Channel { handle, id, .. }), false) = (self.channel.as_deref(), self.finished) {
-            handle.reactor.notify(|core| core.runner.shuffles(id.group).abort(&mut core.engine, &mut core.links, *id));
+        if let (Ok(Channel { handle, id, unheard_failure, .. }), false) = (self.channel.as_deref(), self.finished) {
+            handle.reactor.notify(|core| {
+                let shuffles = core.runner.shuffles(id.group);
+                shuffles.abort(&mut core.engine, &mut core.links, *id);
+                unheard_failure.get_or_init(|| shuffles.aborted());
+            });
         }
     }
 }

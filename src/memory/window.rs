@@ -33,12 +33,6 @@ impl WindowMemory {
         self.len
     }
 
-    /// In a forked child it is not mapped, and no access may be made.
-    #[inline]
-    pub fn is_inherited(&self) -> bool {
-        self.segment.is_inherited()
-    }
-
     /// For an adapter.
     #[cfg(any(feature = "verbs", feature = "verbs-bundled"))]
     pub fn as_raw(&self) -> NonNull<[u8]> {

@@ -58,11 +58,11 @@ pub trait Links {
     }
 
     /// Lets the other end read and write `memory`, which the link keeps until [`Links::deregister_window`] or its end.
-    fn register_window(&mut self, _conn: ConnId, _memory: &Arc<WindowMemory>) -> Option<Remote> {
+    fn register_window(&mut self, _conn: ConnId, _context: u64, _memory: &Arc<WindowMemory>) -> Option<Remote> {
         None
     }
 
-    fn deregister_window(&mut self, _conn: ConnId, _address: u64) {}
+    fn deregister_window(&mut self, _conn: ConnId, _context: u64) {}
 
     /// Starts an access to a window that the other end has registered. Accesses end in order, through
     /// [`Engine::handle_accessed`](super::Engine::handle_accessed), unless the link ends first.
@@ -97,7 +97,7 @@ pub enum Accessed {
 pub enum AccessToken {
     /// The access with this number to the window that this group serves.
     Access(GroupId, u32),
-    /// It follows all accesses to the window at this address, which the other end may then deregister.
+    /// It follows all accesses to the window with this context on the wire, which the other end may then deregister.
     Last(u64),
 }
 

@@ -106,7 +106,7 @@ pub(super) enum Notice {
     Handover,
     /// This group's agreements may be able to go on.
     Agreement(GroupId),
-    /// The other end's adapter is done with the window at this address.
+    /// The other end's adapter is done with the window that has this context on the wire.
     Unmap(ConnId, u64),
 }
 

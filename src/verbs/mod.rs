@@ -107,9 +107,9 @@ pub trait Channel: Debug + Send + Sync {
 
     fn fetch(&self, id: u64, at: Remote, len: usize, storage: Storage) -> Result<(), Storage>;
 
-    fn register_window(&self, memory: &Arc<WindowMemory>) -> Option<Remote>;
+    fn register_window(&self, context: u64, memory: &Arc<WindowMemory>) -> Option<Remote>;
 
-    fn deregister_window(&self, address: u64);
+    fn deregister_window(&self, context: u64);
 
     fn access(&self, token: AccessToken, at: Remote, what: OneSided) -> Result<(), OneSided>;
 

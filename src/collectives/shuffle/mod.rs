@@ -220,8 +220,7 @@ impl Shuffles {
         message: &mut Outgoing,
     ) -> SendTicket {
         if let Sending::Over = self.get(id).sending {
-            let why = "the shuffle has failed: a clone of this sender was dropped unfinished";
-            return SendTicket::Failed(Error::new(ErrorKind::PeerLost, why).with_rank(self.place.rank));
+            return SendTicket::Failed(self.aborted());
         }
         (message.tag, message.aux) = (tag_of(id.number), DATA);
         let ticket =
@@ -265,6 +264,12 @@ impl Shuffles {
             place.all_ranks().for_each(|to| place.send_and_forget(engine, links, (id.number, to), ABORT));
             shuffle.break_relay(engine, place, id.number);
         }
+    }
+
+    /// The error for the other clones of a sender that was aborted.
+    pub fn aborted(&self) -> Error {
+        let why = "the shuffle has failed: a clone of this sender was dropped unfinished";
+        Error::new(ErrorKind::PeerLost, why).with_rank(self.place.rank)
     }
 
     /// The group is about to close, after which the process may end. A finished shuffle that is still held would then

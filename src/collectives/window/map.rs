@@ -11,7 +11,7 @@ use crate::collectives::call::{Call, Member};
 use crate::collectives::execution::malformed;
 use crate::collectives::signature::Kind;
 use crate::memory::{Segment, WindowMemory};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, fork};
 
 /// This rank's part of a window that is being made.
 pub(crate) struct OwnPart {
@@ -54,6 +54,8 @@ struct Part {
 pub(crate) struct WindowMap {
     parts: Vec<Part>,
     segments: Option<&'static dyn Segments>,
+    /// A forked child has none of the mappings, and may make no access.
+    origin: fork::Origin,
 }
 
 impl WindowMap {
@@ -72,7 +74,7 @@ impl WindowMap {
             Ok(Part { len: len as usize, name, memory, is_open: AtomicBool::new(true) })
         };
         let parts = gathered.iter().flatten().enumerate().map(part).collect::<Result<_>>()?;
-        Ok((WindowMap { parts, segments: own.segments }, own.memory, own.descriptor))
+        Ok((WindowMap { parts, segments: own.segments, origin: fork::Origin::default() }, own.memory, own.descriptor))
     }
 
     /// Checks an access, and returns the memory of `rank` if it can be made there and now.
@@ -81,8 +83,9 @@ impl WindowMap {
         let Some(part) = self.parts.get(rank).filter(|part| access.fault(part.len).is_none()) else {
             return Err(self.refuse(rank, access));
         };
+        self.origin.check()?;
         let memory = part.memory.get_or_init(|| self.open(part)).as_deref();
-        Ok(memory.filter(|memory| part.is_open.load(Relaxed) && !memory.is_inherited()))
+        Ok(memory.filter(|_| part.is_open.load(Relaxed)))
     }
 
     #[cold]

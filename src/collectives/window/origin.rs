@@ -205,10 +205,12 @@ impl Origin {
             for (_, access) in target.queued {
                 access.drop_later(engine);
             }
-            if let (Registration::Granted(at), Some(conn)) =
+            // One that was only asked for may have been granted meanwhile.
+            if let (Registration::Asked | Registration::Granted(_), Some(conn)) =
                 (target.registration, engine.existing_conn(self.group, rank))
             {
-                let _ = links.access(conn, AccessToken::Last(at.address), at, OneSided::Nothing);
+                let last = AccessToken::Last(engine.wire_context(self.group));
+                let _ = links.access(conn, last, Remote { address: 0, key: 0 }, OneSided::Nothing);
             }
         }
         let failed = self.entries.iter().filter(|(_, entry)| entry.result.is_none() && is_meant(entry.target));

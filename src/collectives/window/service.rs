@@ -113,7 +113,10 @@ impl Service {
                 );
             }
             kind::REGISTER => {
-                let remote = engine.existing_conn(self.group, from).and_then(|conn| links.register_window(conn, own));
+                // A rank that has left would never say that it is done.
+                let conn =
+                    engine.existing_conn(self.group, from).filter(|_| engine.departure(self.group, from).is_none());
+                let remote = conn.and_then(|conn| links.register_window(conn, engine.wire_context(self.group), own));
                 let body = remote.map_or_else(Payload::default, |at| [at.address, at.key].into());
                 let _ = self.origin.send(engine, links, from, Outgoing::new(kind::REGISTERED, 0, body), Owner::Nobody);
             }

@@ -136,6 +136,8 @@ pub struct Send {
     pub offer: Option<u64>,
     /// The receiver has asked for it to be kept until it says `Done`.
     pub kept: bool,
+    /// Its payload's bytes are a caller's, who may want them back before it has ended.
+    pub is_borrowed: bool,
     pub state: SendState,
     pub owner: Owner,
     /// What its future is told, although the send is still under way.
@@ -161,6 +163,7 @@ impl Send {
             sequence: 0,
             offer: None,
             kept: false,
+            is_borrowed: false,
             state,
             owner,
             overtaken_by: None,

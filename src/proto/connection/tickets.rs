@@ -87,6 +87,12 @@ impl Connections {
         }
     }
 
+    pub fn mark_borrowed(&mut self, ticket: &SendTicket) {
+        if let SendTicket::Pending(id) = *ticket {
+            self.shared.sends[id].is_borrowed = true;
+        }
+    }
+
     /// Withdraws the send if nothing of it has left, and says whether it will never arrive. Otherwise it is abandoned.
     pub fn cancel_send(&mut self, ticket: &SendTicket) -> bool {
         self.abandon_send(ticket);

@@ -24,6 +24,11 @@ impl Engine {
         (group.messages, group.collectives().expect("users get no sub-groups"))
     }
 
+    /// The name by which all members know the group.
+    pub fn wire_context(&self, id: GroupId) -> u64 {
+        self.job().group(id).wire
+    }
+
     /// The contexts of the group's requests and of its replies.
     pub fn call_contexts(&self, id: GroupId) -> [ContextId; 2] {
         self.job().group(id).calls().expect("users get no sub-groups")

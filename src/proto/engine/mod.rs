@@ -237,7 +237,7 @@ impl Engine {
             AccessToken::Access(group, number) => {
                 self.conns.out().events.push_back((group, Event::Accessed(number, Ok(storage))));
             }
-            AccessToken::Last(address) => self.conns.post(conn, &Frame::Unmap { address }),
+            AccessToken::Last(context) => self.conns.post(conn, &Frame::Unmap { context }),
         }
     }
 
@@ -318,7 +318,7 @@ impl Engine {
                 Notice::Drained(conn, wire) => self.with_job(|job, lower| job.on_drained(lower, links, conn, wire)),
                 Notice::Closing(group) => self.with_job(|job, lower| job.advance_close(lower, links, group)),
                 Notice::Agreement(group) => self.with_job(|job, lower| job.advance_agreements(lower, group)),
-                Notice::Unmap(conn, address) => links.deregister_window(conn, address),
+                Notice::Unmap(conn, context) => links.deregister_window(conn, context),
                 Notice::Handover => self.with_job(|job, lower| job.advance_handover(lower, links, None)),
             }
         }

@@ -80,6 +80,11 @@ impl Engine {
         self.conns.copy_body(ticket);
     }
 
+    /// Says that [`Engine::copy_send`] may follow at any time.
+    pub fn mark_borrowed(&mut self, ticket: &SendTicket) {
+        self.conns.mark_borrowed(ticket);
+    }
+
     /// Withdraws the send if nothing of it has left, and says whether it will never arrive. Otherwise it is abandoned.
     pub fn cancel_send(&mut self, ticket: &SendTicket) -> bool {
         self.conns.cancel_send(ticket)

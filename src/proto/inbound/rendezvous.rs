@@ -268,6 +268,8 @@ impl Inbound {
         let Some(orphan) = orphan else { return };
         let receive = &mut self.receives[orphan];
         receive.state = RecvState::Unlisted;
+        // A scope that has failed waits for the moment at which it can withdraw the receive.
+        conns.out().wake(receive.owner);
         receive.target = match (receive.target.take(), place) {
             (_, Place::Lent(lent)) => RecvTarget::Lent(lent),
             (RecvTarget::Filling(empty), _) => RecvTarget::Buffer(empty),

@@ -280,7 +280,7 @@ impl Job {
                     self.on_group_frame(lower, id, from, frame);
                 }
             }
-            Frame::Unmap { address } => lower.conns.out().notices.push_back(Notice::Unmap(conn, address)),
+            Frame::Unmap { context } => lower.conns.out().notices.push_back(Notice::Unmap(conn, context)),
             Frame::Handover { stage, serial, seeks_keeper } => {
                 let stays = (self.membership.stage(self.membership.rank()) as u8) < stage && self.present_in > 0;
                 let keeps = |it: &mut Handover| it.keeps_for(&self.membership, from, stage);

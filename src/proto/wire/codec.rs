@@ -149,7 +149,7 @@ impl Frame {
             Frame::Agree { context, ballot, number, votes, ref absent } => {
                 put(kind::AGREE, ballot as u8, [context, number, votes], absent)
             }
-            Frame::Unmap { address } => put(kind::UNMAP, 0, [address, 0, 0], &[]),
+            Frame::Unmap { context } => put(kind::UNMAP, 0, [context, 0, 0], &[]),
         }
     }
 
@@ -213,7 +213,7 @@ impl Frame {
                 let ballot = [Ballot::Votes, Ballot::Decision, Ballot::Request][usize::from(flags)];
                 Frame::Agree { context: a, ballot, number: b, votes: c, absent: body.to_vec() }
             }
-            (kind::UNMAP, 0, 0, _) => Frame::Unmap { address: a },
+            (kind::UNMAP, 0, 0, _) => Frame::Unmap { context: a },
             _ => return Err(malformed()),
         })
     }

@@ -293,8 +293,8 @@ pub enum Frame {
         votes: u64,
         absent: Vec<u8>,
     },
-    /// The sender's adapter is done with the window that was registered for it at `address`.
+    /// The sender's adapter is done with the window that has this context.
     Unmap {
-        address: u64,
+        context: u64,
     },
 }

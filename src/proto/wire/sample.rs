@@ -51,7 +51,7 @@ impl Frame {
                     absent: vec![len as u8; flag.into()],
                 }
             }
-            kind::UNMAP => Frame::Unmap { address: id },
+            kind::UNMAP => Frame::Unmap { context: id },
             _ => Frame::Note { context, words: [calls, id], body: vec![choice; len % 20] },
         }
     }

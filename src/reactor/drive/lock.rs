@@ -202,6 +202,12 @@ impl<C: Driven, P: Platform> Locked<'_, C, P> {
         !self.has_output() && !self.state().step(Stride::Working)
     }
 
+    /// Stops the worker as a panic under the lock does.
+    pub fn poison_for_panic(&mut self) {
+        let shared = self.shared;
+        shared.poison(self.state());
+    }
+
     pub fn poison_for_fork(&mut self) {
         self.state().poisoned = Some(Poisoned::ByFork);
     }

@@ -497,12 +497,12 @@ impl Links for LinkSet {
         self.adapter(conn).is_some()
     }
 
-    fn register_window(&mut self, conn: ConnId, memory: &Arc<WindowMemory>) -> Option<Remote> {
-        self.adapter(conn)?.register_window(memory)
+    fn register_window(&mut self, conn: ConnId, context: u64, memory: &Arc<WindowMemory>) -> Option<Remote> {
+        self.adapter(conn)?.register_window(context, memory)
     }
 
-    fn deregister_window(&mut self, conn: ConnId, address: u64) {
-        self.adapter(conn).into_iter().for_each(|channel| channel.deregister_window(address));
+    fn deregister_window(&mut self, conn: ConnId, context: u64) {
+        self.adapter(conn).into_iter().for_each(|channel| channel.deregister_window(context));
     }
 
     fn access(&mut self, conn: ConnId, token: AccessToken, at: Remote, what: OneSided) -> Result<(), OneSided> {

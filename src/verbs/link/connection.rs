@@ -73,7 +73,7 @@ pub struct Connection {
     /// The stopped pair has let go of the receive queue.
     pub is_drained: bool,
     pub registered: HashMap<u64, Registered>,
-    /// The windows that the peer may reach, by their address.
+    /// The windows that the peer may reach, by their context.
     pub windows: HashMap<u64, Arc<WindowRegion>>,
     /// Oldest first, which is the order in which they are posted and end.
     pub transfers: VecDeque<(Purpose, Transfer)>,

@@ -51,7 +51,7 @@ pub struct DeviceContext {
     pub(super) retired: Vec<Retired>,
     pub(super) buffers: Buffers,
     pub(super) registrations: RegistrationCache,
-    /// By address. All connections share one registration of each.
+    /// By context. All connections share one registration of each.
     pub(super) windows: HashMap<u64, Weak<WindowRegion>>,
     pub(super) port: Port,
     pub(super) is_port_stale: bool,

@@ -130,12 +130,12 @@ impl Channel for Handle {
         self.shared.context().fetch(self.key, id, at, len, storage)
     }
 
-    fn register_window(&self, memory: &Arc<WindowMemory>) -> Option<Remote> {
-        self.shared.context().register_window(self.key, memory)
+    fn register_window(&self, context: u64, memory: &Arc<WindowMemory>) -> Option<Remote> {
+        self.shared.context().register_window(self.key, context, memory)
     }
 
-    fn deregister_window(&self, address: u64) {
-        self.shared.context().deregister_window(self.key, address);
+    fn deregister_window(&self, context: u64) {
+        self.shared.context().deregister_window(self.key, context);
     }
 
     fn access(&self, token: AccessToken, at: Remote, what: OneSided) -> Result<(), OneSided> {

@@ -54,21 +54,21 @@ impl DeviceContext {
         Ok(())
     }
 
-    pub fn register_window(&mut self, key: Key, memory: &Arc<WindowMemory>) -> Option<Remote> {
-        let (connection, address) = (self.connections.get_mut(&key)?, memory.as_raw().addr().get() as u64);
+    pub fn register_window(&mut self, key: Key, context: u64, memory: &Arc<WindowMemory>) -> Option<Remote> {
+        let connection = self.connections.get_mut(&key)?;
         self.windows.retain(|_, region| region.strong_count() > 0);
-        let region = match self.windows.get(&address).and_then(|region| region.upgrade()) {
+        let region = match self.windows.get(&context).and_then(|region| region.upgrade()) {
             Some(region) => region,
             None => {
                 Arc::new(Region::of_window(self.buffers.queues.domain(), memory).map_err(|it| declined(((), it))).ok()?)
             }
         };
-        self.windows.insert(address, Arc::downgrade(&region));
-        Some(connection.windows.entry(address).or_insert(region).remote())
+        self.windows.insert(context, Arc::downgrade(&region));
+        Some(connection.windows.entry(context).or_insert(region).remote())
     }
 
-    pub fn deregister_window(&mut self, key: Key, address: u64) {
-        self.connections.entry(key).and_modify(|connection| drop(connection.windows.remove(&address)));
+    pub fn deregister_window(&mut self, key: Key, context: u64) {
+        self.connections.entry(key).and_modify(|connection| drop(connection.windows.remove(&context)));
     }
 
     pub fn access(&mut self, key: Key, token: AccessToken, at: Remote, what: OneSided) -> Result<(), OneSided> {

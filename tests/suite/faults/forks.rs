@@ -94,3 +94,15 @@ fn forked_child_hides_no_death(variant: Variant) {
         me.post("noticed", "");
     });
 }
+
+#[test]
+fn forked_child_cannot_reach_a_window() {
+    Job::new(2).run_blocking(|me| {
+        let world = block_on(tagwire::init()).unwrap();
+        let window = block_on(world.window(8)).unwrap();
+        assert_succeeds(fork(|| (0..2).for_each(|rank| assert_refused(window.fetch_add(rank, 0, 1)))));
+        block_on(world.barrier()).unwrap();
+        assert_eq!(block_on(window.fetch_add(me.rank, 0, 0)).unwrap(), 0);
+        block_on(async { futures::try_join!(window.close(), world.close()) }).unwrap();
+    });
+}

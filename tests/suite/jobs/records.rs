@@ -127,6 +127,13 @@ fn shuffle_ends_when_every_clone_of_its_sender_has_finished() {
     });
 }
 
+#[tokio::test]
+async fn clone_that_is_dropped_unfinished_fails_the_finish_of_the_others() {
+    let (sender, _receiver) = local_job(1).await.unwrap()[0].shuffle();
+    drop(sender.clone());
+    assert_fails(sender.finish().await, ErrorKind::PeerLost, &["dropped unfinished"]);
+}
+
 #[test]
 fn local_job_ignores_the_launcher_and_runs_on_threads_or_on_one_task() {
     Job::new(1).env("TAGWIRE_RANK", "junk").env("TAGWIRE_SIZE", "7").env("PMIX_RANK", "3").run_blocking(|_| {

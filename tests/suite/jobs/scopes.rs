@@ -91,7 +91,37 @@ fn death_or_revocation_in_mid_transfer_ends_the_scope(variant: Variant) {
         });
     }
 }
+
+fn failed_scope_does_not_wait_for_a_receive_that_was_dropped(variant: Variant) {
+    // The message exceeds the budget, so its sender is asked to keep it until a receive has taken it.
+    Job::new(2).variant(variant).env("TAGWIRE_RECEIVE_BUDGET", "64k").run_blocking(|me| {
+        let world = block_on(tagwire::init()).unwrap();
+        for round in 0..8 {
+            let (out, dropped) = (pattern(round, MIB), format!("dropped-{round}"));
+            if me.rank == 0 {
+                let result = world.scope(|scope| {
+                    scope.send(1, 0, &out);
+                    me.wait_blocking(&dropped);
+                    scope.send(2, 0, &out);
+                });
+                assert_fails(result, ErrorKind::InvalidInput, &["rank 2"]);
+                drop(out);
+                block_on(world.barrier()).unwrap();
+            } else {
+                block_on(world.probe(0, 0)).unwrap();
+                drop(world.recv(0, 0));
+                // By now the message has probably arrived.
+                thread::sleep(Duration::from_millis(20));
+                me.post(&dropped, "");
+                block_on(world.barrier()).unwrap();
+                assert_pattern(&block_on(world.recv(0, 0)).unwrap(), round, MIB);
+            }
+        }
+        block_on(world.close()).unwrap();
+    });
+}
 over_transports!(
+    failed_scope_does_not_wait_for_a_receive_that_was_dropped,
     slices_are_exchanged_whichever_end_comes_first,
     error_or_panic_withdraws_receives_and_sends_go_on_from_a_copy,
     death_or_revocation_in_mid_transfer_ends_the_scope,

@@ -56,7 +56,7 @@ fn atomics_are_atomic_on_a_mix_of_transports(variant: Variant) {
     let both = format!("{},tcp", variant.transport());
     let job =
         Job::new(4).variant(variant).env("TAGWIRE_TRANSPORTS", both).rank(3, |p| p.env("TAGWIRE_TRANSPORTS", "tcp"));
-    job.run_world(async |_, world| draw_tickets(&world).await);
+    job.run_world(async |_, world| draw_tickets(world).await);
 }
 
 fn lost_target_fails_its_accesses_and_no_others(variant: Variant) {
@@ -120,7 +120,7 @@ fn revoking_a_group_revokes_its_windows() {
         }
         while window.fetch_add(0, 0, 1).await.is_ok() {}
         assert_fails(window.get(me.rank, 0..8).await, ErrorKind::Revoked, &[]);
-        draw_tickets(&world).await;
+        draw_tickets(world).await;
     });
 }
 

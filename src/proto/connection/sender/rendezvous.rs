@@ -101,8 +101,11 @@ impl Sender {
                 LinkWork::Register(id) => {
                     let send = &mut shared.sends[send_of(id)];
                     let registered = match std::mem::take(&mut send.body) {
-                        Body::Owned(payload) => links.register(self.conn, id, payload).map_err(Body::Owned),
-                        lent => Err(lent),
+                        // The link would hold a kept message until a receive takes it, which may be never.
+                        Body::Owned(payload) if !(send.kept && send.is_borrowed) => {
+                            links.register(self.conn, id, payload).map_err(Body::Owned)
+                        }
+                        other => Err(other),
                     };
                     let remote = registered.map_err(|body| send.body = body).ok();
                     send.state = if remote.is_some() { SendState::Registered } else { SendState::Offered };
