@@ -61,13 +61,13 @@ pub struct Window {
 
 impl Window {
     /// Writes `payload` to the memory of `rank`, from `offset` on.
-    #[inline]
+    #[inline(always)]
     pub fn put(&self, rank: usize, offset: usize, payload: impl Into<Payload>) -> WindowFuture<()> {
         self.access(rank, Access::Put(offset, payload.into()), drop)
     }
 
     /// Reads a range of the memory of `rank`. The copy is aligned as for [`Group::recv`].
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, rank: usize, range: Range<usize>) -> WindowFuture<Bytes> {
         self.access(rank, Access::Get(range), |found| match found {
             Found::Bytes(storage) => storage.into_aligned_bytes(),
@@ -76,13 +76,13 @@ impl Window {
     }
 
     /// Adds `value` to the `u64` at `offset`, wrapping around, and gives what was there before.
-    #[inline]
+    #[inline(always)]
     pub fn fetch_add(&self, rank: usize, offset: usize, value: u64) -> WindowFuture<u64> {
         self.access(rank, Access::FetchAdd(offset, value), word)
     }
 
     /// Replaces the `u64` at `offset` with `new` if it equals `current`. Either way, gives what was there before.
-    #[inline]
+    #[inline(always)]
     pub fn compare_exchange(&self, rank: usize, offset: usize, current: u64, new: u64) -> WindowFuture<u64> {
         self.access(rank, Access::CompareExchange(offset, [current, new]), word)
     }
@@ -163,7 +163,7 @@ enum State<T> {
 impl<T: Unpin> Future for WindowFuture<T> {
     type Output = Result<T>;
 
-    #[inline]
+    #[inline(always)]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<T>> {
         match &mut self.0 {
             State::Ended(result) => {

@@ -19,8 +19,8 @@ fn alignment(len: usize) -> u32 {
 /// allocation.
 #[inline(always)]
 fn plain_block(len: usize) -> Option<Block> {
-    let block = if alignment(len) == 8 { Block::allocate(len, 1, 1) } else { None };
-    block.filter(|block| block.as_slice().as_ptr().addr().is_multiple_of(8))
+    let block = if alignment(len) == 8 { Block::allocate(len, 1, 1)? } else { return None };
+    if block.as_slice().as_ptr().addr().is_multiple_of(8) { Some(block) } else { None }
 }
 
 /// A buffer that is filled from its start: a user's, or one of the library's.
@@ -47,11 +47,20 @@ impl Drop for Cached {
 
 impl Storage {
     /// An empty, aligned buffer with room for `len` bytes, or `None` if there is no such memory.
+    #[inline(always)]
     pub(crate) fn allocate(len: usize) -> Option<Storage> {
+        match plain_block(len) {
+            Some(block) => Some(Storage(Kind::Block(block))),
+            None => Storage::allocate_aligned(len),
+        }
+    }
+
+    #[inline(never)]
+    fn allocate_aligned(len: usize) -> Option<Storage> {
         if len >= cache::SMALLEST_BYTES {
             return Some(Storage(Kind::Cached(Cached(cache::take(len, alignment(len))?))));
         }
-        Some(Storage(Kind::Block(plain_block(len).or_else(|| Block::allocate(len, alignment(len), 1))?)))
+        Some(Storage(Kind::Block(Block::allocate(len, alignment(len), 1)?)))
     }
 
     /// An aligned copy of `bytes`, or `None` if there is no memory for one.
@@ -61,7 +70,7 @@ impl Storage {
             block.overwrite(bytes);
             return Some(Storage(Kind::Block(block)));
         }
-        let mut storage = Storage::allocate(bytes.len())?;
+        let mut storage = Storage::allocate_aligned(bytes.len())?;
         storage.refill(bytes).then_some(storage)
     }
 

@@ -53,7 +53,7 @@ impl WindowMemory {
     }
 
     /// Every processor sees the bytes when this returns.
-    #[inline]
+    #[inline(always)]
     pub fn write(&self, mut offset: usize, payload: &Payload) {
         let (start, len) = (offset, payload.len());
         while offset - start < len {
@@ -83,7 +83,7 @@ impl WindowMemory {
     }
 
     /// An aligned copy of `range`, or `None` if there is no memory for one.
-    #[inline]
+    #[inline(always)]
     pub fn read(&self, range: Range<usize>) -> Option<Storage> {
         let mut storage = Storage::allocate(range.len())?;
         let load = |word: &AtomicU64| word.load(Relaxed).to_ne_bytes();
