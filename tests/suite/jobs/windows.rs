@@ -124,18 +124,46 @@ fn revoking_a_group_revokes_its_windows() {
     });
 }
 
-#[test]
-fn closed_windows_leave_no_memory_or_descriptor() {
-    Job::new(2).run_world(async |me, world| {
+fn closed_or_dropped_windows_leave_no_memory_or_descriptor(variant: Variant) {
+    Job::new(2).variant(variant).run_world(async |me, world| {
         let mut levels = Vec::new();
-        for _ in 0..40 {
-            let window = world.window(64 * MIB).await.unwrap();
-            window.put(1 - me.rank, 0, [1u8]).await.unwrap();
-            window.close().await.unwrap();
+        for round in 0..60 {
+            let window = world.window(16 * MIB).await.unwrap();
+            let put = window.put(1 - me.rank, 0, [1u8]);
+            if round % 2 == 0 {
+                put.await.unwrap();
+                window.close().await.unwrap();
+            } else {
+                drop(put);
+            }
             drop(window);
+            world.barrier().await.unwrap();
             levels.push((std::fs::read_dir("/proc/self/fd").unwrap().count(), own_memory("VmSize")));
         }
-        let (early, late) = (levels[5], levels[39]);
-        assert!(late.0 <= early.0 + 4 && late.1 <= early.1 + 512 * MIB, "{levels:?}");
+        let (early, late) = (levels[4], levels[58]);
+        assert!(late.0 <= early.0 + 4 && late.1 <= early.1 + 192 * MIB, "{levels:?}");
     });
 }
+over_transports!(closed_or_dropped_windows_leave_no_memory_or_descriptor);
+
+fn puts_and_gets_need_no_thread_of_the_target(variant: Variant) {
+    Job::new(2).variant(variant).run_world(async |me, world| {
+        let window = world.window(MIB).await.unwrap();
+        if me.rank == 0 {
+            // The first access maps the target's part, or has it registered.
+            window.put(1, 0, [0u8]).await.unwrap();
+            me.stop(1);
+            for len in [8, MIB] {
+                window.put(1, 0, pattern(len, len)).await.unwrap();
+                assert_pattern(&window.get(1, 0..len).await.unwrap(), len, len);
+            }
+            me.resume(1);
+        }
+        window.close().await.unwrap();
+    });
+}
+variant_tests!(puts_and_gets_need_no_thread_of_the_target:
+    shm = Variant::SHM,
+    #[cfg(any(feature = "verbs", feature = "verbs-bundled"))]
+    verbs = Variant::VERBS,
+);
