@@ -101,8 +101,7 @@ impl Origin {
 
     /// Starts those of the target's accesses that may.
     fn advance(&mut self, engine: &mut Engine, links: &mut impl Links, rank: usize) {
-        let conn = engine.conn_on(Route { context: self.context, member: Some(rank) });
-        let adapter = conn.filter(|&conn| links.is_one_sided(conn));
+        let adapter = engine.existing_conn(self.group, rank).filter(|&conn| links.is_one_sided(conn));
         while let Some(target) = self.targets.get_mut(&rank)
             && let Some((_, next)) = target.queued.front()
         {
