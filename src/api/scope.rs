@@ -2,6 +2,7 @@
 //!
 //! Invariant: [`Group::scope`] neither returns nor unwinds while the engine or a link can touch a slice.
 
+use std::cell::Cell;
 use std::fmt;
 use std::future::poll_fn;
 use std::marker::PhantomData;
@@ -22,6 +23,11 @@ use crate::{Error, Group, Result, Source, TagFilter};
 const SHORTEST_DIRECT_BYTES: usize = 32 << 10;
 /// How many transfers are looked at after each pass over the links.
 const LOOKS: usize = 16;
+
+thread_local! {
+    /// The last scope's empty list, so that a loop of scopes allocates none.
+    static SPARE: Cell<Vec<Transfer>> = const { Cell::new(Vec::new()) };
+}
 
 impl Group {
     /// Runs `body`, whose sends and receives borrow slices in place of owning buffers, and then blocks until all of them
@@ -49,7 +55,9 @@ impl Group {
     /// withdrawn, and unfinished sends go on from a copy. It still waits for the messages that are arriving, and for a
     /// process that is in the middle of writing to a slice, even one that counts as lost.
     pub fn scope<'env, R>(&self, body: impl FnOnce(&Scope<'env>) -> R) -> Result<R> {
-        let scope = Scope { group: self.clone(), transfers: Mutex::default(), env: PhantomData };
+        let transfers =
+            Transfers { unfinished: SPARE.try_with(Cell::take).unwrap_or_default(), ..Transfers::default() };
+        let scope = Scope { group: self.clone(), transfers: Mutex::new(transfers), env: PhantomData };
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| body(&scope)));
         let mut transfers = scope.transfers.into_inner().unwrap_or_else(PoisonError::into_inner);
         transfers.gives_up |= outcome.is_err();
@@ -92,12 +100,13 @@ impl<'env> Scope<'env> {
             core.engine.mark_borrowed(&ticket);
             // The body may go on to compute.
             core.push();
-            match ticket.is_ready(core) {
-                true => core.engine.collect_send(&ticket).map(|()| None),
-                false => Ok(Some(Transfer::Send(ticket))),
+            if ticket.is_ready(core) {
+                return core.engine.collect_send(&ticket);
             }
+            transfers.unfinished.push(Transfer::Send(ticket));
+            Ok(())
         });
-        transfers.add(started);
+        started.unwrap_or_else(|error| transfers.fail(error));
     }
 
     /// As [`Group::recv_slice`], straight into `into`.
@@ -115,12 +124,13 @@ impl<'env> Scope<'env> {
         let slice = unsafe { LoanMut::new(slice) };
         let started = self.group.handle.enter(|core| {
             let id = core.engine.recv(from, wanted, RecvTarget::Lent(Lent { bytes, combine: None }))?;
+            transfers.unfinished.push(Transfer::Receive(id, slice));
             if core.has_output() {
                 core.push();
             }
-            Ok(Some(Transfer::Receive(id, slice)))
+            Ok(())
         });
-        transfers.add(started);
+        started.unwrap_or_else(|error| transfers.fail(error));
     }
 
     fn transfers(&self) -> MutexGuard<'_, Transfers> {
@@ -175,22 +185,18 @@ struct Transfers {
 }
 
 impl Transfers {
+    #[inline(always)]
     fn lender_for(&mut self, len: usize) -> Option<&Lender> {
         (len >= SHORTEST_DIRECT_BYTES).then(|| &*self.lender.get_or_insert_default())
     }
 
-    fn add(&mut self, started: Result<Option<Transfer>>) {
-        match started {
-            Ok(transfer) => self.unfinished.extend(transfer),
-            Err(error) => self.fail(error),
-        }
-    }
-
+    #[cold]
     fn fail(&mut self, error: Error) {
         self.error.get_or_insert(error);
         self.gives_up = true;
     }
 
+    #[inline(always)]
     fn collect(&mut self, core: &mut Core, transfer: Transfer) -> Result<()> {
         match transfer {
             Transfer::Send(ticket) => {
@@ -198,11 +204,12 @@ impl Transfers {
                 core.engine.copy_send(&ticket);
                 core.engine.collect_send(&ticket)
             }
-            Transfer::Receive(id, slice) => core.engine.collect_recv(id).map(|delivery| {
-                if let RecvTarget::Buffer(message) = delivery.contents {
+            Transfer::Receive(id, slice) => {
+                if let RecvTarget::Buffer(message) = core.engine.collect_recv(id)?.contents {
                     self.copies.push((message, slice));
                 }
-            }),
+                Ok(())
+            }
         }
     }
 
@@ -225,7 +232,10 @@ impl Transfers {
                 drop(with_loans);
             }
         }
-        let Transfers { copies, lender, error, .. } = awaited.operation;
+        let Transfers { unfinished, copies, lender, error, .. } = awaited.operation;
+        if unfinished.is_empty() && unfinished.capacity() <= LOOKS {
+            let _ = SPARE.try_with(|spare| spare.set(unfinished));
+        }
         lender.into_iter().for_each(|lender| block_on(lender.all_returned()));
         waited.map(drop).unwrap_or_else(|panic| panic::resume_unwind(panic));
         copies.into_iter().for_each(|(message, mut slice)| slice.copy_from_slice(message.as_slice()));

@@ -70,7 +70,7 @@ impl Window {
     #[inline(always)]
     pub fn get(&self, rank: usize, range: Range<usize>) -> WindowFuture<Bytes> {
         self.access(rank, Access::Get(range), |found| match found {
-            Found::Bytes(storage) => storage.into_aligned_bytes(),
+            Found::Bytes(bytes) => bytes,
             Found::Word(_) => unreachable!("a get finds bytes"),
         })
     }

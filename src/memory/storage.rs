@@ -74,6 +74,28 @@ impl Storage {
         storage.refill(bytes).then_some(storage)
     }
 
+    /// `len` aligned bytes, or `None` if there is no such memory.
+    ///
+    /// # Safety
+    /// `fill` writes all the bytes that it is given.
+    #[inline(always)]
+    pub(crate) unsafe fn bytes_filled_by(len: usize, fill: impl FnOnce(&mut [MaybeUninit<u8>])) -> Option<Bytes> {
+        // Two branches to the end, so that a short block stays in registers.
+        if len > 0
+            && let Some(mut block) = plain_block(len)
+        {
+            fill(block.spare());
+            // SAFETY: promised by the caller.
+            unsafe { block.advance(len) };
+            return Some(block.take_vec::<u8>().into_boxed_slice().into());
+        }
+        let mut storage = Storage::allocate_aligned(len)?;
+        fill(&mut storage.spare()[..len]);
+        // SAFETY: promised by the caller.
+        unsafe { storage.advance(len) };
+        Some(storage.align_as_bytes())
+    }
+
     /// Bytes that are already in place.
     pub(crate) fn view(bytes: Bytes) -> Storage {
         Storage(Kind::View(bytes))
@@ -219,7 +241,7 @@ impl Storage {
     }
 
     /// The room behind the filled part. It stays where it is when the storage moves.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn spare(&mut self) -> &mut [MaybeUninit<u8>] {
         match &mut self.0 {
             Kind::Block(block) | Kind::Cached(Cached(block)) => block.spare(),
@@ -232,7 +254,7 @@ impl Storage {
 
     /// # Safety
     /// The first `count` bytes of [`Storage::spare`] have been written.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn advance(&mut self, count: usize) {
         match &mut self.0 {
             // SAFETY: passed on from the caller.

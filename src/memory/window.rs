@@ -2,11 +2,14 @@
 //!
 //! It is reached only through atomic loads and stores, a word at a time where possible. No reference to its bytes exists.
 
+use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::slice;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
+
+use bytes::Bytes;
 
 use super::{Payload, Segment, Storage};
 
@@ -84,11 +87,17 @@ impl WindowMemory {
 
     /// An aligned copy of `range`, or `None` if there is no memory for one.
     #[inline(always)]
-    pub fn read(&self, range: Range<usize>) -> Option<Storage> {
-        let mut storage = Storage::allocate(range.len())?;
+    pub fn read(&self, range: Range<usize>) -> Option<Bytes> {
+        // SAFETY: `copy_to` writes every byte.
+        unsafe { Storage::bytes_filled_by(range.len(), |into| self.copy_to(range.start, into)) }
+    }
+
+    #[inline(always)]
+    fn copy_to(&self, offset: usize, into: &mut [MaybeUninit<u8>]) {
+        let range = offset..offset + into.len();
         let load = |word: &AtomicU64| word.load(Relaxed).to_ne_bytes();
         let head_len = (range.start.next_multiple_of(WORD) - range.start).min(range.len());
-        let (head, rest) = storage.spare()[..range.len()].split_at_mut(head_len);
+        let (head, rest) = into.split_at_mut(head_len);
         let (whole, tail) = rest.as_chunks_mut::<WORD>();
         if !head.is_empty() {
             head.write_copy_of_slice(&load(self.word(range.start))[range.start % WORD..][..head_len]);
@@ -100,9 +109,6 @@ impl WindowMemory {
             tail.write_copy_of_slice(&load(self.word(range.end - tail_len))[..tail_len]);
         }
         fence(Acquire);
-        // SAFETY: head, whole words and tail have all been written.
-        unsafe { storage.advance(range.len()) };
-        Some(storage)
     }
 }
 
@@ -114,8 +120,8 @@ fn every_range_is_written_and_read_without_touching_its_neighbours() {
     for (start, end) in (0..=LEN).flat_map(|start| (start..=LEN).map(move |end| (start, end))) {
         model[start..end].fill_with(|| next.next().unwrap());
         let (first, second) = model[start..end].split_at((end - start) / 3);
-        memory.write(start, &Payload::from_segments([first, second].map(bytes::Bytes::copy_from_slice)));
-        assert_eq!(memory.read(0..LEN).unwrap().as_slice(), model);
-        assert_eq!(memory.read(start..end).unwrap().as_slice(), &model[start..end]);
+        memory.write(start, &Payload::from_segments([first, second].map(Bytes::copy_from_slice)));
+        assert_eq!(memory.read(0..LEN).unwrap()[..], model);
+        assert_eq!(memory.read(start..end).unwrap()[..], model[start..end]);
     }
 }

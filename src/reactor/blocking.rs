@@ -70,6 +70,7 @@ pub fn block_on<F: Future>(future: F) -> F::Output {
     }
 }
 
+#[inline(always)]
 fn swap_adopted(workers: Option<Workers>) -> Option<Workers> {
     ADOPTED.try_with(|adopted| adopted.replace(workers)).ok().flatten()
 }
@@ -78,14 +79,18 @@ fn swap_adopted(workers: Option<Workers>) -> Option<Workers> {
 struct Blocked(Option<Workers>);
 
 impl Blocked {
+    #[inline(always)]
     fn begin() -> Blocked {
         Blocked(swap_adopted(Some(Vec::new())))
     }
 }
 
 impl Drop for Blocked {
+    #[inline(always)]
     fn drop(&mut self) {
-        swap_adopted(self.0.take()).into_iter().flatten().for_each(Adopted::give_back);
+        if let Some(workers) = swap_adopted(self.0.take()).filter(|workers| !workers.is_empty()) {
+            workers.into_iter().for_each(Adopted::give_back);
+        }
     }
 }
 

@@ -3,6 +3,8 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering::SeqCst;
 
+use bytes::Bytes;
+
 use crate::memory::{Payload, Storage, WindowMemory};
 use crate::proto::Outgoing;
 
@@ -111,5 +113,5 @@ impl Access {
 #[derive(Debug)]
 pub(crate) enum Found {
     Word(u64),
-    Bytes(Storage),
+    Bytes(Bytes),
 }

@@ -80,8 +80,9 @@ impl WindowMap {
     /// Checks an access, and returns the memory of `rank` if it can be made there and now.
     #[inline(always)]
     pub fn find(&self, rank: usize, access: &Access) -> Result<Option<&WindowMemory>> {
-        let Some(part) = self.parts.get(rank).filter(|part| access.fault(part.len).is_none()) else {
-            return Err(self.refuse(rank, access));
+        let part = match self.parts.get(rank) {
+            Some(part) if access.fault(part.len).is_none() => part,
+            _ => return Err(self.refuse(rank, access)),
         };
         self.origin.check()?;
         let memory = part.memory.get_or_init(|| self.open(part)).as_deref();

@@ -36,7 +36,7 @@ impl Order {
     pub fn run(self) -> Answer {
         let body: Payload = match self.access.and_then(|access| access.apply(&self.memory)) {
             Some(Found::Word(word)) => [word].into(),
-            Some(Found::Bytes(storage)) => storage.into_bytes().into(),
+            Some(Found::Bytes(bytes)) => bytes.into(),
             None => return Answer::refusal(self.from, self.number),
         };
         Answer { to: self.from, message: Outgoing::new(kind::ANSWER, self.number, body) }

@@ -166,7 +166,7 @@ impl Origin {
         let Some(entry) = self.entries.get(&number).filter(|entry| entry.result.is_none()) else { return };
         let (target, is_get) = (entry.target, entry.is_get);
         let found = bytes.map(|bytes| match bytes {
-            Some(bytes) if is_get => Found::Bytes(bytes),
+            Some(bytes) if is_get => Found::Bytes(bytes.into_aligned_bytes()),
             word => Found::Word(word.and_then(|it| bytemuck::try_pod_read_unaligned(it.as_slice()).ok()).unwrap_or(0)),
         });
         self.end_started(engine, number, found);
