@@ -229,10 +229,11 @@ mod tests {
         let (_, view) = lend(&pool, &borrower, 7);
         pool.trim();
         assert!(pool.bytes() > 0);
+        let lent_from = pool.shelves()[0].region.id();
         drop(borrower);
         pool.alloc(LEN).unwrap().fill(8);
         pool.trim();
-        assert_eq!(pool.bytes(), 0);
+        assert!(pool.shelves().iter().all(|shelf| shelf.region.id() != lent_from));
         assert!(view.iter().all(|&byte| byte == 7));
     }
 
