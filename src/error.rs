@@ -33,6 +33,8 @@ pub enum ErrorKind {
     Io,
     /// Some rank has [revoked](crate::Group::revoke) the group.
     Revoked,
+    /// The other end has answered a call with an error, which has a [code](Error::code); or a service has failed.
+    Failed,
 }
 
 /// An error whose text says what was tried, why it failed and, where there is one, the remedy.
@@ -44,6 +46,14 @@ struct Details {
     rank: Option<usize>,
     text: String,
     io_kind: Option<io::ErrorKind>,
+    code: Option<u32>,
+    may_have_run: bool,
+}
+
+impl Details {
+    fn new(kind: ErrorKind, text: String) -> Details {
+        Details { kind, rank: None, text, io_kind: None, code: None, may_have_run: true }
+    }
 }
 
 /// What to write behind `cause` if it comes from a resource limit; otherwise nothing.
@@ -58,7 +68,7 @@ pub fn remedy(cause: &io::Error) -> &'static str {
 impl Error {
     #[cold]
     pub(crate) fn new(kind: ErrorKind, text: impl Into<String>) -> Error {
-        Error(Arc::new(Details { kind, rank: None, text: text.into(), io_kind: None }))
+        Error(Arc::new(Details::new(kind, text.into())))
     }
 
     /// An `Io` error that reads "`doing`: `cause`", and names the resource limit that it ran into, if any.
@@ -66,7 +76,19 @@ impl Error {
     pub(crate) fn io(doing: impl fmt::Display, cause: impl Into<io::Error>) -> Error {
         let cause = cause.into();
         let text = format!("{doing}: {cause}{}", remedy(&cause));
-        Error(Arc::new(Details { kind: ErrorKind::Io, rank: None, text, io_kind: Some(cause.kind()) }))
+        Error(Arc::new(Details { io_kind: Some(cause.kind()), ..Details::new(ErrorKind::Io, text) }))
+    }
+
+    /// A `Failed` error.
+    #[cold]
+    pub(crate) fn failed(code: u32, text: String) -> Error {
+        Error(Arc::new(Details { code: Some(code), ..Details::new(ErrorKind::Failed, text) }))
+    }
+
+    /// The same error, for a call that is known not to have been taken.
+    #[cold]
+    pub(crate) fn before_running(&self) -> Error {
+        Error(Arc::new(Details { may_have_run: false, text: self.0.text.clone(), ..*self.0 }))
     }
 
     /// The same error, about `rank`.
@@ -89,6 +111,18 @@ impl Error {
     /// The rank that the error is about, counted in the group whose call failed.
     pub fn rank(&self) -> Option<usize> {
         self.0.rank
+    }
+
+    /// For a call that ended with [`Failed`](ErrorKind::Failed): the code that was given to
+    /// [`Request::fail`](crate::Request::fail), or 0 if the service returned an error instead.
+    pub fn code(&self) -> Option<u32> {
+        self.0.code
+    }
+
+    /// For the error of a call: whether the other end may have acted on the request. This is false only if the request
+    /// never left, or the other end said that it had not taken it. Such a call is safe to repeat.
+    pub fn may_have_run(&self) -> bool {
+        self.0.may_have_run
     }
 }
 
@@ -117,7 +151,7 @@ impl From<Error> for io::Error {
             ErrorKind::Unavailable => io::ErrorKind::Unsupported,
             ErrorKind::Denied => io::ErrorKind::PermissionDenied,
             ErrorKind::TimedOut => io::ErrorKind::TimedOut,
-            ErrorKind::Io => io::ErrorKind::Other,
+            ErrorKind::Io | ErrorKind::Failed => io::ErrorKind::Other,
             ErrorKind::Revoked => io::ErrorKind::ConnectionAborted,
         });
         io::Error::new(kind, error)

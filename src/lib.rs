@@ -3,6 +3,7 @@
 //! | to | start with |
 //! |---|---|
 //! | be one of a job's ranks | [`init`], which gives a [`Group`] |
+//! | answer calls, or make them | [`Listener::serve`] and [`Worker::client`] |
 //! | serve or reach peers that come and go | [`Worker::listen`] and [`Worker::connect`], which give a [`Peer`] |
 //! | change a setting | [`Worker::builder`] |
 //!
@@ -45,6 +46,7 @@ mod signals;
 #[cfg(test)]
 mod sim;
 mod tcp;
+mod tls;
 mod transport;
 mod verbs;
 #[cfg(test)]
@@ -53,6 +55,7 @@ mod wire_v1;
 mod wire_v2;
 
 pub use api::{ByteStream, CallFuture, Incoming, MessageSink, MessageStream, ReplyFuture, Request, RequestStream};
+pub use api::{Client, Publisher, WhenBehind};
 pub use api::{
     CloseFuture, Envelope, Group, Listener, Message, Peer, ProbeFuture, RecvFuture, RecvIntoFuture, SendFuture, Source,
     TagFilter, Worker, init, local_job,
@@ -70,6 +73,9 @@ pub use error::{Error, ErrorKind, Result};
 pub use memory::{Buffer, Element, Payload, RecvBuffer};
 pub use proto::{PeerStats, Traffic, WaitKind};
 pub use reactor::block_on;
+#[cfg(feature = "tls")]
+#[doc(no_inline)]
+pub use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 /// Compiles and runs the manual's examples.
 #[cfg(doctest)]
@@ -80,6 +86,11 @@ mod manual {
     struct Guide;
     #[doc = include_str!("../docs/services.md")]
     struct Services;
+    #[doc = include_str!("../docs/peers.md")]
+    struct Peers;
+    #[cfg(feature = "tls")]
+    #[doc = include_str!("../docs/security.md")]
+    struct Security;
     #[doc = include_str!("../docs/collectives.md")]
     struct Collectives;
     #[doc = include_str!("../docs/windows.md")]

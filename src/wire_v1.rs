@@ -40,7 +40,7 @@ pub fn decode(bytes: &[u8], version: Version) -> Result<Frame, String> {
 #[test]
 fn frames_are_as_recorded() {
     let envelope = Envelope { context: 32, tag: 7, aux: 9 };
-    let terms = |sync, zero_copy| Offer { id: 5, sync, zero_copy, out_of_turn: false };
+    let terms = |sync, zero_copy| Offer { id: 5, sync, zero_copy, out_of_turn: false, at: None };
     let offer = |sync, zero_copy| Frame::Offer { envelope, len: 1 << 32, offer: terms(sync, zero_copy) };
     let halt = |rank| Frame::Halt { context: 32, call: 4, kind: ErrorKind::Mismatch, rank, text: "no".into() };
     let recorded = [
@@ -102,7 +102,7 @@ fn the_handshake_with_a_build_that_speaks_only_this_version_is_as_recorded() {
         let end = Handshake::new(role, Service::LISTENER, Some(&secret), [nonces[0]; 32]);
         assert_eq!(end.hello(), hello("0200", nonces[0]));
         let proofs = end.meet(&hello("0100", nonces[1])).unwrap();
-        assert_eq!((proofs.version, proofs.ours.to_vec()), (Version::V1, bytes(ours)));
+        assert_eq!((proofs.version, proofs.ours().to_vec()), (Version::V1, bytes(ours)));
         assert_eq!(proofs.check(&bytes(theirs).try_into().unwrap()), Ok(()));
     }
 }
@@ -172,7 +172,7 @@ impl Links for Tape {
 /// One that sends up to 100 bytes eagerly.
 pub fn engine() -> Engine {
     let (close_timeout, news_patience) = (Duration::ZERO, Duration::ZERO);
-    Engine::new(Limits { eager_bytes: 100, budget_bytes: 0, close_timeout, news_patience })
+    Engine::new(Limits { eager_bytes: 100, budget_bytes: 0, close_timeout, news_patience, heartbeat: None })
 }
 
 /// What an engine writes for two long calls, one given up and one pulled, and for a byte stream that it accepts.

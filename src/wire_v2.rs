@@ -5,7 +5,7 @@ use crate::Op;
 use crate::collectives::{Kind, Layout, Member, Runner};
 use crate::config::Secret;
 use crate::proto::handshake::{Handshake, Role, Service};
-use crate::proto::wire::{self, Ballot, Envelope, Frame, Leaving, Offer, Version, ZeroCopy};
+use crate::proto::wire::{self, Ballot, Envelope, Frame, Leaving, Offer, Remote, Version, ZeroCopy};
 use crate::proto::{Body, Endpoint, Engine, GroupId, Outgoing, Owner, Route};
 use crate::setup::codec::Wire;
 use crate::setup::directory::Directory;
@@ -14,7 +14,9 @@ use crate::wire_v1::{Tape, bytes, check_frame, conversation, decode, engine};
 #[test]
 fn new_frames_and_flags_are_as_recorded_and_refused_in_version_1() {
     let envelope = Envelope { context: 2, tag: 7, aux: 9 };
-    let offer = Offer { id: 5, sync: false, zero_copy: ZeroCopy::Read, out_of_turn: true };
+    let offer = Offer { id: 5, sync: false, zero_copy: ZeroCopy::Read, out_of_turn: true, at: None };
+    let lent =
+        Offer { zero_copy: ZeroCopy::View, out_of_turn: false, at: Some(Remote { address: 3, key: 4 }), ..offer };
     let agree = Frame::Agree { context: 32, ballot: Ballot::Decision, number: 4, votes: 2, absent: vec![13] };
     let recorded = [
         (Frame::Offer { envelope, len: 6, offer }, "02 0a 0000 10000000 w2 w7 w9 w5 w6"),
@@ -33,6 +35,10 @@ fn new_frames_and_flags_are_as_recorded_and_refused_in_version_1() {
         (Frame::Revoke { context: 32, job_rank: 3, serial: 1 }, "18 00 0000 00000000 w32 w1 w3"),
         (agree, "19 01 0000 01000000 w32 w4 w2 0d"),
         (Frame::Unmap { context: 9 }, "1a 00 0000 00000000 w9 w0 w0"),
+        (Frame::Offer { envelope, len: 6, offer: lent }, "02 04 0000 20000000 w2 w7 w9 w5 w6 w3 w4"),
+        (Frame::Decline { call: 9 }, "1b 00 0000 00000000 w9 w0 w0"),
+        (Frame::Ping, "1c 00 0000 00000000 w0 w0 w0"),
+        (Frame::Pong, "1d 00 0000 00000000 w0 w0 w0"),
     ];
     for (frame, text) in recorded {
         check_frame(&frame, text, Version::V2);
@@ -52,9 +58,16 @@ fn the_handshake_of_ranks_is_as_recorded() {
     let (dialer, acceptor) = (end(Role::Dialer, 0x11), end(Role::Acceptor, 0x22));
     let hello = format!("7461677769726500 0200 0200 3100 1d5858f1be1b750d0c76267797117bf5 01 {}", "11".repeat(32));
     assert_eq!(dialer.hello(), bytes(&hello));
-    let proofs = [dialer.meet(acceptor.hello()), acceptor.meet(dialer.hello())].map(|it| it.unwrap().ours.to_vec());
+    let proofs = [dialer.meet(acceptor.hello()), acceptor.meet(dialer.hello())].map(|it| it.unwrap().ours().to_vec());
     assert_eq!(proofs[0], bytes("121e7d5f8a5365247a870652a8eb96c63dfed83de0d9d209d2ff553f0184f290"));
     assert_eq!(proofs[1], bytes("8d44d196c6f5b4086d2f1c6d72ec3e7659c4e6c5ef90745dfaced91e93cd3fcc"));
+}
+
+#[test]
+fn a_hello_that_asks_for_encryption_is_as_recorded() {
+    let certificates = crate::tls::Certificates { shows_one: false, demands_one: true };
+    let end = Handshake::new(Role::Dialer, Service::LISTENER, None, [0x11; 32]).encrypted(certificates);
+    assert_eq!(end.hello(), bytes(&format!("7461677769726500 0100 0200 3200 w0 w0 00 {} 05", "11".repeat(32))));
 }
 
 #[test]

@@ -194,3 +194,13 @@ impl fmt::Debug for ByteStream {
         fields.field("peer", &self.peer.id()).field("number", &(self.state.incoming_tag() >> 1)).finish_non_exhaustive()
     }
 }
+
+/// A tonic server takes a stream of these as its connections. A handler finds the [`Peer`] in its request's extensions.
+#[cfg(feature = "tonic")]
+impl tonic::transport::server::Connected for ByteStream {
+    type ConnectInfo = Peer;
+
+    fn connect_info(&self) -> Peer {
+        self.peer.clone()
+    }
+}

@@ -1,14 +1,12 @@
-//! Calls: a request, and the one reply that answers it.
+//! Calls: the future of the one reply, and the stream of incoming requests.
 
-use std::fmt;
-use std::ops::Deref;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
+use futures::Stream;
 use futures::stream::FusedStream;
-use futures::{FutureExt, Stream};
 
 use super::handle::Handle;
 use super::pending::{GiveUp, Pending};
@@ -16,19 +14,21 @@ use super::stream::Receives;
 use crate::proto::wire::context;
 use crate::proto::{ConnId, ContextId, Endpoint, Outgoing, Route, WaiterId};
 use crate::reactor::{Core, Operation};
-use crate::services::call::{Outcome, PendingCall};
-use crate::{ErrorKind, Group, Message, Payload, Peer, Result, SendFuture, TagFilter};
+use crate::services::call::{PendingCall, TakenCall};
+use crate::{Group, Payload, Peer, Request, Result, TagFilter};
 
 impl Peer {
     /// Sends a request, and gives the reply. Calls run side by side, and never match plain receives.
     ///
     /// # Errors
-    /// Besides those of a send or receive: [`Unavailable`](ErrorKind::Unavailable) if the other end dropped the
-    /// request, and [`TooLarge`](ErrorKind::TooLarge) if its reply exceeded the size limit.
+    /// Besides those of a send or receive: [`Failed`](crate::ErrorKind::Failed) if the other end answered with an error,
+    /// [`Unavailable`](crate::ErrorKind::Unavailable) if it dropped the request, and [`TooLarge`](crate::ErrorKind::TooLarge)
+    /// if its reply exceeded the size limit. [`Error::may_have_run`](crate::Error::may_have_run) says whether the call is
+    /// safe to repeat.
     ///
     /// # Cancel safety
-    /// A dropped call's reply is thrown away. Its request is still served where the other end has room for it, and
-    /// withdrawn otherwise, so that calls which time out do not pile up.
+    /// A dropped call's reply is thrown away, and its request counts as [cancelled](Request::cancelled). That still
+    /// arrives where the other end has room for it, and is withdrawn otherwise, so that calls which time out do not pile up.
     pub fn call(&self, method: u64, payload: impl Into<Payload>) -> CallFuture {
         CallFuture::start(&self.handle, PendingCall::routes_to(self.conn), method, payload.into())
     }
@@ -53,7 +53,7 @@ impl Group {
     pub fn requests(&self, method: impl Into<TagFilter>) -> RequestStream {
         let [requests, replies] = self.call_contexts;
         let receives = Receives::new(self.handle.clone(), Route { context: requests, member: None }, method.into());
-        RequestStream { receives, callers: Callers::Ranks { replies } }
+        RequestStream { receives, callers: Callers::Ranks { requests, replies } }
     }
 }
 
@@ -122,7 +122,7 @@ pub struct RequestStream {
 enum Callers {
     Peer(ConnId),
     AllPeers,
-    Ranks { replies: ContextId },
+    Ranks { requests: ContextId, replies: ContextId },
 }
 
 impl RequestStream {
@@ -132,17 +132,26 @@ impl RequestStream {
         RequestStream { receives, callers: conn.map_or(Callers::AllPeers, Callers::Peer) }
     }
 
-    /// The way back to `source`, unless that is a peer which has been dropped, which has failed its calls.
-    fn way_back(&self, source: usize) -> Option<(Arc<Handle>, Route)> {
-        let (handle, to_peer) = (&self.receives.handle, |conn| Route::peer(Some(conn), context::REPLY));
-        Some(match self.callers {
-            Callers::Peer(conn) => (handle.clone(), to_peer(conn)),
-            Callers::Ranks { replies } => (handle.clone(), Route { context: replies, member: Some(source) }),
-            Callers::AllPeers => {
-                let conn = handle.reactor.lock_even_if_poisoned().engine.share_peer(source)?;
-                (Handle::new(handle.worker.clone(), Some(Endpoint::Peer(conn))), to_peer(conn))
+    /// The call with this number from `source`, and what keeps the way back open. `None` if it has been declined, or its
+    /// peer has been dropped, since it was received.
+    fn take(&self, source: usize, number: u64) -> Option<(Arc<Handle>, TakenCall)> {
+        let (handle, to_peer) = (&self.receives.handle, |conn| (conn, Route::peer(Some(conn), context::REPLY)));
+        let mut core = handle.reactor.lock_even_if_poisoned();
+        let (conn, caller) = match self.callers {
+            Callers::Peer(conn) => to_peer(conn),
+            Callers::AllPeers => to_peer(core.engine.share_peer(source)?),
+            Callers::Ranks { requests, replies } => {
+                let [from, to] = [requests, replies].map(|context| Route { context, member: Some(source) });
+                (core.engine.conn_on(from)?, to)
             }
-        })
+        };
+        let is_taken = core.engine.unanswered(conn).take(number);
+        drop(core);
+        let handle = match self.callers {
+            Callers::AllPeers => Handle::new(handle.worker.clone(), Some(Endpoint::Peer(conn))),
+            _ => handle.clone(),
+        };
+        is_taken.then_some((handle, TakenCall { conn, number, caller }))
     }
 }
 
@@ -151,9 +160,8 @@ impl Stream for RequestStream {
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Request>>> {
         while let Some(delivery) = ready!(self.receives.poll_next(cx)?) {
-            if let Some((handle, caller)) = self.way_back(delivery.source) {
-                let (number, message) = (delivery.aux, delivery.into_message());
-                return Poll::Ready(Some(Ok(Request { message, number, handle, caller, answered: false })));
+            if let Some((handle, call)) = self.take(delivery.source, delivery.aux) {
+                return Poll::Ready(Some(Ok(Request::new(handle, call, delivery.into_message()))));
             }
         }
         Poll::Ready(None)
@@ -163,97 +171,5 @@ impl Stream for RequestStream {
 impl FusedStream for RequestStream {
     fn is_terminated(&self) -> bool {
         self.receives.ended
-    }
-}
-
-/// A call to be answered, at any time and from any task. It derefs to its payload's bytes.
-///
-/// Dropping it unanswered fails its caller with [`Unavailable`](ErrorKind::Unavailable).
-#[must_use = "dropping a request fails its caller"]
-pub struct Request {
-    message: Message,
-    number: u64,
-    handle: Arc<Handle>,
-    caller: Route,
-    answered: bool,
-}
-
-impl Request {
-    /// The method that was called.
-    pub fn method(&self) -> u64 {
-        self.message.tag
-    }
-
-    /// The caller's [`Peer::id`], or its rank in the group.
-    pub fn source(&self) -> usize {
-        self.message.source
-    }
-
-    /// The payload, which can be cloned without a copy.
-    pub fn payload(&self) -> &Bytes {
-        &self.message.payload
-    }
-
-    /// Answers the call. This succeeds even if the caller has given it up. A reply over the size limit fails both ends
-    /// with [`TooLarge`](ErrorKind::TooLarge).
-    ///
-    /// # Cancel safety
-    /// A dropped reply still runs to its end.
-    pub fn reply(mut self, payload: impl Into<Payload>) -> ReplyFuture {
-        let send = self.answer(Outcome::Answered, payload.into());
-        if send.refusal().is_some_and(|error| error.kind() == ErrorKind::TooLarge) {
-            drop(self.answer(Outcome::TooLarge, Payload::default()));
-        }
-        ReplyFuture(send)
-    }
-
-    fn answer(&mut self, outcome: Outcome, payload: Payload) -> SendFuture {
-        self.answered = true;
-        SendFuture::start(&self.handle, self.caller, [self.number, outcome as u64], payload, false)
-    }
-}
-
-impl Drop for Request {
-    fn drop(&mut self) {
-        if !self.answered {
-            drop(self.answer(Outcome::Dropped, Payload::default()));
-        }
-    }
-}
-
-impl Deref for Request {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        self.payload()
-    }
-}
-
-impl AsRef<[u8]> for Request {
-    fn as_ref(&self) -> &[u8] {
-        self
-    }
-}
-
-impl fmt::Debug for Request {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut fields = f.debug_struct("Request");
-        fields.field("method", &self.method()).field("source", &self.source()).field("len", &self.len()).finish()
-    }
-}
-
-/// A reply that has started. Unlike a plain send it cannot be withdrawn, since its caller would wait for ever.
-///
-/// # Cancel safety
-/// Dropping it does not stop it.
-#[derive(Debug)]
-#[must_use = "the reply has started, but only awaiting it tells whether it succeeded"]
-pub struct ReplyFuture(SendFuture);
-
-impl Future for ReplyFuture {
-    type Output = Result<()>;
-
-    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        self.0.poll_unpin(cx)
     }
 }

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use super::handle::Handle;
-use crate::Result;
 use crate::proto::{Endpoint, WaiterId};
 use crate::reactor::{Awaited, Core, Operation};
+use crate::{Peer, Result};
 
 /// A close that has started. It resolves once all that was sent is sure to arrive, or fails when nothing has moved for
 /// the [close timeout](crate::Builder::close_timeout).
@@ -25,6 +25,23 @@ impl CloseFuture {
     pub(crate) fn start(handle: &Arc<Handle>, endpoint: Endpoint) -> CloseFuture {
         let _ = handle.reactor.enter(|core| core.close(endpoint));
         CloseFuture { handle: handle.clone(), close: Awaited::new(endpoint) }
+    }
+}
+
+impl Peer {
+    /// Closes without losing a call. From now on the other end's calls are refused, unless a stream has taken them
+    /// already; their callers learn that they [have not run](crate::Error::may_have_run). Once the others are answered,
+    /// this end [closes](Peer::close).
+    ///
+    /// # Errors
+    /// Those of a close. If it has not ended within the [close timeout](crate::Builder::close_timeout), it gives up on what
+    /// is left, and fails with [`TimedOut`](crate::ErrorKind::TimedOut).
+    ///
+    /// # Cancel safety
+    /// A dropped drain goes on.
+    pub fn drain(&self) -> CloseFuture {
+        let _ = self.handle.reactor.enter(|core| core.drain(self.conn));
+        CloseFuture { handle: self.handle.clone(), close: Awaited::new(Endpoint::Peer(self.conn)) }
     }
 }
 

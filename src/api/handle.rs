@@ -11,7 +11,7 @@ use crate::reactor::{Awaited, Core, Reactor};
 #[derive(Debug)]
 pub struct Handle {
     /// `None` for operations on all of a worker's peers, which keep none of them open.
-    endpoint: Option<Endpoint>,
+    pub endpoint: Option<Endpoint>,
     /// The worker's, one step nearer.
     pub reactor: Arc<Reactor>,
     pub worker: Worker,

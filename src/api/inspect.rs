@@ -22,6 +22,12 @@ pub struct Stats {
     pub sleeps: u64,
     /// The shared memory that [`Worker::alloc`] has mapped now. Only what was written to is resident.
     pub pool_bytes: usize,
+    /// The clients that wait for [`Listener::accept`](crate::Listener::accept) now.
+    pub unaccepted: usize,
+    /// How often a client has had to wait to connect, because 128 others were waiting for that.
+    pub accept_queue_full: u64,
+    /// The connections that its listeners have turned away: for their secret, certificate or version, or for want of room.
+    pub refused_connections: u64,
 }
 
 /// What a worker was waiting for at one moment. It displays as one line for each entry, and folds equal ones.
@@ -50,7 +56,16 @@ impl Worker {
     pub fn stats(&self) -> Stats {
         let mut core = self.reactor().lock_even_if_poisoned();
         let (total, connections) = core.engine.stats();
-        Stats { total, connections, sleeps: core.sleeps(), pool_bytes: core.pool.bytes() }
+        let clients = self.reactor().clients();
+        Stats {
+            total,
+            connections,
+            sleeps: core.sleeps(),
+            pool_bytes: core.pool.bytes(),
+            unaccepted: clients.unaccepted(),
+            accept_queue_full: clients.full_queues(),
+            refused_connections: clients.refused(),
+        }
     }
 
     /// The operations that have not ended, and the messages that no receive has matched. To find a deadlock, print

@@ -8,7 +8,7 @@ use futures::future::{select, try_join_all};
 use super::{CollectiveFuture, Group, Worker};
 use crate::bootstrap::Join;
 use crate::proto::wire::MAX_JOB_SIZE;
-use crate::setup::{socket::random_name, thread::Task};
+use crate::setup::{address::random_name, thread::Task};
 use crate::{Error, ErrorKind, Result};
 
 /// Joins the job that this process was started in, on a new [`Worker`] with the environment's settings.

@@ -8,7 +8,7 @@ use futures::stream::{BoxStream, Fuse, FusedStream};
 use futures::{Stream, StreamExt};
 
 use super::{Peer, Worker};
-use crate::{Error, ErrorKind, Result, setup::peers::Listening};
+use crate::{Error, ErrorKind, Result, setup::listening::Listening};
 
 /// A port on which other processes connect. Made by [`Worker::listen`].
 ///
@@ -16,7 +16,7 @@ use crate::{Error, ErrorKind, Result, setup::peers::Listening};
 /// are waiting to be accepted, further ones wait to be set up. Dropping the listener frees the port at once and closes
 /// the connections that were never accepted. Accepted peers live on.
 pub struct Listener {
-    listening: Listening,
+    pub(super) listening: Listening,
     worker: Worker,
 }
 
@@ -33,9 +33,9 @@ impl Listener {
     /// Dropping the future loses no peer.
     pub async fn accept(&self) -> Result<Peer> {
         self.worker.check_origin()?;
-        let arrival = self.listening.arrivals.lock().await.recv().await;
+        let arrival = self.listening.accept().await;
         let stopped = || Error::new(ErrorKind::Closed, format!("the listener on {} has stopped", self.local_addr()));
-        Ok(Peer::new(self.worker.clone(), arrival.ok_or_else(stopped)?.claim()))
+        Ok(Peer::new(self.worker.clone(), arrival.ok_or_else(stopped)?))
     }
 
     /// [`accept`](Listener::accept) over and over, as a stream that owns the listener, and ends after an error.
@@ -44,7 +44,8 @@ impl Listener {
         Incoming(futures::stream::try_unfold(self, next).boxed().fuse())
     }
 
-    /// The address that it listens on, with the port that the system chose if 0 was asked for.
+    /// The address that it listens on, with the port that the system chose if 0 was asked for; `0.0.0.0:0` for a Unix
+    /// socket.
     pub fn local_addr(&self) -> SocketAddr {
         self.listening.address
     }

@@ -1,6 +1,7 @@
 //! A connection to one other process.
 
 use std::fmt;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::task::{Poll, ready};
 
@@ -8,8 +9,9 @@ use super::handle::Handle;
 use super::recv::Receiving;
 use crate::proto::wire::context;
 use crate::proto::{ConnId, Endpoint, Route};
+use crate::reactor::Identity;
 use crate::{CloseFuture, Envelope, Payload, ProbeFuture, RecvBuffer, RecvFuture, RecvIntoFuture, SendFuture};
-use crate::{Error, ErrorKind, Pod, RecvSliceFuture, TagFilter, Transport, Worker};
+use crate::{Error, ErrorKind, Pod, RecvSliceFuture, Result, TagFilter, Transport, Worker};
 
 /// A connection to another worker, from [`Worker::connect`] or a [`Listener`](crate::Listener). Clones share it.
 ///
@@ -24,14 +26,31 @@ pub struct Peer {
     pub(super) conn: ConnId,
     id: usize,
     transport: Transport,
+    identity: Arc<Identity>,
 }
 
 impl Peer {
     pub(crate) fn new(worker: Worker, conn: ConnId) -> Peer {
-        let core = worker.reactor().lock_even_if_poisoned();
+        Peer::of(Handle::new(worker, Some(Endpoint::Peer(conn)))).expect("the handle is a peer's")
+    }
+
+    /// The peer that `handle` keeps open, if it is not a group's.
+    pub(super) fn of(handle: Arc<Handle>) -> Option<Peer> {
+        let Some(Endpoint::Peer(conn)) = handle.endpoint else { return None };
+        let core = handle.reactor.lock_even_if_poisoned();
         let (id, transport) = (core.engine.name_of(conn), core.links.transport(conn).expect("a peer has had a link"));
+        let identity = core.identity(conn);
         drop(core);
-        Peer { handle: Handle::new(worker, Some(Endpoint::Peer(conn))), conn, id, transport }
+        Some(Peer { handle, conn, id, transport, identity })
+    }
+
+    /// Two peers that are connected to each other, for tests. Both belong to one new worker.
+    ///
+    /// There is no socket between them, and each call does all the work that it causes before it returns. So they work
+    /// under tokio's paused time. Only the worker's own timeouts, such as that of a close, go by the real clock.
+    pub fn pair() -> Result<(Peer, Peer)> {
+        let (worker, [first, second]) = Worker::for_pair()?;
+        Ok((Peer::new(worker.clone(), first), Peer::new(worker, second)))
     }
 
     #[inline]
@@ -135,7 +154,35 @@ impl Peer {
         self.id
     }
 
-    /// What carries the messages.
+    /// Whether this end knows by now that [`closed`](Peer::closed) has come about.
+    pub fn is_closed(&self) -> bool {
+        self.handle.reactor.lock().map_or(true, |core| core.engine.is_closed(self.conn))
+    }
+
+    /// The address that the connection came from or went to, even if it has moved to shared memory or RDMA since; `None`
+    /// for a Unix socket and for a [pair](Peer::pair).
+    pub fn remote_addr(&self) -> Option<SocketAddr> {
+        self.identity.address
+    }
+
+    /// The user that the other process runs as, where the kernel vouches for it: over a Unix socket or shared memory.
+    pub fn user_id(&self) -> Option<u32> {
+        self.identity.user
+    }
+
+    /// The other end's certificate, followed by the issuers that it sent. They were checked against this worker's
+    /// [roots](crate::Builder::tls_trust); without roots there are none.
+    #[cfg(feature = "tls")]
+    pub fn certificates(&self) -> &[crate::CertificateDer<'static>] {
+        &self.identity.certificates
+    }
+
+    /// Its name in errors and logs.
+    pub(super) fn title(&self) -> String {
+        self.handle.reactor.lock_even_if_poisoned().engine.title_of(self.conn)
+    }
+
+    /// What carries the messages. A Unix socket counts as TCP.
     pub fn transport(&self) -> Transport {
         self.transport
     }

@@ -151,6 +151,14 @@ impl SendFuture {
         Poll::Ready(result)
     }
 
+    /// Whether a poll would resolve it, going by what the worker has taken in so far. It costs no spin and no waker.
+    pub(super) fn has_ended(&mut self, core: &mut Core) -> bool {
+        match &mut *self.state {
+            State::Started(_, send) => send.operation.is_ready(core),
+            _ => true,
+        }
+    }
+
     /// Why the send could not even start, unless awaiting it has told that.
     pub(super) fn refusal(&self) -> Option<&crate::Error> {
         match &*self.state {

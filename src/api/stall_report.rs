@@ -17,7 +17,12 @@ pub(super) async fn watch(reactor: Arc<Reactor>, patience: Duration) -> Result<(
         tokio::time::sleep(patience / LOOKS).await;
         let (bytes, spins, parked, rank) = {
             let mut core = reactor.lock()?;
-            (core.meter().bytes(), core.spins(), core.parked(), core.engine.job_rank())
+            (
+                core.meter().bytes().wrapping_sub(core.engine.heartbeat_bytes()),
+                core.spins(),
+                core.parked(),
+                core.engine.job_rank(),
+            )
         };
         let is_waiting = parked > 0 || spins != spins_before;
         // Collectives within one host may move no bytes, but each has its own number in the snapshot.

@@ -7,7 +7,7 @@ use super::stall_report;
 use crate::bootstrap::Seat;
 use crate::config::Config;
 use crate::memory::pool::Pool;
-use crate::proto::GroupId;
+use crate::proto::{ConnId, GroupId};
 use crate::reactor::Reactor;
 use crate::setup::thread::{SetupThread, Task};
 use crate::{Buffer, Builder, IoDriver, Result, availability};
@@ -52,7 +52,8 @@ impl Worker {
     /// which stays valid while it is held, even if this process dies. The ranks of a job trust each other; peers do if
     /// both set [`Builder::shared_views`]. Otherwise, and where shared memory is refused, it travels like any payload.
     ///
-    /// The pool grows rather than waits, and fails with [`TooLarge`](crate::ErrorKind::TooLarge) if it cannot.
+    /// The pool grows rather than waits, and fails with [`TooLarge`](crate::ErrorKind::TooLarge) if it cannot, or
+    /// would pass its [limit](Builder::pool_limit).
     pub fn alloc(&self, len: usize) -> Result<Buffer> {
         self.check_origin()?;
         let buffer = self.0.pool.alloc(len);
@@ -96,10 +97,20 @@ impl Worker {
     }
 
     fn start(config: Config) -> Result<Worker> {
-        let (patience, reactor, setup) = (config.stall_report, Reactor::start(config)?, SetupThread::default());
+        Reactor::start(config).map(Worker::around)
+    }
+
+    /// A worker with two connections that lead to each other, each with a handle to release.
+    pub(super) fn for_pair() -> Result<(Worker, [ConnId; 2])> {
+        let (reactor, conns) = Reactor::start_pair(Worker::builder().resolve()?)?;
+        Ok((Worker::around(reactor), conns))
+    }
+
+    fn around(reactor: Arc<Reactor>) -> Worker {
+        let (patience, setup) = (reactor.config().stall_report, SetupThread::default());
         let pool = reactor.lock_even_if_poisoned().pool.clone();
         let _stall_report = patience.map(|patience| setup.spawn(stall_report::watch(reactor.clone(), patience)));
-        Ok(Worker(Arc::new(Inner { reactor, setup, pool, seat: OnceLock::new(), _stall_report })))
+        Worker(Arc::new(Inner { reactor, setup, pool, seat: OnceLock::new(), _stall_report }))
     }
 }
 

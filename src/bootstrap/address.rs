@@ -9,10 +9,10 @@ use crate::{
     Error, ErrorKind, Result,
     config::Secret,
     setup::{
+        address::Address,
         codec::wire,
         dial,
         network::{self, EVERYWHERE, LOOPBACK, Network},
-        socket::Address,
     },
 };
 

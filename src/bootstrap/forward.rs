@@ -18,10 +18,11 @@ use crate::{
     proto::handshake::Service,
     setup::{
         accept::{self, PendingConnection},
+        address::Address,
         auth::Authenticator,
         dial::{self, Backoff},
         network::{self, EVERYWHERE, Network},
-        socket::{Address, Socket},
+        socket::Socket,
     },
 };
 

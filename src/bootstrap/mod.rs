@@ -38,7 +38,7 @@ use self::{
     ticket::Occasion,
 };
 use crate::{
-    Error, Result,
+    Error, ErrorKind, Result,
     collectives::Member,
     config::Secret,
     proto::GroupId,
@@ -71,6 +71,11 @@ async fn run_rounds<G>(
 ) -> Result<(G, Plan)> {
     let (rank, size, place) = (bootstrap.rank, bootstrap.size, network.place());
     let plan @ Plan { job, one_machine, .. } = bootstrap.exchange(Round::Places, &place).await?;
+    if !one_machine && reactor.config().encryption.is_some() && reactor.config().secret.is_none() {
+        let text = "an encrypted job on several machines needs the same random TAGWIRE_SECRET in every rank, since one \
+                    that the launcher spreads may cross the network in clear text";
+        return Err(Error::new(ErrorKind::Config, text));
+    }
 
     let cannot_listen = |error| Error::io(format_args!("rank {rank} cannot listen for the other ranks"), error);
     let bound = if one_machine { network.open_to_this_machine()? } else { network.open_to_others(None)? };

@@ -13,10 +13,10 @@ use crate::{
     Error, ErrorKind, Result,
     config::{Config, Secret},
     setup::{
+        address::random_name,
         codec::{Wire, malformed, wire},
         network::{Network, Place},
         random,
-        socket::random_name,
         thread::off_thread,
     },
 };

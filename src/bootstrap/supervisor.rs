@@ -27,10 +27,7 @@ use super::address::{JobSpec, RootAddress};
 use crate::{
     Error, ErrorKind, Snapshot,
     reactor::Reactor,
-    setup::{
-        socket::{Address, Socket, require_same_user},
-        thread::Task,
-    },
+    setup::{address::Address, socket::Socket, thread::Task, users::require_same_user},
 };
 
 /// The ends of a root's name.

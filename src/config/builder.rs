@@ -6,7 +6,9 @@ use super::{
     Config, IoDriver, Secret, Spin, Transport, TransportSet,
     settings::{self, Setting},
 };
-use crate::{Error, ErrorKind, Result};
+#[cfg(feature = "tls")]
+use crate::{CertificateDer, PrivateKeyDer};
+use crate::{Error, ErrorKind, Result, tls::Credentials};
 
 /// The settings of a new worker.
 ///
@@ -18,6 +20,7 @@ pub struct Builder {
     /// Values by variable, as text, so that code and the environment pass the same checks.
     values: BTreeMap<&'static str, String>,
     secret: Option<Secret>,
+    credentials: Credentials,
     driver_thread: bool,
     shared_views: bool,
 }
@@ -94,6 +97,52 @@ impl Builder {
     /// standard error, once for each such stall (`TAGWIRE_STALL_REPORT`). By default, and with [`Duration::MAX`], off.
     pub fn stall_report(self, patience: Duration) -> Builder {
         self.set_time(&settings::STALL_REPORT, patience)
+    }
+
+    /// How long the other end of a quiet connection has to answer a ping (`TAGWIRE_HEARTBEAT`). Unlike the peer timeout,
+    /// this also finds a process that is stopped, or lost behind a proxy. It takes less than twice this long. By default,
+    /// and with [`Duration::MAX`], off.
+    pub fn heartbeat(self, patience: Duration) -> Builder {
+        self.set_time(&settings::HEARTBEAT, patience)
+    }
+
+    /// How many clients this worker's listeners hold at once, accepted or not (`TAGWIRE_MAX_CONNECTIONS`). Further ones
+    /// fail at once with [`ErrorKind::Unavailable`]. By default, any number.
+    pub fn max_connections(self, count: usize) -> Builder {
+        self.set(&settings::MAX_CONNECTIONS, count)
+    }
+
+    /// The memory that the buffers of [`Worker::alloc`](crate::Worker::alloc) may take, those that other processes are
+    /// viewing included (`TAGWIRE_POOL_LIMIT`). By default, any amount.
+    pub fn pool_limit(self, bytes: usize) -> Builder {
+        self.set(&settings::POOL_LIMIT, bytes)
+    }
+
+    /// Whether all traffic over sockets is encrypted with TLS 1.3 (`TAGWIRE_ENCRYPT`). The [secret](Builder::secret)
+    /// stands in for certificates, and must be random. Both ends must ask. RDMA is then not used; shared memory still is.
+    ///
+    /// It needs the feature `tls`. By default, off, unless the worker has a certificate or roots.
+    pub fn encrypt(self, on: bool) -> Builder {
+        self.set(&settings::ENCRYPT, on)
+    }
+
+    /// The certificate that this worker shows, as a listener and as a client, followed by its issuers; and its key. This
+    /// turns [encryption](Builder::encrypt) on.
+    #[cfg(feature = "tls")]
+    pub fn tls_identity(mut self, chain: Vec<CertificateDer<'static>>, key: PrivateKeyDer<'static>) -> Builder {
+        self.credentials.identity = Some((chain, key.into()));
+        self
+    }
+
+    /// The authorities that the certificate of each peer must lead to. A server's must also bear the host name of the
+    /// address that was dialled. A listener with roots admits no client without a certificate. This turns
+    /// [encryption](Builder::encrypt) on.
+    ///
+    /// The ranks of a job use no certificates: they know each other by the secret alone.
+    #[cfg(feature = "tls")]
+    pub fn tls_trust(mut self, roots: Vec<CertificateDer<'static>>) -> Builder {
+        self.credentials.roots = Some(roots);
+        self
     }
 
     /// What both ends of every connection must prove that they hold (`TAGWIRE_SECRET`). Use 16 or more random bytes.
@@ -173,6 +222,12 @@ impl Builder {
             } else if let Some(text) = environment.get(setting.variable) {
                 setting.apply(&mut config, setting.variable, text)?;
             }
+        }
+        config.encryption = self.credentials.into_encryption(config.encrypt)?;
+        if self.secret.is_none()
+            && environment.get(settings::SECRET.variable).is_some_and(|text| text.trim_ascii().is_empty())
+        {
+            config.warnings.push("TAGWIRE_SECRET is set but empty, and counts as unset".to_owned());
         }
         if self.secret.is_some() {
             config.secret = self.secret;

@@ -24,6 +24,7 @@ pub use transport::{IoDriver, Transport};
 pub use units::{format_size, parse_size, parse_time};
 
 use crate::proto::wire::{MAX_EAGER_BYTES, MAX_JOB_SIZE};
+use crate::tls::Encryption;
 
 /// Larger messages wait until the receiver asks for them. Beyond here, that is a small part of their time.
 const DEFAULT_EAGER_BYTES: usize = 128 << 10;
@@ -51,14 +52,22 @@ pub(crate) struct Config {
     pub join_timeout: Duration,
     /// `None`: off.
     pub stall_report: Option<Duration>,
+    /// `None`: off.
+    pub heartbeat: Option<Duration>,
+    pub max_connections: Option<usize>,
+    pub pool_limit: Option<usize>,
     pub secret: Option<Secret>,
+    /// `TAGWIRE_ENCRYPT`. Certificates ask for encryption too, so the next field is what counts.
+    encrypt: bool,
+    /// `None` for clear text.
+    pub encryption: Option<Encryption>,
     pub rank: Option<usize>,
     pub size: Option<usize>,
     /// `host:port`, or `@name` for an abstract Unix socket.
     pub root: Option<String>,
     pub driver_thread: bool,
     pub shared_views: bool,
-    /// One line for each `TAGWIRE_` variable that is no setting.
+    /// One line for each `TAGWIRE_` variable that is likely to be a mistake.
     pub warnings: Vec<String>,
     /// The variables whose setting came from code or the environment.
     chosen: Vec<&'static str>,
@@ -82,7 +91,12 @@ impl Default for Config {
             close_timeout: None,
             join_timeout: Duration::from_secs(120),
             stall_report: None,
+            heartbeat: None,
+            max_connections: None,
+            pool_limit: None,
             secret: None,
+            encrypt: false,
+            encryption: None,
             rank: None,
             size: None,
             root: None,
@@ -99,6 +113,9 @@ impl Config {
     /// The reason and remedy, if the settings rule `transport` out.
     pub fn exclusion(&self, transport: Transport) -> Option<String> {
         let allowed = self.transports;
+        if transport == Transport::Verbs && self.encryption.is_some() {
+            return Some("RDMA cannot be encrypted, and TAGWIRE_ENCRYPT or a certificate asks for that".to_owned());
+        }
         (!allowed.contains(transport)).then(|| format!("TAGWIRE_TRANSPORTS is {allowed}; add {transport} to it"))
     }
 

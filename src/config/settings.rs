@@ -21,6 +21,7 @@ pub(super) struct Setting {
 
 const A_SIZE: &str = "a size such as 65536, 64k, 64KiB or 1.5 GB";
 const A_TIME: &str = "a time such as 30, 30s, 500ms or 2m";
+const A_TIME_OR_OFF: &str = "a time such as 30, 30s, 500ms or 2m, or off";
 
 /// Longer timeouts mean "never", and are cut to this so that no deadline overflows.
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
@@ -138,13 +139,45 @@ pub(super) const JOIN_TIMEOUT: Setting = Setting {
 pub(super) const STALL_REPORT: Setting = Setting {
     variable: "TAGWIRE_STALL_REPORT",
     help: "how long a worker waits with nothing moving before it prints what for",
-    takes: "a time such as 30, 30s, 500ms or 2m, or off",
+    takes: A_TIME_OR_OFF,
     read: |config, text| {
-        let is_off = ["off", "never"].iter().any(|word| text.eq_ignore_ascii_case(word));
-        config.stall_report = (!is_off).then(|| timeout(text)).transpose()?.filter(|&time| time < LONGEST_TIMEOUT);
-        Ok(())
+        unless_off(text, timeout).map(|time| config.stall_report = time.filter(|&time| time < LONGEST_TIMEOUT))
     },
     show: |config| or(config.stall_report.map(format_time), "off"),
+};
+
+pub(super) const HEARTBEAT: Setting = Setting {
+    variable: "TAGWIRE_HEARTBEAT",
+    help: "how long the other end of a connection has to answer a ping",
+    takes: A_TIME_OR_OFF,
+    read: |config, text| {
+        unless_off(text, timeout).map(|time| config.heartbeat = time.filter(|&time| time < LONGEST_TIMEOUT))
+    },
+    show: |config| or(config.heartbeat.map(format_time), "off"),
+};
+
+pub(super) const MAX_CONNECTIONS: Setting = Setting {
+    variable: "TAGWIRE_MAX_CONNECTIONS",
+    help: "how many clients a worker's listeners hold at once",
+    takes: "a whole number from 1 up, or none",
+    read: |config, text| unless_off(text, |text| count(text, 1, usize::MAX)).map(|most| config.max_connections = most),
+    show: |config| or(config.max_connections, "none"),
+};
+
+pub(super) const POOL_LIMIT: Setting = Setting {
+    variable: "TAGWIRE_POOL_LIMIT",
+    help: "the memory that the buffers of Worker::alloc may take",
+    takes: "a size such as 65536, 64k, 64KiB or 1.5 GB, or none",
+    read: |config, text| unless_off(text, memory_size).map(|size| config.pool_limit = size),
+    show: |config| or(config.pool_limit.map(|size| format_size(size as u64)), "none"),
+};
+
+pub(super) const ENCRYPT: Setting = Setting {
+    variable: "TAGWIRE_ENCRYPT",
+    help: "whether traffic over sockets is encrypted",
+    takes: "on or off",
+    read: |config, text| switch(text).map(|on| config.encrypt = on),
+    show: |config| if config.encryption.is_some() { "on" } else { "off" }.to_owned(),
 };
 
 pub(super) const SECRET: Setting = Setting {
@@ -182,7 +215,7 @@ pub(super) const ROOT: Setting = Setting {
     show: |config| or(config.root.as_ref(), "from the launcher"),
 };
 
-pub(super) const ALL: [&Setting; 17] = [
+pub(super) const ALL: [&Setting; 21] = [
     &TRANSPORTS,
     &IO,
     &SPIN,
@@ -196,6 +229,10 @@ pub(super) const ALL: [&Setting; 17] = [
     &CLOSE_TIMEOUT,
     &JOIN_TIMEOUT,
     &STALL_REPORT,
+    &HEARTBEAT,
+    &MAX_CONNECTIONS,
+    &POOL_LIMIT,
+    &ENCRYPT,
     &SECRET,
     &RANK,
     &SIZE,
@@ -254,6 +291,23 @@ pub(super) fn warning_for(name: &str) -> Option<String> {
 
 fn or(value: Option<impl ToString>, default: &str) -> String {
     value.map_or_else(|| default.to_owned(), |value| value.to_string())
+}
+
+fn is_one_of(text: &str, words: &[&str]) -> bool {
+    words.iter().any(|word| text.eq_ignore_ascii_case(word))
+}
+
+fn unless_off<T>(text: &str, read: impl FnOnce(&str) -> Result<T, String>) -> Result<Option<T>, String> {
+    (!is_one_of(text, &["off", "never", "none"])).then(|| read(text)).transpose()
+}
+
+fn switch(text: &str) -> Result<bool, String> {
+    let is_on = is_one_of(text, &["on", "true", "yes", "1"]);
+    if is_on || is_one_of(text, &["off", "false", "no", "0"]) {
+        Ok(is_on)
+    } else {
+        Err("it is neither on nor off".into())
+    }
 }
 
 fn memory_size(text: &str) -> Result<usize, String> {

@@ -28,7 +28,7 @@ fn eager(victim: &Victim, len: usize) -> Frame {
 }
 
 fn offer(envelope: Envelope, id: u64, len: u64, zero_copy: ZeroCopy) -> Frame {
-    Frame::Offer { envelope, len, offer: Offer { id, sync: false, zero_copy, out_of_turn: false } }
+    Frame::Offer { envelope, len, offer: Offer { id, sync: false, zero_copy, out_of_turn: false, at: None } }
 }
 
 fn receive(victim: &mut Victim, target: RecvTarget) -> RecvId {

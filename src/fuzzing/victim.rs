@@ -53,7 +53,8 @@ pub struct Victim {
 impl Victim {
     pub fn new(ends: OtherEnds, budget_bytes: usize) -> Victim {
         let (close_timeout, news_patience) = (Duration::from_secs(3), Duration::from_secs(1));
-        let mut engine = Engine::new(Limits { eager_bytes: 1000, budget_bytes, close_timeout, news_patience });
+        let mut engine =
+            Engine::new(Limits { eager_bytes: 1000, budget_bytes, close_timeout, news_patience, heartbeat: None });
         let (mut runner, mut link) = (Runner::default(), Drain::default());
         let ([conn, idle_conn], world) = match ends {
             OtherEnds::Peers(version) => ([(); 2].map(|()| add_peer(&mut engine, version)), None),

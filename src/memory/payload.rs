@@ -90,12 +90,9 @@ impl Payload {
     }
 
     /// The block of the pool that holds the bytes, if one does.
+    #[cfg(any(feature = "verbs", feature = "verbs-bundled"))]
     pub(crate) fn lease(&self) -> Option<&Lease> {
         if let Repr::Pooled(lease) = &self.0 { Some(lease) } else { None }
-    }
-
-    pub(crate) fn lease_mut(&mut self) -> Option<&mut Lease> {
-        if let Repr::Pooled(lease) = &mut self.0 { Some(lease) } else { None }
     }
 
     /// The contents as one run of bytes, aligned for the type that they were given as. This copies only segments and the smallest payloads.
@@ -144,8 +141,12 @@ impl From<BytesMut> for Payload {
 impl From<Buffer> for Payload {
     fn from(buffer: Buffer) -> Payload {
         Payload(match buffer.0 {
-            Memory::Shared(lease) => Repr::Pooled(lease),
-            Memory::Private(block) => Repr::Block(block),
+            Memory::Shared(lease) => {
+                lease.seal();
+                Repr::Pooled(lease)
+            }
+            Memory::Private(block, None) => Repr::Block(block),
+            counted => Repr::Bytes(Bytes::from_owner(Buffer(counted))),
         })
     }
 }

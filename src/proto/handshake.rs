@@ -5,22 +5,30 @@
 //! acceptor         <------------- hello          <------------- proof, or zeros
 //!
 //! hello = "tagwire\0", oldest version u16, newest version u16, body length u16, body
-//! body  = service [16], has a secret u8, nonce [32], whatever later versions add
+//! body  = service [16], has a secret u8, nonce [32], encryption u8 if it asks for that, whatever later versions add
 //! ```
 //!
 //! The hello keeps this layout in every version, so any two ends can find the newest version that they share, or name
 //! both if there is none. A proof is a keyed hash of the prover's role and both hellos: it cannot be replayed, reflected
 //! or moved to another service or version. The dialer proves first, so connecting yields nothing to guess a secret from.
+//!
+//! Between ends that encrypt, a TLS handshake follows the hellos. The proofs travel inside the session and cover its
+//! exported key too, so they cannot be passed on to another session.
 
 use std::{fmt, ops::RangeInclusive};
 
 use super::wire::Version;
+use crate::tls::{Certificates, ExportedKey};
 use crate::{ErrorKind, config::Secret};
 
 const MAGIC: &[u8; 8] = b"tagwire\0";
 const PREFIX_LEN: usize = 14;
 const BODY_LEN: usize = 49;
 const MAX_BODY_LEN: usize = 1024;
+/// The bits of the hello's byte about encryption.
+const ENCRYPTS: u8 = 1;
+const SHOWS_CERTIFICATE: u8 = 2;
+const DEMANDS_CERTIFICATE: u8 = 4;
 
 pub(crate) type Nonce = [u8; 32];
 pub(crate) type Proof = [u8; 32];
@@ -67,13 +75,17 @@ pub(crate) enum Refusal {
     SecretOnlyHere,
     SecretOnlyThere,
     WrongSecret,
+    EncryptionOnlyHere,
+    EncryptionOnlyThere,
+    NoCertificateHere,
+    NoCertificateThere,
 }
 
 impl Refusal {
     pub fn kind(&self) -> ErrorKind {
         match self {
             Refusal::NotTagwire | Refusal::Version { .. } | Refusal::OtherService => ErrorKind::Protocol,
-            Refusal::SecretOnlyHere | Refusal::SecretOnlyThere | Refusal::WrongSecret => ErrorKind::Denied,
+            _ => ErrorKind::Denied,
         }
     }
 
@@ -90,6 +102,8 @@ impl fmt::Display for Refusal {
             (oldest, newest) => format!("versions {oldest} to {newest}"),
         };
         let same_secret = "give both the same TAGWIRE_SECRET";
+        let encrypt = "give both TAGWIRE_ENCRYPT=on, or certificates";
+        let identity = "give it one with Builder::tls_identity";
         match self {
             Refusal::NotTagwire => write!(f, "the other end does not speak tagwire's protocol"),
             Refusal::Version { ours, theirs } => {
@@ -100,6 +114,16 @@ impl fmt::Display for Refusal {
             Refusal::SecretOnlyHere => write!(f, "this end has a secret and the other has none; {same_secret}"),
             Refusal::SecretOnlyThere => write!(f, "the other end has a secret and this one has none; {same_secret}"),
             Refusal::WrongSecret => write!(f, "the two ends hold different secrets; {same_secret}"),
+            Refusal::EncryptionOnlyHere => write!(f, "this end asks for encryption and the other does not; {encrypt}"),
+            Refusal::EncryptionOnlyThere => {
+                write!(f, "the other end asks for encryption and this one does not; {encrypt}")
+            }
+            Refusal::NoCertificateHere => {
+                write!(f, "the other end demands a certificate and this one has none; {identity}")
+            }
+            Refusal::NoCertificateThere => {
+                write!(f, "this end demands a certificate and the other has none; {identity}")
+            }
         }
     }
 }
@@ -109,6 +133,7 @@ pub(crate) struct Handshake {
     role: Role,
     service: Service,
     secret: Option<Secret>,
+    encryption: Option<Certificates>,
     hello: Vec<u8>,
 }
 
@@ -118,7 +143,16 @@ impl Handshake {
         let versions = service.version_range();
         let numbers = [*versions.start(), *versions.end(), BODY_LEN as u16].map(u16::to_le_bytes);
         let hello = [MAGIC, numbers.as_flattened(), &service.0, &[secret.is_some().into()], &nonce].concat();
-        Handshake { role, service, secret: secret.cloned(), hello }
+        Handshake { role, service, secret: secret.cloned(), encryption: None, hello }
+    }
+
+    /// The same end, asking for encryption.
+    pub fn encrypted(mut self, certificates: Certificates) -> Handshake {
+        let Certificates { shows_one, demands_one } = certificates;
+        self.hello
+            .push(ENCRYPTS | (u8::from(shows_one) * SHOWS_CERTIFICATE) | (u8::from(demands_one) * DEMANDS_CERTIFICATE));
+        self.hello[PREFIX_LEN - 2..PREFIX_LEN].copy_from_slice(&(BODY_LEN as u16 + 1).to_le_bytes());
+        Handshake { encryption: Some(certificates), ..self }
     }
 
     pub fn hello(&self) -> &[u8] {
@@ -151,6 +185,14 @@ impl Handshake {
         if body[..16] != self.service.0 {
             return Err(Refusal::OtherService);
         }
+        let says = |bit: u8| theirs.get(PREFIX_LEN + BODY_LEN).is_some_and(|byte| byte & bit != 0);
+        match (self.encryption, says(ENCRYPTS)) {
+            (Some(_), false) => return Err(Refusal::EncryptionOnlyHere),
+            (None, true) => return Err(Refusal::EncryptionOnlyThere),
+            (Some(ours), _) if ours.demands_one && !says(SHOWS_CERTIFICATE) => return Err(Refusal::NoCertificateThere),
+            (Some(ours), _) if !ours.shows_one && says(DEMANDS_CERTIFICATE) => return Err(Refusal::NoCertificateHere),
+            _ => {}
+        }
         let key = match (&self.secret, body[16] != 0) {
             (Some(secret), true) => secret.key(),
             (None, false) => &[0; 32],
@@ -161,8 +203,7 @@ impl Handshake {
             Role::Dialer => (self.hello(), theirs, Role::Acceptor),
             Role::Acceptor => (theirs, self.hello(), Role::Dialer),
         };
-        let proof = |role| blake3::Hasher::new_keyed(key).update(&[role as u8]).update(first).update(second).finalize();
-        Ok(Proofs { version, ours: proof(self.role).into(), expected: proof(other) })
+        Ok(Proofs { version, key: *key, roles: [self.role, other], transcript: [first, second].concat() })
     }
 }
 
@@ -170,14 +211,29 @@ impl Handshake {
 pub(crate) struct Proofs {
     /// The newest that both ends speak.
     pub version: Version,
-    pub ours: Proof,
-    /// A `Hash`, since that compares in constant time.
-    expected: blake3::Hash,
+    key: [u8; 32],
+    /// This end's, and the other's.
+    roles: [Role; 2],
+    transcript: Vec<u8>,
 }
 
 impl Proofs {
+    /// Makes both proofs hold for one TLS session only.
+    pub fn bind_to(&mut self, key: &ExportedKey) {
+        self.transcript.extend(key);
+    }
+
+    /// A `Hash`, since that compares in constant time.
+    fn of(&self, role: Role) -> blake3::Hash {
+        blake3::Hasher::new_keyed(&self.key).update(&[role as u8]).update(&self.transcript).finalize()
+    }
+
+    pub fn ours(&self) -> Proof {
+        self.of(self.roles[0]).into()
+    }
+
     pub fn check(&self, theirs: &Proof) -> Result<(), Refusal> {
-        if self.expected == *theirs { Ok(()) } else { Err(Refusal::WrongSecret) }
+        if self.of(self.roles[1]) == *theirs { Ok(()) } else { Err(Refusal::WrongSecret) }
     }
 }
 
@@ -199,7 +255,7 @@ mod tests {
     /// The dialer's verdict and the acceptor's.
     fn shake(dialer: &Handshake, acceptor: &Handshake) -> [Result<(), Refusal>; 2] {
         match (dialer.meet(acceptor.hello()), acceptor.meet(dialer.hello())) {
-            (Ok(dialer), Ok(acceptor)) => [dialer.check(&acceptor.ours), acceptor.check(&dialer.ours)],
+            (Ok(dialer), Ok(acceptor)) => [dialer.check(&acceptor.ours()), acceptor.check(&dialer.ours())],
             (dialer, acceptor) => [dialer.map(drop), acceptor.map(drop)],
         }
     }
@@ -216,12 +272,25 @@ mod tests {
     #[test]
     fn replayed_or_reflected_proof_is_refused() {
         let dialer = end(Role::Dialer, Some("a"), 1);
-        let recorded = dialer.meet(end(Role::Acceptor, Some("a"), 2).hello()).unwrap().ours;
+        let recorded = dialer.meet(end(Role::Acceptor, Some("a"), 2).hello()).unwrap().ours();
         let later = end(Role::Acceptor, Some("a"), 3).meet(dialer.hello()).unwrap();
         assert_eq!(later.check(&recorded), Err(Refusal::WrongSecret));
 
         let echoed = dialer.meet(dialer.hello()).unwrap();
-        assert_eq!(echoed.check(&echoed.ours), Err(Refusal::WrongSecret));
+        assert_eq!(echoed.check(&echoed.ours()), Err(Refusal::WrongSecret));
+    }
+
+    #[test]
+    fn a_proof_from_one_tls_session_fails_in_another() {
+        let [dialer, acceptor] =
+            [Role::Dialer, Role::Acceptor].map(|role| end(role, Some("a"), 1).encrypted(Certificates::default()));
+        let verdict = |keys: [u8; 2]| {
+            let (mut near, mut far) = (dialer.meet(acceptor.hello()).unwrap(), acceptor.meet(dialer.hello()).unwrap());
+            near.bind_to(&[keys[0]; 32]);
+            far.bind_to(&[keys[1]; 32]);
+            far.check(&near.ours())
+        };
+        assert_eq!([verdict([5, 5]), verdict([5, 6])], [Ok(()), Err(Refusal::WrongSecret)]);
     }
 
     #[test]
@@ -260,7 +329,7 @@ mod tests {
             let (dialer, acceptor) = (end(Role::Dialer, Some("a"), 1), end(Role::Acceptor, Some("a"), 2));
             let mut changed = dialer.hello().to_vec();
             if cut { changed.truncate(index) } else { changed[index] ^= flip }
-            let proof = dialer.meet(acceptor.hello()).unwrap().ours;
+            let proof = dialer.meet(acceptor.hello()).unwrap().ours();
             prop_assert!(acceptor.meet(&changed).and_then(|proofs| proofs.check(&proof)).is_err());
         }
     }

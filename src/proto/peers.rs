@@ -7,13 +7,13 @@ use foldhash::HashMap;
 use super::closing::Closing;
 use super::connection::{Agreement, Connection, Connections, Phase, Remote};
 use super::fault::Fault;
-use super::ids::{ConnId, ContextId, Endpoint, InboxId, Route};
+use super::ids::{ConnId, ContextId, Endpoint, InboxId, Route, WaiterId};
 use super::inbound::{Filter, Inbound};
 use super::link::Links;
 use super::output::{Deferred, Notice};
 use super::stats::PeerStats;
 use super::timers::Timer;
-use super::wire::{Frame, Leaving, Refusal, Version, context};
+use super::wire::{ALL_CALLS_ANSWERED, Frame, Leaving, Refusal, Version, context};
 use crate::{Error, ErrorKind, Result};
 
 /// All peers share one context for each of these, so that a receive can take the messages of any of them.
@@ -25,6 +25,8 @@ const ALL_CONTEXTS: std::ops::RangeInclusive<u64> = 0..=context::WORLD - 1;
 
 /// How long after the last receive from any peer its filter still keeps the messages of peers that are gone.
 const INTEREST_LASTS: Duration = Duration::from_secs(30);
+/// How long a drain that has run out of time may still take to close in good order.
+const LAST_WORD: Duration = Duration::from_millis(100);
 
 impl Route {
     /// To or from one peer, or from any, in one of the peers' contexts on the wire.
@@ -73,6 +75,10 @@ struct Peer {
     has_left: bool,
     /// This end has.
     closing: Option<Closing>,
+    /// Those who wait for the close, while this end drains and has yet to begin it.
+    draining: Option<Vec<WaiterId>>,
+    /// Why a drain has closed with calls unanswered.
+    drain_failure: Option<Error>,
 }
 
 #[derive(Debug)]
@@ -117,7 +123,7 @@ impl Peers {
     /// Adds a peer whose link is ready, with one handle.
     pub fn add(&mut self, conns: &mut Connections, address: String, agreement: Agreement) -> ConnId {
         let conn = conns.add(Remote::Peer(self.next_id, address), Phase::Open, agreement);
-        self.all.insert(conn, Peer { handles: 1, has_left: false, closing: None });
+        self.all.insert(conn, Peer { handles: 1, has_left: false, closing: None, draining: None, drain_failure: None });
         self.by_id.insert(self.next_id, conn);
         self.next_id += 1;
         conn
@@ -191,12 +197,16 @@ impl Peers {
     ) -> Result<(), Fault> {
         let peer = self.peer(conn);
         match frame {
-            Frame::Left { context: 0, .. } if !peer.has_left => {
+            Frame::Left { context: 0, calls, .. } if !peer.has_left => {
                 peer.has_left = true;
                 let error = conns[conn].closed_by_other_end();
                 conns.post(conn, &Frame::LeftAck { context: 0 });
                 conns.fail_queued(conn, &ALL_CONTEXTS, &error);
+                if let (ALL_CALLS_ANSWERED, Some(replies)) = (calls, conns[conn].inbox(context::REPLY)) {
+                    inbound.end_inbox(conns, replies, &error.before_running());
+                }
                 conns[conn].inboxes().into_iter().for_each(|inbox| inbound.end_inbox(conns, inbox, &error));
+                conns.out().notices.push_back(Notice::Drained(conn, 0));
             }
             Frame::LeftAck { context: 0 } => {
                 peer.closing.iter_mut().for_each(|closing| closing.on_ack(conn));
@@ -221,18 +231,58 @@ impl Peers {
         conns.out().notices.push_back(Notice::Drained(conn, 0));
     }
 
+    /// Declines the calls that no stream has yielded, and closes once the others are answered.
+    pub fn drain(&mut self, conns: &mut Connections, inbound: &mut Inbound, links: &mut impl Links, conn: ConnId) {
+        let peer = self.peer(conn);
+        if peer.closing.is_none() && peer.draining.is_none() {
+            peer.draining = Some(Vec::new());
+            conns.out().timers.set(Timer::Drain(conn), self.close_timeout);
+            conns.decline_untaken(conn);
+            let requests = conns[conn].inbox(context::REQUEST);
+            requests.into_iter().for_each(|inbox| inbound.purge(conns, inbox, Refusal::Discarded));
+            inbound.serve(conns);
+            self.advance_close(conns, inbound, links, conn);
+        }
+    }
+
+    /// The close timeout has passed since a drain began. A close that has yet to begin gets a moment to say so.
+    pub fn give_up_drain(
+        &mut self,
+        conns: &mut Connections,
+        inbound: &mut Inbound,
+        links: &mut impl Links,
+        conn: ConnId,
+    ) {
+        let left = match conns[conn].unanswered.count() {
+            0 => "messages to it undelivered".to_owned(),
+            count => format!("{count} of its calls unanswered"),
+        };
+        let (title, timeout) = (conns[conn].title(), self.close_timeout);
+        let text = format!("gave up draining {title} after {timeout:?} (TAGWIRE_CLOSE_TIMEOUT), with {left}");
+        let error = self.peer(conn).drain_failure.get_or_insert(Error::new(ErrorKind::TimedOut, text)).clone();
+        if self.peer(conn).closing.is_some() {
+            return self.finish_close(conns, inbound, conn, Err(error));
+        }
+        conns.out().timers.set(Timer::Drain(conn), LAST_WORD);
+        self.close(conns, inbound, links, conn);
+    }
+
     /// Starts to close, unless that has happened.
     pub fn close(&mut self, conns: &mut Connections, inbound: &mut Inbound, links: &mut impl Links, conn: ConnId) {
         if self.peer(conn).closing.is_some() {
             return;
         }
-        let closing =
+        let mut closing =
             Closing::start(conns.out(), Endpoint::Peer(conn), Leaving::Closed, ALL_CONTEXTS, self.close_timeout);
+        self.peer(conn).draining.take().into_iter().flatten().for_each(|waiter| closing.park(waiter));
         self.peer(conn).closing = Some(closing);
+        conns.decline_untaken(conn);
         let error = self.dead_end(conns, conn).expect("it is closing");
         conns[conn].inboxes().into_iter().for_each(|inbox| inbound.close_inbox(conns, inbox, &error, Refusal::Closed));
         inbound.serve(conns);
-        self.peer(conn).closing.iter_mut().for_each(|closing| closing.set_audience(conns, links, &[conn], 0, true));
+        let is_all_answered = conns[conn].unanswered.count() == 0 && conns[conn].agreement().version >= Version::V2;
+        let calls = if is_all_answered { ALL_CALLS_ANSWERED } else { 0 };
+        self.peer(conn).closing.iter_mut().for_each(|closing| closing.set_audience(conns, links, &[conn], calls, true));
         self.advance_close(conns, inbound, links, conn);
     }
 
@@ -257,6 +307,13 @@ impl Peers {
         self.all.get_mut(&conn)?.closing.as_mut()
     }
 
+    /// Has `waiter` woken when the close ends, which a drain may have yet to begin.
+    pub fn park_close(&mut self, conn: ConnId, waiter: WaiterId) {
+        let Peer { closing, draining, .. } = self.peer(conn);
+        closing.iter_mut().for_each(|closing| closing.park(waiter));
+        draining.iter_mut().for_each(|waiters| waiters.push(waiter));
+    }
+
     /// The peers whose close has begun and not ended.
     pub fn closes(&self) -> impl Iterator<Item = ConnId> {
         let is_closing = |peer: &Peer| peer.closing.as_ref().is_some_and(|closing| closing.result().is_none());
@@ -271,6 +328,11 @@ impl Peers {
         links: &mut impl Links,
         conn: ConnId,
     ) {
+        if self.all.get(&conn).is_some_and(|peer| peer.draining.is_some())
+            && (conns[conn].unanswered.count() == 0 || self.departure(conn, &conns[conn]).is_some())
+        {
+            return self.close(conns, inbound, links, conn);
+        }
         let Some(closing) = self.closing(conn).filter(|closing| closing.result().is_none()) else { return };
         closing.advance(conns, links, conn);
         if closing.waits_for(conn) {
@@ -305,6 +367,8 @@ impl Peers {
             let error = result.clone().err().or_else(|| self.dead_end(conns, conn)).expect("it is closing");
             self.end(conns, inbound, conn, error);
         }
+        conns.out().timers.cancel(Timer::Drain(conn));
+        let result = self.peer(conn).drain_failure.take().map_or(result, Err);
         self.peer(conn).closing.iter_mut().for_each(|closing| closing.finish(conns.out(), result.clone()));
         self.forget_if_unused(conns, inbound, conn);
     }
@@ -319,7 +383,7 @@ impl Peers {
             inbound.remove_inbox(conns, Route::peer(None, wire).context, conn.index());
         }
         self.all.remove(&conn);
-        self.forgotten.add(&conns.remove(conn));
+        self.forgotten.add(&PeerStats { unanswered_calls: 0, ..conns.remove(conn) });
     }
 
     /// A receive has asked for the plain messages of any peer.

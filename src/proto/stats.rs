@@ -47,6 +47,14 @@ pub struct PeerStats {
     pub stalls: u64,
     /// What messages that nobody has asked for take of the receive budget now.
     pub budget_bytes: usize,
+    /// The lengths of the messages that wait to be sent now, in whole or in part.
+    pub queued_bytes: usize,
+    /// This end's calls that wait for their replies now.
+    pub pending_calls: usize,
+    /// The other end's calls that wait for this one's answer now, whether or not a stream has taken them.
+    pub unanswered_calls: usize,
+    /// The other end's calls that were turned away because this end was draining or closing.
+    pub refused_calls: u64,
 }
 
 impl PeerStats {
@@ -55,6 +63,10 @@ impl PeerStats {
         self.received.add(&other.received);
         self.stalls += other.stalls;
         self.budget_bytes += other.budget_bytes;
+        self.queued_bytes = self.queued_bytes.wrapping_add(other.queued_bytes);
+        self.pending_calls += other.pending_calls;
+        self.unanswered_calls += other.unanswered_calls;
+        self.refused_calls += other.refused_calls;
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::ids::{ContextId, Endpoint};
+use super::ids::{ConnId, ContextId, Endpoint};
 
 /// What is to be looked at when a time has passed. Each is set at most once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -22,6 +22,10 @@ pub enum Timer {
     RingRepair,
     /// Whether somebody has taken over this rank's leave records.
     Handover,
+    /// Whether a peer that drains has run out of time.
+    Drain(ConnId),
+    /// The next tick of all connections' heartbeats.
+    Heartbeat,
 }
 
 #[derive(Debug, Default)]

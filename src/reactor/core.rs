@@ -1,8 +1,12 @@
 //! What is under the lock, and one pass over it.
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
+use foldhash::HashMap;
+
+use super::clients::{Identity, NewPeer, Tally};
 use super::drive::Driven;
 use super::housekeeping::{Housekeeper, Round};
 use super::links::{Alarm, Link, LinkSet, Terms};
@@ -13,6 +17,7 @@ use crate::memory::Storage;
 use crate::memory::pool::Pool;
 use crate::proto::{AccessToken, Accessed, Outgoing, Owner, Route, SendTicket};
 use crate::proto::{Agreement, ConnId, Deferred, DirectTarget, Endpoint, Engine, GroupId, Limits, LinkAction, Links};
+use crate::services::call::TakenCall;
 use crate::shm::NamedSegments;
 use crate::transport::{Job, Meter, Receiver, Turn};
 use crate::{Error, Result};
@@ -47,17 +52,20 @@ pub struct Core {
     /// This rank's connection to itself.
     local: Option<ConnId>,
     calls_started: u64,
+    /// Of each peer, until its connection's number is used again; and its slot, until its link goes.
+    peers: HashMap<ConnId, (Arc<Identity>, Option<Tally>)>,
 }
 
 impl Core {
     pub(super) fn new(config: &Config) -> Result<Core> {
-        let pool = Pool::default();
+        let pool = Pool::new(config.pool_limit);
         Ok(Core {
             engine: Engine::new(Limits {
                 eager_bytes: config.eager_limit(),
                 budget_bytes: config.receive_budget,
                 close_timeout: config.close_timeout(),
                 news_patience: config.peer_timeout.min(NEWS_PATIENCE),
+                heartbeat: config.heartbeat,
             }),
             links: LinkSet::new(config.io)?,
             runner: Runner::new(segments(config)),
@@ -68,18 +76,35 @@ impl Core {
             dialer: None,
             local: None,
             calls_started: 0,
+            peers: HashMap::default(),
         })
     }
 
-    pub(super) fn add_peer(&mut self, link: Link, terms: Terms, address: String) -> Result<ConnId> {
+    pub(super) fn add_peer(&mut self, NewPeer { link, terms, label, identity, slot }: NewPeer) -> Result<ConnId> {
         self.act_on_links();
         let agreement = Agreement { version: terms.version, max_message_bytes: terms.max_message_size };
-        let conn = self.engine.add_peer(address, agreement);
-        self.links.add(conn, link.on_terms(terms)).map(|()| conn).map_err(|cause| {
+        let link = link.on_terms(terms, &self.pool, &label);
+        let conn = self.engine.add_peer(label, agreement);
+        self.peers.insert(conn, (Arc::new(identity), slot));
+        self.links.add(conn, link).map(|()| conn).map_err(|cause| {
             self.engine.handle_link_end(conn, "its socket cannot be watched");
             self.release(Endpoint::Peer(conn));
             Error::io("cannot watch a new connection", cause)
         })
+    }
+
+    pub(super) fn add_pair(&mut self, terms: Terms) -> Result<[ConnId; 2]> {
+        let mut add = || {
+            let (label, identity) = ("the other end of its pair".to_owned(), Identity::default());
+            self.add_peer(NewPeer { link: Link::loopback(), terms, label, identity, slot: None })
+        };
+        let conns = [add()?, add()?];
+        self.links.cross_over(conns);
+        Ok(conns)
+    }
+
+    pub fn identity(&self, conn: ConnId) -> Arc<Identity> {
+        self.peers[&conn].0.clone()
     }
 
     pub(super) fn start_job(
@@ -105,7 +130,7 @@ impl Core {
     pub(super) fn attach_rank(&mut self, rank: usize, link: Link, terms: Terms) {
         self.act_on_links();
         if let Some(conn) = self.engine.attach_rank(rank, terms.max_message_size)
-            && let Err(cause) = self.links.add(conn, link.on_terms(terms))
+            && let Err(cause) = self.links.add(conn, link.on_terms(terms, &self.pool, &format!("rank {rank}")))
         {
             self.engine.handle_link_end(conn, &format!("its socket cannot be watched: {cause}"));
         }
@@ -127,6 +152,12 @@ impl Core {
         self.settle();
     }
 
+    /// Starts to close once the peer's calls are answered, and declines further ones.
+    pub fn drain(&mut self, conn: ConnId) {
+        self.engine.drain(&mut self.links, conn);
+        self.settle();
+    }
+
     /// A number that no other call of this worker has.
     #[inline]
     pub fn number_call(&mut self) -> u64 {
@@ -141,6 +172,16 @@ impl Core {
         let conn = if let SendTicket::Written { conn, .. } = ticket { Some(conn) } else { self.engine.conn_on(to) };
         if let Some(local) = self.local.filter(|&local| conn == Some(local)) {
             self.deliver_locally(local);
+        }
+        ticket
+    }
+
+    /// Starts the reply to a call.
+    #[inline]
+    pub fn answer(&mut self, call: &TakenCall, reply: &mut Outgoing) -> SendTicket {
+        let ticket = call.answer(&mut self.engine, &mut self.links, reply);
+        if Some(call.conn) == self.local {
+            self.deliver_locally(call.conn);
         }
         ticket
     }
@@ -181,6 +222,7 @@ impl Core {
         while let Some(action) = self.engine.output_mut().actions.pop_front() {
             match (action, &self.dialer) {
                 (LinkAction::HangUp(conn), _) => {
+                    self.peers.entry(conn).and_modify(|(_, slot)| *slot = None);
                     self.engine.output_mut().deferred.extend(self.links.remove(conn).into_iter().map(Deferred::Drop));
                 }
                 (LinkAction::Dial(rank), Some(Dialer(dial))) => dial(rank),

@@ -5,7 +5,8 @@
 //! | `links` | all of a worker's links, hot and cold |
 //! | `housekeeping` | the alarm, and giving memory back |
 //! | `waiters` | the wakers of parked futures |
-//! | `core` | joins the engine to those three; it is what the lock guards |
+//! | `clients` | who each peer is, and the counts of the listeners |
+//! | `core` | joins the engine to those; it is what the lock guards |
 //! | `drive` | the lock, and who polls when |
 //! | `blocking` | waiting for a future without a runtime |
 //! | `forks` | what becomes of a worker in a forked child |
@@ -13,6 +14,7 @@
 
 mod blocking;
 mod budget;
+mod clients;
 mod core;
 mod drive;
 mod forks;
@@ -30,14 +32,16 @@ use std::sync::Arc;
 pub use self::core::{Core, segments};
 pub use blocking::block_on;
 pub use budget::poll_charge;
+pub use clients::{Identity, NewPeer, Tally};
 pub use drive::{Charged, Driven, Poisoned};
 pub use links::{Link, Terms};
 pub use waiters::{Awaited, Operation};
 
 use crate::config::Config;
-use crate::proto::{ConnId, GroupId};
+use crate::proto::{ConnId, GroupId, wire::Version};
 use crate::signals::spawn_without_signals;
 use crate::{Error, ErrorKind, Result, Spin};
+use clients::Clients;
 use drive::{Drivers, Spinning};
 use system::System;
 
@@ -59,8 +63,21 @@ impl From<Poisoned> for Error {
 impl Reactor {
     /// Starts the driver thread, which runs until [`Reactor::retire`].
     pub fn start(config: Config) -> Result<Arc<Reactor>> {
-        let core = Core::new(&config)?;
         let drivers = if config.driver_thread { Drivers::ThreadOnly } else { Drivers::TaskAndThread };
+        Reactor::start_with(config, drivers)
+    }
+
+    /// A reactor with only two connections, which lead to each other. Whoever calls it does all its work.
+    pub fn start_pair(mut config: Config) -> Result<(Arc<Reactor>, [ConnId; 2])> {
+        (config.spin, config.heartbeat) = (Spin::Never, None);
+        let terms = Terms { version: Version::V2, max_message_size: config.message_size_limit(false), views: false };
+        let reactor = Reactor::start_with(config, Drivers::Callers)?;
+        let conns = reactor.enter(|core| core.add_pair(terms))??;
+        Ok((reactor, conns))
+    }
+
+    fn start_with(config: Config, drivers: Drivers) -> Result<Arc<Reactor>> {
+        let core = Core::new(&config)?;
         let spinning = match config.spin {
             Spin::Auto => Spinning::WhereItPays,
             Spin::Never => Spinning::Never,
@@ -80,10 +97,18 @@ impl Reactor {
         self.platform().config()
     }
 
-    /// Adds the connection of a new `Peer`.
-    pub fn add_peer(&self, link: Link, terms: Terms, label: String) -> Result<ConnId> {
-        tracing::debug!(peer = label, transport = link.transport().map(display), terms.views, "connected");
-        self.enter_and_settle(|core| core.add_peer(link, terms, label))?
+    pub fn clients(&self) -> &Clients {
+        &self.platform().clients
+    }
+
+    pub fn add_peer(&self, peer: NewPeer) -> Result<ConnId> {
+        tracing::debug!(
+            peer = peer.label,
+            transport = peer.link.transport().map(display),
+            views = peer.terms.views,
+            "connected"
+        );
+        self.enter_and_settle(|core| core.add_peer(peer))?
     }
 
     /// Makes this worker a rank of a job. `dial` is called with the lock held, at most once for each rank.

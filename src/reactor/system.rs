@@ -9,6 +9,7 @@ use tokio::runtime::{self, Handle};
 use tokio::sync::Notify;
 use tokio::task::coop::RestoreOnPending;
 
+use super::clients::Clients;
 use super::drive::{Adopted, Executor, Kernel, Woken};
 use super::gate::Gate;
 use super::listener::Listener;
@@ -23,11 +24,18 @@ pub struct System {
     rouse: Arc<Notify>,
     born: Instant,
     config: Config,
+    pub(super) clients: Clients,
 }
 
 impl System {
     pub fn new(poller: &Poller, config: Config) -> io::Result<System> {
-        Ok(System { gate: Gate::new(poller)?, rouse: Arc::default(), born: Instant::now(), config })
+        Ok(System {
+            gate: Gate::new(poller)?,
+            rouse: Arc::default(),
+            born: Instant::now(),
+            config,
+            clients: Clients::default(),
+        })
     }
 
     pub fn config(&self) -> &Config {

@@ -76,6 +76,11 @@ pub trait Operation {
     fn expects(&self, _core: &Core) -> Option<ConnId> {
         None
     }
+
+    /// See [`Wait::is_due`].
+    fn is_due(&self) -> bool {
+        true
+    }
 }
 
 /// An operation, with the waker that its future may have left.
@@ -129,5 +134,10 @@ impl<O: Operation> Wait<Core> for Awaited<O> {
     #[inline]
     fn expects(&self, core: &Core) -> Option<ConnId> {
         self.operation.expects(core)
+    }
+
+    #[inline]
+    fn is_due(&self) -> bool {
+        self.operation.is_due()
     }
 }

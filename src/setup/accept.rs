@@ -55,7 +55,7 @@ where
         match poll_fn(|context| poll_accept(listeners, context)).await {
             Ok(socket) => {
                 short_since = None;
-                pending.start(admit(PendingConnection { socket, shortage: None }));
+                pending.start(socket.peer_name(), admit(PendingConnection { socket, shortage: None }));
             }
             Err(error) if !matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
                 tracing::debug!(%error, "cannot accept a connection");
@@ -67,7 +67,7 @@ where
                 drop(spare);
                 if let Poll::Ready(Ok(socket)) = poll_fn(|context| Poll::Ready(poll_accept(listeners, context))).await {
                     let shortage = Some(Error::io("the listening end cannot accept a connection", error));
-                    pending.start(admit(PendingConnection { socket, shortage }));
+                    pending.start(socket.peer_name(), admit(PendingConnection { socket, shortage }));
                     pending.make_room().await;
                 }
                 spare = new_spare();
@@ -89,12 +89,12 @@ struct PendingTasks {
 }
 
 impl PendingTasks {
-    fn start(&mut self, setup: impl Future<Output = Result<(), Fault>> + Send + 'static) {
-        let task = self.tasks.spawn(async {
+    fn start(&mut self, peer: String, setup: impl Future<Output = Result<(), Fault>> + Send + 'static) {
+        let task = self.tasks.spawn(async move {
             match timeout(LONGEST_SETUP, setup).await {
                 Ok(Ok(())) => {}
-                Ok(Err(fault)) => tracing::info!(%fault, "turned a connection away"),
-                Err(_) => tracing::info!("dropped a connection that did not finish its set-up"),
+                Ok(Err(fault)) => tracing::info!(peer, %fault, "turned a connection away"),
+                Err(_) => tracing::info!(peer, "dropped a connection that did not finish its set-up"),
             }
         });
         self.arrivals.push_back((Instant::now(), task));

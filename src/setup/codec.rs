@@ -83,7 +83,7 @@ numbers!(u8, u16, u32, u64);
 wire!(enum IpAddr { 4 => V4(address), 6 => V6(address) });
 wire!(enum ErrorKind {
     0 => Closed, 1 => PeerLost, 2 => Mismatch, 3 => TooLarge, 4 => InvalidInput, 5 => Config, 6 => Unavailable,
-    7 => Denied, 8 => Protocol, 9 => TimedOut, 10 => Io, 11 => Revoked,
+    7 => Denied, 8 => Protocol, 9 => TimedOut, 10 => Io, 11 => Revoked, 12 => Failed,
 });
 
 /// Implements [`Wire`] for a type through another that has it.

@@ -9,12 +9,7 @@ use std::{
 use futures::{StreamExt, stream::FuturesUnordered};
 use tokio::time::{sleep, timeout};
 
-use super::{
-    Fault,
-    auth::Authenticator,
-    socket::{Address, Socket},
-    thread::off_thread,
-};
+use super::{Fault, address::Address, auth::Authenticator, socket::Socket, thread::off_thread};
 use crate::{Error, ErrorKind, Result};
 
 /// The head start of each address over the next, so that the better one wins if it works.
@@ -90,7 +85,8 @@ pub(crate) async fn race(
 
 async fn reach(address: &Address, authenticator: &Authenticator) -> Result<Socket, Fault> {
     let once = async || {
-        let socket = timeout(authenticator.peer_timeout, Socket::connect(address)).await.map_err(|_| no_answer())??;
+        let patience = authenticator.silence.unwrap_or(authenticator.peer_timeout);
+        let socket = timeout(patience, Socket::connect(address)).await.map_err(|_| no_answer())??;
         authenticator.as_dialer(&socket).await.map(|()| socket)
     };
     let mut backoff = Backoff::default();

@@ -17,13 +17,14 @@ use tokio::{
 use super::{
     Fault,
     accept::{self, PendingConnection, SHORTAGE_PATIENCE},
+    address::Address,
     auth::Authenticator,
     codec::malformed,
     dial::{self, Backoff, Faults},
     directory::Directory,
     negotiate::{self, ConnectRequest, Negotiated},
     network::Network,
-    socket::{Address, Socket},
+    socket::Socket,
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -200,7 +201,7 @@ impl Mesh {
         }
         let refused = matches!(outcome, Err(Failure::Absent(_)));
         let settled = match outcome {
-            Ok(Negotiated { link, terms }) => {
+            Ok(Negotiated { link, terms, .. }) => {
                 self.reactor.attach_rank(rank, link, terms);
                 Ok(())
             }
@@ -222,11 +223,8 @@ impl Mesh {
 
     /// For connections that `acceptor` accepts.
     fn authenticator(&self, acceptor: usize) -> Authenticator {
-        Authenticator {
-            service: Service::named(&[&self.me.job[..], &(acceptor as u64).to_le_bytes()].concat()),
-            secret: Some(self.me.secret.clone()),
-            peer_timeout: self.reactor.config().peer_timeout,
-        }
+        let service = Service::named(&[&self.me.job[..], &(acceptor as u64).to_le_bytes()].concat());
+        Authenticator::of_job(self.reactor.config(), service, Some(self.me.secret.clone()))
     }
 }
 

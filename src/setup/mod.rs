@@ -1,6 +1,6 @@
 //! Makes connections, and hands them to the reactor as finished links.
 //!
-//! Every connection starts as TCP. The ends prove the secret (`auth`), exchange offers and move to the best transport
+//! Every connection starts as a TCP or Unix socket. The ends prove the secret (`auth`), exchange offers and move to the best transport
 //! that works between them (`negotiate`). All of it is plain tokio code on a thread of the worker's own (`thread`), so
 //! a process that is busy computing still answers.
 //!
@@ -11,10 +11,12 @@
 //! - Dropping the worker ends the thread, so no long-lived task may hold the worker.
 
 pub(crate) mod accept;
+pub(crate) mod address;
 pub(crate) mod auth;
 pub(crate) mod codec;
 pub(crate) mod dial;
 pub(crate) mod directory;
+pub(crate) mod listening;
 pub(crate) mod mesh;
 mod negotiate;
 pub(crate) mod network;
@@ -23,6 +25,7 @@ mod rdma;
 mod shared_memory;
 pub(crate) mod socket;
 pub(crate) mod thread;
+pub(crate) mod users;
 
 use std::{fmt, io};
 
@@ -84,7 +87,7 @@ impl fmt::Display for Fault {
 
 impl From<io::Error> for Fault {
     fn from(error: io::Error) -> Fault {
-        Fault::Io(error)
+        error.downcast().map_or_else(Fault::Io, Fault::Failed)
     }
 }
 

@@ -1,18 +1,21 @@
-//! From an authenticated TCP connection to a link on the best transport that works.
+//! From an authenticated connection to a link on the best transport that works.
 //!
 //! The dialer sends a `ConnectRequest` and the acceptor an `Answer`, each with its `Offer`. Then both go through the
 //! transports in the same order and try those that both offered; each try ends with both knowing how it went.
 
 use std::time::Duration;
 
-use super::{Fault, codec::wire, rdma, shared_memory, socket::Socket};
+use super::{Fault, codec::wire, rdma, shared_memory, socket::Socket, users};
 use crate::{
     Error, ErrorKind, Transport,
     config::Config,
     proto::handshake::Role,
-    reactor::{Link, Reactor, Terms},
+    reactor::{Identity, Link, Reactor, Terms},
     tcp, verbs,
 };
+
+/// Listed among an end's transports if its socket is a Unix one.
+const UNIX: &str = "unix";
 
 /// How a try at one transport ended: with a link, or with the reason why not.
 pub(super) type Tried = Result<Link, String>;
@@ -20,6 +23,7 @@ pub(super) type Tried = Result<Link, String>;
 pub(super) struct Negotiated {
     pub link: Link,
     pub terms: Terms,
+    pub identity: Identity,
 }
 
 #[derive(Clone)]
@@ -48,7 +52,7 @@ wire!(enum Answer { 0 => Granted(offer), 1 => Crossed, 2 => Declined(error) });
 
 /// The dialer's side. `None` means that the two dials crossed, and the other is to win.
 pub(super) async fn request(socket: Socket, reactor: &Reactor, rank: Option<u32>) -> Result<Option<Negotiated>, Fault> {
-    let request = ConnectRequest { rank, offer: Offer::new(reactor, rank.is_some()) };
+    let request = ConnectRequest { rank, offer: Offer::new(reactor, &socket, rank.is_some()) };
     socket.send(&request).await?;
     match socket.recv().await? {
         Answer::Granted(theirs) => choose(socket, reactor, Role::Dialer, &request.offer, &theirs).await.map(Some),
@@ -60,7 +64,7 @@ pub(super) async fn request(socket: Socket, reactor: &Reactor, rank: Option<u32>
 /// The acceptor's side.
 impl ConnectRequest {
     pub async fn grant(self, socket: Socket, reactor: &Reactor, in_job: bool) -> Result<Negotiated, Fault> {
-        let ours = Offer::new(reactor, in_job);
+        let ours = Offer::new(reactor, &socket, in_job);
         socket.send(&Answer::Granted(ours.clone())).await?;
         choose(socket, reactor, Role::Acceptor, &ours, &self.offer).await
     }
@@ -76,13 +80,18 @@ impl ConnectRequest {
 }
 
 impl Offer {
-    fn new(reactor: &Reactor, in_job: bool) -> Offer {
+    fn new(reactor: &Reactor, socket: &Socket, in_job: bool) -> Offer {
         let config = reactor.config();
+        let transports = Transport::BY_PREFERENCE.map(|each| (each.to_string(), obstacle(config, socket, each)));
         Offer {
             max_message_size: config.message_size_limit(in_job),
             views: in_job || config.shared_views,
-            transports: Transport::BY_PREFERENCE.map(|each| (each.to_string(), obstacle(config, each))).into(),
+            transports: transports.into_iter().chain(socket.is_local().then(|| (UNIX.to_owned(), None))).collect(),
         }
+    }
+
+    fn has_unix_socket(&self) -> bool {
+        self.transports.iter().any(|(name, _)| name == UNIX)
     }
 
     fn obstacle(&self, transport: Transport) -> Option<&str> {
@@ -92,12 +101,13 @@ impl Offer {
 }
 
 /// What keeps this end from even trying `transport`.
-fn obstacle(config: &Config, transport: Transport) -> Option<String> {
+fn obstacle(config: &Config, socket: &Socket, transport: Transport) -> Option<String> {
     if let Some(exclusion) = config.exclusion(transport) {
         return Some(exclusion);
     }
     match transport {
         Transport::Shm | Transport::Tcp => None,
+        Transport::Verbs if socket.is_local() => Some("the address is that of a Unix socket".to_owned()),
         Transport::Verbs => verbs::NOT_BUILT.map(String::from),
     }
 }
@@ -111,6 +121,8 @@ async fn choose(
 ) -> Result<Negotiated, Fault> {
     let max_message_size = ours.max_message_size.min(theirs.max_message_size);
     let terms = Terms { version: socket.wire_version(), max_message_size, views: ours.views && theirs.views };
+    let user = socket.is_local().then(|| users::user_behind(socket.raw())).flatten();
+    let mut identity = Identity { address: socket.remote_address(), user, certificates: socket.certificates() };
     let mut reasons = Vec::new();
     for transport in Transport::BY_PREFERENCE {
         let tried = match (ours.obstacle(transport), theirs.obstacle(transport), transport) {
@@ -118,14 +130,23 @@ async fn choose(
             (Some(here), Some(there), _) => Err(format!("at this end, {here}; at the other, {there}")),
             (Some(here), None, _) => Err(format!("at this end, {here}")),
             (None, Some(there), _) => Err(format!("at the other end, {there}")),
+            (None, None, Transport::Shm) if ours.has_unix_socket() != theirs.has_unix_socket() => {
+                Err("a proxy joins a Unix socket at one end to TCP at the other; allow tcp as well".to_owned())
+            }
             (None, None, Transport::Shm) => shared_memory::try_it(&socket, role).await?,
             (None, None, Transport::Verbs) => match rdma::try_it(&socket, reactor, role).await? {
                 Ok(channel) => {
-                    return Ok(Negotiated { link: Link::Verbs(verbs::Link::new(channel, socket.into_raw())), terms });
+                    return Ok(Negotiated {
+                        link: Link::Verbs(verbs::Link::new(channel, socket.into_raw())),
+                        terms,
+                        identity,
+                    });
                 }
                 Err(reason) => Err(reason),
             },
-            (None, None, Transport::Tcp) => return Ok(Negotiated { link: stay_on_tcp(socket, reactor)?, terms }),
+            (None, None, Transport::Tcp) => {
+                return Ok(Negotiated { link: stay_on_socket(socket, reactor)?, terms, identity });
+            }
         };
         match tried {
             Ok(link) => {
@@ -134,7 +155,9 @@ async fn choose(
                     // would hold a port for a minute in TIME_WAIT.
                     let _ = socket.raw().set_linger(Some(Duration::ZERO));
                 }
-                return Ok(Negotiated { link, terms });
+                // Memory is shared only within one user.
+                identity.user = Some(rustix::process::geteuid().as_raw());
+                return Ok(Negotiated { link, terms, identity });
             }
             Err(reason) => {
                 tracing::debug!(%transport, reason, peer = socket.peer_name(), "passing over a transport");
@@ -145,10 +168,13 @@ async fn choose(
     Err(Error::new(ErrorKind::Unavailable, format!("no transport can be used: {}", reasons.join(", "))).into())
 }
 
-fn stay_on_tcp(socket: Socket, reactor: &Reactor) -> Result<Link, Fault> {
-    // This timeout would take a peer that has merely stopped reading for dead.
-    socket.raw().set_tcp_user_timeout(None)?;
-    Ok(Link::Tcp(tcp::Link::new(socket.into_raw().into(), reactor.config().peer_timeout)?))
+fn stay_on_socket(socket: Socket, reactor: &Reactor) -> Result<Link, Fault> {
+    if !socket.is_local() {
+        // This timeout would take a peer that has merely stopped reading for dead.
+        socket.raw().set_tcp_user_timeout(None)?;
+    }
+    let (socket, session) = socket.into_parts();
+    Ok(Link::Tcp(tcp::Link::new(socket, session, reactor.config().peer_timeout)?))
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::{
     ops::RangeInclusive,
 };
 
-use super::socket::Address;
+use super::address::Address;
 use crate::{
     Error, ErrorKind, Result,
     config::{Config, Interfaces},
@@ -170,6 +170,6 @@ fn listen_on_all(addresses: &[IpAddr], port: u16) -> io::Result<BoundSockets> {
     (0..retries).map(|_| attempt()).find(|result| !taken(result)).unwrap_or_else(attempt)
 }
 
-pub(super) fn local_address(socket: &socket2::Socket) -> io::Result<SocketAddr> {
+fn local_address(socket: &socket2::Socket) -> io::Result<SocketAddr> {
     socket.local_addr()?.as_socket().ok_or(io::ErrorKind::InvalidInput.into())
 }

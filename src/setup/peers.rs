@@ -1,33 +1,37 @@
-//! Connections outside a job: a listener's, and those made to one.
+//! Connections outside a job: their addresses, and the dialing end. `listening` has the other.
 
-use std::{net::SocketAddr, sync::Arc};
+use std::{sync::Arc, time::Duration};
 
-use tokio::{sync::mpsc, time::timeout};
+use tokio::time::timeout;
 
 use super::{
     Fault,
-    accept::{self, PendingConnection},
+    address::Address,
     auth::Authenticator,
     dial::{self, Backoff},
-    negotiate::{self, ConnectRequest, Negotiated},
-    socket::{Address, Socket},
-    thread::Task,
+    negotiate::{self, Negotiated},
 };
 use crate::{
     Error, ErrorKind, Result,
-    proto::{ConnId, Endpoint, handshake::Service},
-    reactor::Reactor,
+    proto::{
+        ConnId, Endpoint,
+        handshake::{Role, Service},
+    },
+    reactor::{NewPeer, Reactor, Tally},
 };
-
-/// How many peers may be connected and not yet accepted. Further dialers wait.
-const MOST_UNACCEPTED: usize = 128;
 
 /// A connection in the reactor that no handle owns yet. Dropping it closes the connection.
 pub(crate) struct Unclaimed(Option<(Arc<Reactor>, ConnId)>);
 
 impl Unclaimed {
-    fn new(reactor: &Arc<Reactor>, connection: Negotiated, label: String) -> Result<Unclaimed> {
-        Ok(Unclaimed(Some((reactor.clone(), reactor.add_peer(connection.link, connection.terms, label)?))))
+    pub(super) fn new(
+        reactor: &Arc<Reactor>,
+        connection: Negotiated,
+        label: String,
+        slot: Option<Tally>,
+    ) -> Result<Unclaimed> {
+        let Negotiated { link, terms, identity } = connection;
+        Ok(Unclaimed(Some((reactor.clone(), reactor.add_peer(NewPeer { link, terms, label, identity, slot })?))))
     }
 
     pub fn claim(mut self) -> ConnId {
@@ -43,75 +47,59 @@ impl Drop for Unclaimed {
     }
 }
 
-/// A listening socket with its accept loop.
-pub(crate) struct Listening {
-    pub address: SocketAddr,
-    pub arrivals: tokio::sync::Mutex<mpsc::Receiver<Unclaimed>>,
-    socket: Arc<[Socket; 1]>,
-    _accept_loop: Task<()>,
-}
-
-impl Drop for Listening {
-    fn drop(&mut self) {
-        // The set-up thread closes the socket a moment later; this frees the port now.
-        let _ = self.socket[0].raw().shutdown(std::net::Shutdown::Both);
-    }
-}
-
-fn authenticator(reactor: &Reactor) -> Authenticator {
-    let config = reactor.config();
-    Authenticator { service: Service::LISTENER, secret: config.secret.clone(), peer_timeout: config.peer_timeout }
-}
-
-pub(crate) async fn listen(reactor: Arc<Reactor>, text: String) -> Result<Listening> {
-    let (host, port) = dial::split(&text)?;
-    let mut bound = Err(std::io::ErrorKind::AddrNotAvailable.into());
-    for address in dial::resolve(host, port).await? {
-        bound = Address::Tcp(address).listen().and_then(Socket::new);
-        // Moving on from a port that is taken would leave two services behind one name.
-        if !bound.as_ref().is_err_and(|error| error.kind() != std::io::ErrorKind::AddrInUse) {
-            break;
+/// The host that `text` names, and its addresses, of which there is at least one.
+pub(super) async fn resolve(text: &str) -> Result<(&str, Vec<Address>)> {
+    // `unix:7000` is a port of the host named "unix".
+    if let Some(path) = text.trim().strip_prefix("unix:").filter(|path| path.parse::<u16>().is_err()) {
+        if path.is_empty() || path.contains('\0') {
+            let text = format!("{text:?} is not an address; write unix:PATH, as in unix:/run/service.sock");
+            return Err(Error::new(ErrorKind::InvalidInput, text));
         }
+        return Ok(("localhost", vec![Address::Path(path.into())]));
     }
-    let failed = |error| Error::io(format_args!("cannot listen on {text}"), error);
-    let socket = Arc::new([bound.map_err(failed)?]);
-    let address = super::network::local_address(socket[0].raw()).map_err(failed)?;
-    let (queue, arrivals) = mpsc::channel(MOST_UNACCEPTED);
-    let listeners = socket.clone();
-    let accept_loop = Task::spawn(async move {
-        accept::serve(&*listeners, |pending| admit(reactor.clone(), queue.clone(), pending)).await;
-        Ok(())
+    let (host, port) = dial::split(text)?;
+    Ok((host, dial::resolve(host, port).await?.into_iter().map(Address::Tcp).collect()))
+}
+
+/// Fails if this end would encrypt without knowing, or being known to, the other.
+pub(super) fn authenticator(reactor: &Reactor, role: Role, host: &str) -> Result<Authenticator> {
+    let config = reactor.config();
+    let (secret, encryption) = (config.secret.clone(), config.encryption.clone());
+    let lacking = encryption.as_ref().filter(|_| secret.is_none()).and_then(|encryption| match role {
+        Role::Dialer => {
+            (!encryption.certificates().demands_one).then_some("roots to check the server by (Builder::tls_trust)")
+        }
+        Role::Acceptor => (!encryption.certificates().shows_one).then_some("a certificate (Builder::tls_identity)"),
     });
-    Ok(Listening { address, arrivals: arrivals.into(), socket, _accept_loop: accept_loop })
-}
-
-async fn admit(reactor: Arc<Reactor>, queue: mpsc::Sender<Unclaimed>, pending: PendingConnection) -> Result<(), Fault> {
-    let PendingConnection { socket, shortage } = pending;
-    authenticator(&reactor).as_acceptor(&socket).await?;
-    let request: ConnectRequest = socket.recv().await?;
-    if let Some(error) = shortage {
-        return request.decline(socket, error).await;
+    if let Some(lacking) = lacking {
+        let text = format!("encryption (TAGWIRE_ENCRYPT) needs a random TAGWIRE_SECRET at both ends, or {lacking}");
+        return Err(Error::new(ErrorKind::Config, text));
     }
-    let Ok(place) = queue.reserve().await else { return Ok(()) };
-    let label = socket.peer_name();
-    place.send(Unclaimed::new(&reactor, request.grant(socket, &reactor, false).await?, label)?);
-    Ok(())
+    Ok(Authenticator {
+        service: Service::LISTENER,
+        secret,
+        peer_timeout: config.peer_timeout,
+        encryption,
+        host: host.into(),
+        silence: None,
+    })
 }
 
-pub(crate) async fn connect(reactor: Arc<Reactor>, text: String) -> Result<Unclaimed> {
+/// With `silence`, a host has only that long for its first answer.
+pub(crate) async fn connect(reactor: Arc<Reactor>, text: String, silence: Option<Duration>) -> Result<Unclaimed> {
     let patience = reactor.config().peer_timeout;
-    let Ok(connection) = timeout(patience, establish(&reactor, &text)).await else {
+    let Ok(connection) = timeout(patience, establish(&reactor, &text, silence)).await else {
         let text = format!("cannot connect to {text}: no answer within {patience:?} (TAGWIRE_PEER_TIMEOUT)");
         return Err(Error::new(ErrorKind::TimedOut, text));
     };
-    Unclaimed::new(&reactor, connection?, text)
+    Unclaimed::new(&reactor, connection?, text, None)
 }
 
-async fn establish(reactor: &Reactor, text: &str) -> Result<Negotiated> {
+async fn establish(reactor: &Reactor, text: &str, silence: Option<Duration>) -> Result<Negotiated> {
     let failed = |fault: Fault| fault.into_error(format_args!("cannot connect to {text}"));
-    let (host, port) = dial::split(text)?;
-    let addresses: Vec<_> = dial::resolve(host, port).await?.into_iter().map(Address::Tcp).collect();
-    let (authenticator, mut backoff) = (authenticator(reactor), Backoff::default());
+    let (host, addresses) = resolve(text).await?;
+    let (authenticator, mut backoff) =
+        (Authenticator { silence, ..authenticator(reactor, Role::Dialer, host)? }, Backoff::default());
     loop {
         let (socket, _) = dial::race(addresses.clone(), &authenticator, None).await.map_err(|mut faults| {
             // Report the most telling fault: a refusal says more than silence.

@@ -1,8 +1,11 @@
-//! Moves a connection to shared memory, if both ends are one user in one network namespace.
+//! Moves a connection to shared memory, if both ends are one user, and a Unix socket can join them.
 //!
 //! The acceptor names a fresh Unix socket and a token over TCP. The dialer connects there, sends the token with the
 //! rings' memfd, and says so over TCP; the acceptor takes them, and gives its verdict over TCP. So the acceptor never
 //! waits on the Unix socket, whose name anybody on the machine can see.
+//!
+//! A connection that is a Unix socket already needs no other, and so works between network namespaces. There the memfd
+//! follows the dialer's word that it has made the rings.
 
 use std::{
     io::{self, IoSlice, IoSliceMut},
@@ -19,11 +22,13 @@ use tokio::time::Instant;
 
 use super::{
     Fault,
-    codec::wire,
+    address::{Address, random_name},
+    codec::{malformed, wire},
     dial::Backoff,
     negotiate::Tried,
     random,
-    socket::{Address, Socket, random_name, require_same_user},
+    socket::Socket,
+    users::require_same_user,
 };
 use crate::{Error, ErrorKind, Result, proto::handshake::Role, reactor::Link, shm};
 
@@ -43,6 +48,8 @@ wire!(struct Handover { name, token });
 
 pub(super) async fn try_it(tcp: &Socket, role: Role) -> Result<Tried, Fault> {
     let link = match role {
+        Role::Dialer if tcp.is_local() => as_local_dialer(tcp).await?,
+        Role::Acceptor if tcp.is_local() => as_local_acceptor(tcp).await?,
         Role::Dialer => as_dialer(tcp).await?,
         Role::Acceptor => as_acceptor(tcp).await?,
     };
@@ -70,6 +77,31 @@ async fn as_acceptor(tcp: &Socket) -> Result<Result<shm::Link>, Fault> {
     Ok(link)
 }
 
+async fn as_local_dialer(unix: &Socket) -> Result<Result<shm::Link>, Fault> {
+    let made = make_rings(unix.raw());
+    unix.send(&outcome(&made)).await?;
+    if let Ok((_, memfd)) = &made {
+        pass_on(unix.raw(), &Token::default(), memfd).await?;
+    }
+    Ok(unix.recv::<Result<()>>().await?.and(made).map(|(link, _)| link))
+}
+
+async fn as_local_acceptor(unix: &Socket) -> Result<Result<shm::Link>, Fault> {
+    let link = match unix.recv::<Result<()>>().await? {
+        Ok(()) => {
+            unix.readable().await;
+            let memfd = receive_memfd(unix.raw(), &Token::default()).ok_or_else(malformed)?;
+            let open = |memfd| {
+                require_same_user(unix.raw()).and_then(|()| shm::Link::open(unix.raw().try_clone()?.into(), memfd))
+            };
+            memfd.and_then(open).map_err(|error| Error::io("cannot take the rings", error))
+        }
+        Err(error) => Err(error),
+    };
+    unix.send(&outcome(&link)).await?;
+    Ok(link)
+}
+
 fn outcome<T>(result: &Result<T>) -> Result<()> {
     result.as_ref().map(drop).map_err(Error::clone)
 }
@@ -83,14 +115,22 @@ async fn deliver(handover: Handover) -> Result<shm::Link> {
         }
         Err(error) => return Err(Error::io("cannot connect a Unix socket", error)),
     };
-    require_same_user(&socket).map_err(|error| Error::io("memory is shared only within one user", error))?;
+    let (link, memfd) = make_rings(&socket)?;
+    pass_on(&socket, &handover.token, &memfd).await.map(|()| link)
+}
+
+fn make_rings(socket: &socket2::Socket) -> Result<(shm::Link, OwnedFd)> {
+    require_same_user(socket).map_err(|error| Error::io("memory is shared only within one user", error))?;
     let created = socket.try_clone().and_then(|doorbell| shm::Link::create(doorbell.into()));
-    let (link, memfd) = created.map_err(|error| Error::io("cannot make the rings", error))?;
+    created.map_err(|error| Error::io("cannot make the rings", error))
+}
+
+async fn pass_on(socket: &socket2::Socket, token: &Token, memfd: &OwnedFd) -> Result<()> {
     let (mut backoff, start) = (Backoff::default(), Instant::now());
     loop {
-        match send_memfd(&socket, &handover.token, &memfd) {
+        match send_memfd(socket, token, memfd) {
             Err(Errno::TOOMANYREFS) if start.elapsed() < TRANSIT_PATIENCE => backoff.wait().await,
-            sent => return sent.map(|_| link).map_err(|error| Error::io("cannot pass the rings on", error)),
+            sent => return sent.map(drop).map_err(|error| Error::io("cannot pass the rings on", error)),
         }
     }
 }

@@ -1,14 +1,12 @@
-//! One asynchronous socket type for TCP and abstract Unix sockets, listening or connected. It buffers nothing.
+//! One asynchronous socket type for TCP and Unix sockets, listening or connected, with or without TLS. It reads no
+//! further than it is asked to, or than the end of that TLS record.
 
 use std::{
-    ffi::OsStr,
-    fmt, io,
+    collections::VecDeque,
+    io::{self, Read},
     net::SocketAddr,
-    os::{
-        fd::{AsRawFd, OwnedFd},
-        unix::ffi::OsStrExt,
-    },
-    sync::OnceLock,
+    os::fd::{AsRawFd, OwnedFd},
+    sync::{Mutex, MutexGuard, OnceLock, PoisonError},
     task::{Context, Poll, ready},
     time::Duration,
 };
@@ -17,76 +15,52 @@ use rustix::{
     event::{PollFd, PollFlags, Timespec},
     net::{RecvFlags, SendFlags},
 };
-use socket2::{Domain, SockAddr, TcpKeepalive, Type};
+use socket2::{Domain, TcpKeepalive};
 use tokio::io::{Interest, unix::AsyncFd};
 
 use super::{
     Fault,
+    address::Address,
     codec::{Wire, malformed},
 };
-
-use crate::proto::wire::Version;
+use crate::{
+    Error, ErrorKind,
+    proto::wire::Version,
+    tls::{Certificate, ExportedKey, Session},
+};
 
 /// Ample for every set-up message but a job's directory.
 const SMALL_MESSAGE_BYTES: usize = 8 << 10;
+/// How long an end that has failed a TLS handshake waits for the other to read why, and hang up.
+const ALERT_PATIENCE: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Address {
-    Tcp(SocketAddr),
-    /// An abstract Unix socket: it leaves no file, and is seen only within one network namespace.
-    Local(String),
-}
-
-impl Address {
-    fn socket(&self) -> io::Result<(socket2::Socket, SockAddr)> {
-        let address = match self {
-            Address::Tcp(address) => (*address).into(),
-            Address::Local(name) => SockAddr::unix(OsStr::from_bytes(format!("\0tagwire/{name}").as_bytes()))?,
-        };
-        Ok((socket2::Socket::new(address.domain(), Type::STREAM.nonblocking(), None)?, address))
-    }
-
-    /// A non-blocking socket that listens here. It needs no runtime.
-    pub fn listen(&self) -> io::Result<socket2::Socket> {
-        let (socket, address) = self.socket()?;
-        if !address.is_unix() {
-            socket.set_reuse_address(true)?;
-        }
-        if address.is_ipv6() {
-            socket.set_only_v6(false)?;
-        }
-        socket.bind(&address)?;
-        // The kernel cuts this to its own limit.
-        socket.listen(i32::MAX)?;
-        Ok(socket)
-    }
-}
-
-impl fmt::Display for Address {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Address::Tcp(address) => address.fmt(f),
-            Address::Local(name) => write!(f, "@{name}"),
-        }
-    }
+#[derive(Debug)]
+pub(crate) struct Socket {
+    inner: AsyncFd<socket2::Socket>,
+    version: OnceLock<Version>,
+    tls: OnceLock<Mutex<Tls>>,
 }
 
 #[derive(Debug)]
-pub(crate) struct Socket(AsyncFd<socket2::Socket>, OnceLock<Version>);
+struct Tls {
+    session: Session,
+    /// The rest of the last record.
+    unread: VecDeque<u8>,
+}
 
 impl Socket {
     /// Registers a non-blocking socket with the current runtime.
     pub fn new(socket: socket2::Socket) -> io::Result<Socket> {
-        register(socket).map(|socket| Socket(socket, OnceLock::new()))
+        register(socket).map(|inner| Socket { inner, version: OnceLock::new(), tls: OnceLock::new() })
     }
 
     /// Records the wire version that the handshake has settled on.
     pub fn set_wire_version(&self, version: Version) {
-        self.1.get_or_init(|| version);
+        self.version.get_or_init(|| version);
     }
 
     pub fn wire_version(&self) -> Version {
-        *self.1.get().expect("the handshake comes first")
+        *self.version.get().expect("the handshake comes first")
     }
 
     pub async fn connect(address: &Address) -> io::Result<Socket> {
@@ -96,7 +70,7 @@ impl Socket {
             _ => {}
         }
         let socket = Socket::new(socket)?;
-        socket.0.writable().await?.retain_ready();
+        socket.inner.writable().await?.retain_ready();
         if let Some(error) = socket.raw().take_error()? {
             return Err(error);
         }
@@ -112,7 +86,7 @@ impl Socket {
     /// even when nobody is.
     pub fn poll_accept(&self, context: &mut Context<'_>) -> Poll<io::Result<Socket>> {
         loop {
-            let mut guard = ready!(self.0.poll_read_ready(context))?;
+            let mut guard = ready!(self.inner.poll_read_ready(context))?;
             if rustix::event::poll(&mut [PollFd::new(self.raw(), PollFlags::IN)], Some(&Timespec::default())) == Ok(0) {
                 guard.clear_ready();
             } else if let Ok(accepted) = guard.try_io(|_| self.raw().accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK))
@@ -123,23 +97,37 @@ impl Socket {
     }
 
     pub fn raw(&self) -> &socket2::Socket {
-        self.0.get_ref()
+        self.inner.get_ref()
     }
 
     pub fn into_raw(self) -> socket2::Socket {
-        self.0.into_inner()
+        self.inner.into_inner()
+    }
+
+    /// The socket, and its TLS session if it has one.
+    pub fn into_parts(self) -> (socket2::Socket, Option<Session>) {
+        let tls = self.tls.into_inner().map(|tls| tls.into_inner().unwrap_or_else(PoisonError::into_inner));
+        (self.inner.into_inner(), tls.map(|tls| tls.session))
     }
 
     pub fn is_local(&self) -> bool {
         self.raw().domain().is_ok_and(|domain| domain == Domain::UNIX)
     }
 
-    /// The other end's address, for messages.
+    /// The other end's address, unless this is a Unix socket.
+    pub fn remote_address(&self) -> Option<SocketAddr> {
+        let mut address = self.raw().peer_addr().ok()?.as_socket()?;
+        address.set_ip(address.ip().to_canonical());
+        Some(address)
+    }
+
+    /// The other end, for messages.
     pub fn peer_name(&self) -> String {
-        match self.raw().peer_addr().ok().and_then(|address| address.as_socket()) {
-            Some(address) => SocketAddr::new(address.ip().to_canonical(), address.port()).to_string(),
-            None => "this machine".into(),
-        }
+        let process = || super::users::process_behind(self.raw()).map(|id| format!("process {id} of this machine"));
+        self.remote_address()
+            .map(|address| address.to_string())
+            .or_else(process)
+            .unwrap_or_else(|| "this machine".into())
     }
 
     /// Makes a TCP connection fail once the other host has been silent for about `timeout`. A process that is only
@@ -162,12 +150,18 @@ impl Socket {
 
     /// Reads at least one byte.
     pub async fn read(&self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.receive(buffer, RecvFlags::empty()).await
+        loop {
+            match self.tls().map(|mut tls| tls.unread.read(buffer)).transpose()? {
+                None => return self.receive(buffer, RecvFlags::empty()).await,
+                Some(0) => self.receive_tls().await?,
+                Some(len) => return Ok(len),
+            }
+        }
     }
 
     async fn receive(&self, buffer: &mut [u8], flags: RecvFlags) -> io::Result<usize> {
         let receive = |socket: &socket2::Socket| Ok(rustix::net::recv(socket, &mut *buffer, flags)?.0);
-        match self.0.async_io(Interest::READABLE, receive).await? {
+        match self.inner.async_io(Interest::READABLE, receive).await? {
             0 => Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the other end hung up")),
             len => Ok(len),
         }
@@ -181,10 +175,16 @@ impl Socket {
         Ok(())
     }
 
-    pub async fn write_all(&self, mut bytes: &[u8]) -> io::Result<()> {
+    pub async fn write_all(&self, bytes: &[u8]) -> io::Result<()> {
+        let mut records = Vec::new();
+        let encrypted = self.tls().map(|mut tls| tls.session.encrypt(&[bytes], &mut records)).transpose();
+        self.transmit(if encrypted.map_err(denied)?.is_some() { &records } else { bytes }).await
+    }
+
+    async fn transmit(&self, mut bytes: &[u8]) -> io::Result<()> {
         while !bytes.is_empty() {
             let send = |socket: &socket2::Socket| Ok(rustix::net::send(socket, bytes, SendFlags::NOSIGNAL)?);
-            bytes = &bytes[self.0.async_io(Interest::WRITABLE, send).await?..];
+            bytes = &bytes[self.inner.async_io(Interest::WRITABLE, send).await?..];
         }
         Ok(())
     }
@@ -210,42 +210,56 @@ impl Socket {
     }
 }
 
+/// TLS.
+impl Socket {
+    fn tls(&self) -> Option<MutexGuard<'_, Tls>> {
+        self.tls.get().map(|tls| tls.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// Runs the session's handshake. All that is read or written afterwards goes through it.
+    pub async fn encrypt(&self, session: Session) -> io::Result<ExportedKey> {
+        self.tls.get_or_init(|| Mutex::new(Tls { session, unread: VecDeque::new() }));
+        loop {
+            self.write_all(&[]).await?;
+            if let Some(tls) = self.tls().filter(|tls| !tls.session.is_handshaking()) {
+                return tls.session.exported_key().map_err(denied);
+            }
+            self.receive_tls().await?;
+        }
+    }
+
+    /// Takes in more of the current record.
+    async fn receive_tls(&self) -> io::Result<()> {
+        let mut bytes = vec![0; self.tls().expect("the socket is encrypted").session.bytes_wanted()];
+        let len = self.receive(&mut bytes, RecvFlags::empty()).await?;
+        let decrypted = self.tls().map(|mut tls| {
+            let Tls { session, unread } = &mut *tls;
+            session.decrypt(&bytes[..len], |contents| unread.extend(contents))
+        });
+        let Some(Err(why)) = decrypted else { return Ok(()) };
+        // Closing with bytes unread would reset the connection, and the alert that says why might never be read.
+        let take_leave = async {
+            self.write_all(&[]).await?;
+            self.raw().shutdown(std::net::Shutdown::Write)?;
+            while self.receive(&mut [0; 256], RecvFlags::empty()).await.is_ok() {}
+            io::Result::Ok(())
+        };
+        let _ = tokio::time::timeout(ALERT_PATIENCE, take_leave).await;
+        Err(denied(why))
+    }
+
+    /// The other end's certificate and its issuers, if they were checked.
+    pub fn certificates(&self) -> Vec<Certificate> {
+        self.tls().map(|tls| tls.session.verified_chain()).unwrap_or_default()
+    }
+}
+
+fn denied(why: String) -> io::Error {
+    Error::new(ErrorKind::Denied, why).into()
+}
+
 /// Has the current runtime watch a descriptor.
 #[allow(deprecated, reason = "it is sound for an owned descriptor, and its successor needs the newest tokio")]
 pub(crate) fn register<T: AsRawFd + Into<OwnedFd>>(owned: T) -> io::Result<AsyncFd<T>> {
     AsyncFd::new(owned)
-}
-
-/// Fails unless the other end of this Unix socket is the same user as this process.
-pub(crate) fn require_same_user(socket: &socket2::Socket) -> io::Result<()> {
-    /// How every user appears whom a user namespace does not map.
-    const UNMAPPED_USER: libc::uid_t = 65534;
-    let (ours, theirs) = (rustix::process::geteuid().as_raw(), peer_user(socket)?);
-    let maps_everyone = || {
-        let map = std::fs::read_to_string("/proc/self/uid_map");
-        map.map(|map| map.split_whitespace().eq(["0", "0", "4294967295"]))
-    };
-    let text = if ours != theirs {
-        format!("the two ends run as different users ({ours} and {theirs})")
-    } else if theirs == UNMAPPED_USER && !maps_everyone()? {
-        format!("in this user namespace, user {UNMAPPED_USER} may be anybody; run as a user that it maps")
-    } else {
-        return Ok(());
-    };
-    Err(io::Error::new(io::ErrorKind::PermissionDenied, text))
-}
-
-/// rustix's call will not do: it cannot hold the process id 0, which a peer in another container has.
-fn peer_user(socket: &socket2::Socket) -> io::Result<libc::uid_t> {
-    let mut peer = libc::ucred { pid: 0, uid: libc::uid_t::MAX, gid: 0 };
-    let mut len = size_of_val(&peer) as libc::socklen_t;
-    let (fd, out) = (socket.as_raw_fd(), (&raw mut peer).cast());
-    // SAFETY: `out` points to `len` writable bytes of the type that this option fills in.
-    let status = unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, out, &mut len) };
-    if status == 0 { Ok(peer.uid) } else { Err(io::Error::last_os_error()) }
-}
-
-/// A name for an [`Address::Local`] that nobody can take in advance.
-pub(crate) fn random_name() -> crate::Result<String> {
-    Ok(format!("{:032x}", u128::from_le_bytes(super::random()?)))
 }

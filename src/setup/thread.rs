@@ -27,8 +27,19 @@ struct Running {
 impl SetupThread {
     /// Runs `work` on the thread. The result may be awaited on any executor.
     pub fn spawn<T: Send + 'static>(&self, work: impl Future<Output = Result<T>> + Send + 'static) -> Task<T> {
-        let no_thread = |error| Error::io("cannot start the thread that makes connections", error);
-        Task(self.origin.check().and_then(|()| self.runtime().map_err(no_thread)).map(|runtime| runtime.spawn(work)))
+        Task(self.handle().map(|runtime| runtime.spawn(work)))
+    }
+
+    /// Runs `call` on this thread, as if it were that one: its tasks and sockets belong there.
+    pub fn enter<T>(&self, call: impl FnOnce() -> T) -> Result<T> {
+        let runtime = self.handle()?;
+        let _entered = runtime.enter();
+        Ok(call())
+    }
+
+    fn handle(&self) -> Result<runtime::Handle> {
+        self.origin.check()?;
+        self.runtime().map_err(|error| Error::io("cannot start the thread that makes connections", error))
     }
 
     fn runtime(&self) -> io::Result<runtime::Handle> {

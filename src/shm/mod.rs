@@ -23,6 +23,7 @@ use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags};
 
+use crate::memory::pool::Pool;
 use crate::memory::{Payload, Segment, Storage};
 use crate::proto::wire::{Remote, ZeroCopy};
 use crate::transport::{Context, Flush, Followup, Polling, Receiver, Transport, Turn, Upkeep};
@@ -186,9 +187,9 @@ impl Transport for Link {
         Some(self.socket.as_fd())
     }
 
-    fn trust(&mut self) {
-        self.views = Some(Box::default());
-        self.cross = Cross::new(&self.segment, self.side, &self.socket).map(Box::new);
+    fn trust(&mut self, pool: &Pool, peer: &str) {
+        self.views = Some(Box::new(Views::new(pool, peer.into())));
+        self.cross = Cross::new(&self.segment, self.side, &self.socket, peer.into()).map(Box::new);
     }
 
     fn stop(&mut self, _: Context<'_, HotLinks>) -> Vec<Payload> {
@@ -282,7 +283,7 @@ impl Transport for Link {
 
     fn zero_copy(&self, payload: &Payload) -> ZeroCopy {
         match (&self.views, &self.cross) {
-            (Some(_), _) if payload.lease().is_some() => ZeroCopy::View,
+            (Some(views), _) if views.region_of(payload).is_some() => ZeroCopy::View,
             (_, Some(cross)) if cross.suits(payload) => ZeroCopy::Read,
             _ => ZeroCopy::None,
         }
@@ -290,8 +291,8 @@ impl Transport for Link {
 
     fn register(&mut self, cx: Context<'_, HotLinks>, id: u64, payload: Payload) -> Result<Remote, Payload> {
         let registered = match (&mut self.views, &mut self.cross) {
-            (Some(views), _) if payload.lease().is_some() => {
-                views.register(&self.socket, &mut cx.common.jobs, id, payload)
+            (Some(views), _) if let Some(region) = views.region_of(&payload) => {
+                views.register(&self.socket, &mut cx.common.jobs, id, region, payload)
             }
             (_, Some(cross)) => cross.register(id, payload),
             _ => Err(payload),

@@ -16,7 +16,7 @@ use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 
 use crate::memory::Payload;
-use crate::memory::pool::{Borrowed, Borrower, Place, Region};
+use crate::memory::pool::{Borrowed, Lender, LoanId, Place, Pool, Region};
 use crate::proto::wire::Remote;
 use crate::transport::Jobs;
 
@@ -24,22 +24,35 @@ use crate::transport::Jobs;
 const MAX_REGIONS: usize = 1024;
 /// The most reads of the socket in search of a descriptor.
 const MAX_READS: usize = 4096;
-/// A `Remote`'s key is the region's id above these bits, and the block's number in them.
-const BLOCK_BITS: u32 = 16;
+/// A `Remote`'s key is the region's id above these bits, and the number of the loan's flag in them.
+const FLAG_BITS: u32 = 16;
 
 /// What a trusted link knows of both ends' pools.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Views {
-    borrower: Borrower,
+    /// The other end, for logs.
+    peer: Arc<str>,
+    lender: Lender,
     /// Our regions that the other end has been sent, by id.
     shared: HashMap<u64, Weak<Region>>,
     /// By the id of the offer.
-    registered: HashMap<u64, Payload>,
+    registered: HashMap<u64, (Payload, Arc<Region>, LoanId)>,
     /// The other end's regions, by id.
     borrowed: HashMap<u64, Arc<Borrowed>>,
 }
 
 impl Views {
+    pub fn new(pool: &Pool, peer: Arc<str>) -> Views {
+        let (shared, registered, borrowed) = Default::default();
+        Views { peer, lender: Lender::new(pool), shared, registered, borrowed }
+    }
+
+    /// The region that holds all of `payload`, if it may be viewed there.
+    pub fn region_of(&self, payload: &Payload) -> Option<Arc<Region>> {
+        let (run, len) = payload.first_run();
+        (run.len() == len).then(|| self.lender.region_of(run)).flatten()
+    }
+
     fn share(&mut self, socket: &UnixStream, region: &Arc<Region>) -> rustix::io::Result<()> {
         if self.shared.contains_key(&region.id()) {
             return Ok(());
@@ -70,9 +83,9 @@ impl Views {
                 }
                 match Borrowed::open(memfd.as_fd()) {
                     Ok(region) => drop(self.borrowed.insert(region.id(), Arc::new(region))),
-                    Err(cause) => jobs.defer(
-                        move || tracing::debug!(%cause, "cannot map the other end's pool, so its buffers are copied"),
-                    ),
+                    Err(cause) => {
+                        jobs.log_fallback(&self.peer, cause, "cannot map its pool, so its buffers are copied")
+                    }
                 }
             }
         }
@@ -84,38 +97,42 @@ impl Views {
         socket: &UnixStream,
         jobs: &mut Jobs,
         id: u64,
-        mut payload: Payload,
+        region: Arc<Region>,
+        payload: Payload,
     ) -> Result<Remote, Payload> {
-        let Some(lease) = payload.lease_mut() else { return Err(payload) };
-        if let Err(cause) = self.share(socket, lease.region()) {
-            jobs.defer(move || tracing::debug!(%cause, "cannot pass on the pool's descriptor, so a buffer is copied"));
+        if let Err(cause) = self.share(socket, &region) {
+            jobs.log_fallback(&self.peer, cause.into(), "cannot pass on the pool's descriptor, so a buffer is copied");
             return Err(payload);
         }
-        let Place { block, offset } = lease.lend(&self.borrower);
-        let remote = Remote { address: offset as u64, key: lease.region().id() << BLOCK_BITS | block as u64 };
-        self.registered.insert(id, payload);
+        let Some((loan, Place { flag, offset })) = self.lender.lend(&region, payload.run_at(0)) else {
+            return Err(payload);
+        };
+        let remote = Remote { address: offset as u64, key: region.id() << FLAG_BITS | flag as u64 };
+        self.registered.insert(id, (payload, region, loan));
         Ok(remote)
     }
 
     pub fn deregister(&mut self, id: u64, taken: bool) -> Option<Payload> {
-        let mut payload = self.registered.remove(&id)?;
-        if let Some(lease) = payload.lease_mut().filter(|_| !taken) {
-            lease.recall();
-            self.shared.remove(&lease.region().id());
+        let (payload, region, loan) = self.registered.remove(&id)?;
+        if !taken {
+            region.recall(loan);
+            self.shared.remove(&region.id());
         }
         Some(payload)
     }
 
     /// Their blocks stay lent, since the other end may have made its views.
     pub fn take_registered(&mut self) -> Vec<Payload> {
-        self.registered.drain().map(|(_, payload)| payload).collect()
+        self.registered.drain().map(|(_, (payload, ..))| payload).collect()
     }
 
     /// The caller must keep the link hot afterwards, since this may swallow a ring of the doorbell.
     pub fn view(&mut self, socket: &UnixStream, jobs: &mut Jobs, at: Remote, len: usize) -> Option<Bytes> {
-        let place = Place { block: (at.key % (1 << BLOCK_BITS)) as usize, offset: at.address.try_into().ok()? };
+        let place = Place { flag: (at.key % (1 << FLAG_BITS)) as usize, offset: at.address.try_into().ok()? };
+        // A mapping would keep what a lost borrower of the region has left there.
+        self.borrowed.retain(|_, known| !known.is_retired());
         for _ in 0..MAX_READS {
-            if let Some(region) = self.borrowed.get(&(at.key >> BLOCK_BITS)) {
+            if let Some(region) = self.borrowed.get(&(at.key >> FLAG_BITS)) {
                 return region.view(place, len);
             }
             self.read(socket, jobs).ok().filter(|&count| count > 0)?;

@@ -5,11 +5,10 @@
 //! at whether retransmissions and window probes are being answered.
 
 use std::io;
-use std::net::TcpStream;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
-use socket2::{SockRef, TcpKeepalive};
+use socket2::{Socket, TcpKeepalive};
 
 /// Caps the pause between retransmissions and between window probes; since Linux 6.15.
 const TCP_RTO_MAX_MS: libc::c_int = 44;
@@ -23,7 +22,7 @@ pub struct Health {
 }
 
 impl Health {
-    pub fn watch(socket: &TcpStream, timeout: Duration) -> io::Result<Health> {
+    pub fn watch(socket: &Socket, timeout: Duration) -> io::Result<Health> {
         // The kernel counts whole seconds, up to 32,767.
         let seconds = timeout.as_secs().clamp(2, 100_000);
         let interval = (seconds / 6).max(1);
@@ -32,7 +31,7 @@ impl Health {
             .with_time(Duration::from_secs((seconds - probes * interval).min(32_767)))
             .with_interval(Duration::from_secs(interval))
             .with_retries(probes as u32);
-        SockRef::from(socket).set_tcp_keepalive(&keepalive)?;
+        socket.set_tcp_keepalive(&keepalive)?;
         let longest_pause_ms = (seconds * 250).clamp(1000, 120_000) as libc::c_int;
         // SAFETY: the value is an int, as this option takes. Older kernels refuse it, and notice silence later.
         unsafe {
@@ -47,7 +46,7 @@ impl Health {
         Ok(Health { timeout, suspect: false })
     }
 
-    pub fn check(&mut self, socket: &TcpStream) -> Result<(), String> {
+    pub fn check(&mut self, socket: &Socket) -> Result<(), String> {
         // SAFETY: all zeros is a valid `tcp_info`, and the kernel writes no more than `len` bytes of it.
         let info = unsafe {
             let (mut info, mut len) =
@@ -73,13 +72,13 @@ pub fn explain(error: &io::Error) -> String {
     }
 }
 
-pub fn unacknowledged_bytes(socket: &TcpStream) -> usize {
+pub fn unacknowledged_bytes(socket: &Socket) -> usize {
     let mut count: libc::c_int = 0;
     // SAFETY: this request, SIOCOUTQ on a socket, writes one int.
     unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut count) };
     count as usize
 }
 
-pub fn unread_bytes(socket: &TcpStream) -> u64 {
+pub fn unread_bytes(socket: &Socket) -> u64 {
     rustix::io::ioctl_fionread(socket).unwrap_or(0)
 }

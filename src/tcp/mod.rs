@@ -1,9 +1,10 @@
-//! The link over a TCP socket, and the two drivers that move its bytes: io_uring, and plain calls beside epoll.
+//! The link over a TCP or Unix socket, and the two drivers that move its bytes: io_uring, and plain calls beside epoll.
 //!
 //! No operation ever waits in the kernel. A batch is submitted and complete within one call, so the kernel never holds
 //! a buffer, nothing needs cancelling, and any thread may drive. Readiness comes from the reactor's epoll set.
 
 mod driver;
+mod encrypted;
 mod health;
 mod sockets;
 mod stream;

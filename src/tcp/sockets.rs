@@ -100,7 +100,13 @@ impl Sockets {
 
     /// Reads one socket for a turn.
     pub(super) fn read(&mut self, link: &mut Link, conn: ConnId, common: &mut Common, receiver: &mut impl Receiver) {
-        self.read_from(FIRST_READ_BYTES, link, conn, common, receiver);
+        self.read_from(
+            if link.is_encrypted() { SCRATCH_BYTES } else { FIRST_READ_BYTES },
+            link,
+            conn,
+            common,
+            receiver,
+        );
     }
 
     /// The first read is of up to `step` bytes, unless a body has a place of its own.
@@ -115,20 +121,21 @@ impl Sockets {
         let Sockets { driver, scratch, .. } = self;
         for _ in 0..TURN_READS {
             common.meter.count_system_calls(1);
-            let (wanted, read, direct) = match receiver.direct_target(conn, FIRST_READ_BYTES) {
-                Some(target) => (target.len(), link.receive(driver, target), true),
-                None => (step, link.receive(driver, DirectTarget::Overwrite(&mut scratch[..step])), false),
-            };
+            let (wanted, read, direct) =
+                match receiver.direct_target(conn, FIRST_READ_BYTES).filter(|_| !link.is_encrypted()) {
+                    Some(target) => (target.len(), link.receive(driver, target), true),
+                    None => (step, link.receive(driver, DirectTarget::Overwrite(&mut scratch[..step])), false),
+                };
             let count = match read {
                 Ok(0) => return,
                 Ok(count) => count,
                 Err(cause) => return receiver.handle_link_end(conn, &cause),
             };
-            common.meter.count_bytes(count);
             if direct {
+                common.meter.count_bytes(count);
                 return receiver.handle_direct(conn, count);
             }
-            receiver.handle_bytes(conn, &scratch[..count]);
+            pass_on(link, conn, &scratch[..count], common, receiver);
             if count < wanted {
                 return;
             }
@@ -184,11 +191,12 @@ impl Sockets {
         driver.run(&mut ops);
         let outcomes: Vec<_> = ops.iter().map(Op::outcome).collect();
         let mut unfinished = Vec::new();
-        for (((conn, link), outcome), place) in members().zip(outcomes).zip(scratch.chunks(FIRST_READ_BYTES)) {
+        let conns: Vec<_> = members().map(|(conn, _)| conn).collect();
+        for ((conn, outcome), place) in conns.into_iter().zip(outcomes).zip(scratch.chunks(FIRST_READ_BYTES)) {
+            let link = links.get_mut(conn).expect("it was just read");
             match link.received(outcome) {
                 Ok(count) => {
-                    receiver.handle_bytes(conn, &place[..count]);
-                    common.meter.count_bytes(count);
+                    pass_on(link, conn, &place[..count], common, receiver);
                     unfinished.extend((count == place.len()).then_some(conn));
                 }
                 Err(cause) => receiver.handle_link_end(conn, &cause),
@@ -221,12 +229,10 @@ impl Sockets {
 
     /// Passes on the gathered bytes of the links in the batch. They stay in it until [`Sockets::pop_flushed`].
     pub fn flush_batch(&mut self, links: &mut impl Table, common: &mut Common, receiver: &mut impl Receiver) {
-        let flush_op = |conn: &ConnId| links.get(*conn)?.flush_op();
         if let [conn] = self.unflushed[..] {
-            if let Some(outcome) = flush_op(&conn).map(|op| self.driver.run_one(op)) {
-                links.get_mut(conn).map(|link| link.sent(outcome, 0));
-            }
+            links.get_mut(conn).into_iter().for_each(|link| link.flush_now(&mut self.driver));
         } else {
+            let flush_op = |conn: &ConnId| links.get(*conn)?.flush_op();
             let (conns, mut ops): (Vec<ConnId>, Vec<_>) =
                 self.unflushed.iter().filter_map(|conn| Some((conn, flush_op(conn)?))).unzip();
             self.driver.run(&mut ops);
@@ -246,4 +252,14 @@ impl Sockets {
     pub fn pop_flushed(&mut self) -> Option<ConnId> {
         self.unflushed.pop()
     }
+}
+
+/// Gives the receiver what has come out of the socket.
+#[inline]
+fn pass_on(link: &mut Link, conn: ConnId, bytes: &[u8], common: &mut Common, receiver: &mut impl Receiver) {
+    let take = |bytes: &[u8]| {
+        common.meter.count_bytes(bytes.len());
+        receiver.handle_bytes(conn, bytes);
+    };
+    link.decrypt(bytes, take).unwrap_or_else(|cause| receiver.handle_link_end(conn, &cause));
 }

@@ -1,20 +1,25 @@
-//! One socket, with the bytes that wait to go into it.
+//! One TCP or Unix socket, with the bytes that wait to go into it.
 
 use std::io;
 use std::mem::MaybeUninit;
-use std::net::TcpStream;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
+use socket2::{Domain, Socket};
+
 use super::driver::{Driver, Op, Outcome};
+use super::encrypted::{Encrypted, SendOrKeep};
 use super::health;
 use crate::proto::{ConnId, DirectTarget};
+use crate::tls::Session;
 use crate::transport::{Poller, Token};
 
 /// Bodies up to this size are gathered, so that sends that were called together leave in one write.
 const GATHERED_BODY_BYTES: usize = 4 << 10;
 /// Gathering stops here until the socket has taken some.
 const GATHER_LIMIT_BYTES: usize = 64 << 10;
+/// So much of a long body is encrypted for one system call: whole records, which stay in the cache meanwhile.
+const ENCRYPTED_AT_ONCE_BYTES: usize = 64 << 10;
 
 /// What the poller reports of a socket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,23 +33,29 @@ enum Watch {
 /// One end of a TCP connection.
 #[derive(Debug)]
 pub struct Link {
-    socket: TcpStream,
-    /// Written, and not yet with the kernel.
+    socket: Socket,
+    tls: Option<Box<Encrypted>>,
+    /// Written, and not yet with the kernel. With TLS these are records.
     gathered: Vec<u8>,
     /// The socket took less than it was given; nothing is tried until [`Link::unblock`].
     blocked: bool,
     /// Writing has failed. What the other end sent before is still read.
     write_error: Option<io::Error>,
-    health: health::Health,
+    /// `None` for a Unix socket, which has no host to fall silent.
+    health: Option<health::Health>,
     watch: Watch,
 }
 
 impl Link {
-    pub fn new(socket: TcpStream, peer_timeout: Duration) -> io::Result<Link> {
+    pub fn new(socket: Socket, session: Option<Session>, peer_timeout: Duration) -> io::Result<Link> {
         socket.set_nonblocking(true)?;
-        socket.set_nodelay(true)?;
-        let health = health::Health::watch(&socket, peer_timeout)?;
-        Ok(Link { socket, gathered: Vec::new(), blocked: false, write_error: None, health, watch: Watch::Input })
+        let mut health = None;
+        if socket.domain()? != Domain::UNIX {
+            socket.set_tcp_nodelay(true)?;
+            health = Some(health::Health::watch(&socket, peer_timeout)?);
+        }
+        let tls = session.map(|session| Box::new(Encrypted::new(session)));
+        Ok(Link { socket, tls, gathered: Vec::new(), blocked: false, write_error: None, health, watch: Watch::Input })
     }
 
     pub(super) fn socket(&self) -> BorrowedFd<'_> {
@@ -54,16 +65,66 @@ impl Link {
     /// Takes a prefix of `head` and `body`, and returns its length.
     #[inline]
     pub(super) fn send(&mut self, driver: &mut Driver, head: &[u8], body: &[u8]) -> usize {
-        if body.len() <= GATHERED_BODY_BYTES && self.gathered.len() < GATHER_LIMIT_BYTES {
-            self.gathered.extend_from_slice(head);
-            self.gathered.extend_from_slice(body);
+        if body.len() <= GATHERED_BODY_BYTES && self.backlog() < GATHER_LIMIT_BYTES {
+            let gathered = self.tls.as_mut().map_or(&mut self.gathered, |tls| &mut tls.clear_text);
+            gathered.extend_from_slice(head);
+            gathered.extend_from_slice(body);
             return head.len() + body.len();
         }
         if !self.is_writable() {
             return 0;
         }
+        if self.tls.is_some() {
+            return self.send_encrypted(driver, head, body);
+        }
         let outcome = driver.run_one(Op::send(self.socket.as_fd(), [&self.gathered, head, body]));
         self.sent(outcome, head.len() + body.len())
+    }
+
+    /// What is encrypted cannot be taken back, so no more is until the socket has had the last.
+    fn send_encrypted(&mut self, driver: &mut Driver, head: &[u8], body: &[u8]) -> usize {
+        self.flush_now(driver);
+        if !self.is_writable() {
+            return 0;
+        }
+        let body = &body[..body.len().min(ENCRYPTED_AT_ONCE_BYTES - head.len())];
+        let tls = self.tls.as_mut().expect("the link is encrypted");
+        match tls.encrypt(head, body, &mut SendOrKeep { socket: &self.socket, waiting: &mut self.gathered }) {
+            Ok(()) if self.gathered.is_empty() => tls.handle_all_sent(),
+            Ok(()) => self.flush_now(driver),
+            Err(cause) => self.write_error = Some(io::Error::other(cause)),
+        }
+        head.len() + body.len()
+    }
+
+    /// With TLS, turns the short writes so far into records.
+    #[inline]
+    pub(super) fn encrypt_gathered(&mut self) {
+        if let Some(Err(cause)) = self.tls.as_mut().map(|tls| tls.encrypt(&[], &[], &mut self.gathered)) {
+            self.write_error = Some(io::Error::other(cause));
+        }
+    }
+
+    pub(super) fn flush_now(&mut self, driver: &mut Driver) {
+        if let Some(outcome) = self.flush_op().map(|op| driver.run_one(op)) {
+            self.sent(outcome, 0);
+        }
+    }
+
+    /// Shows `take` the stream's next bytes, given those that have come out of the socket.
+    #[inline]
+    pub(super) fn decrypt(&mut self, bytes: &[u8], mut take: impl FnMut(&[u8])) -> Result<(), String> {
+        match &mut self.tls {
+            Some(tls) => return tls.session.decrypt(bytes, take),
+            None => take(bytes),
+        }
+        Ok(())
+    }
+
+    /// If not, what comes out of the socket can go straight to a message's buffer.
+    #[inline]
+    pub(super) fn is_encrypted(&self) -> bool {
+        self.tls.is_some()
     }
 
     fn is_writable(&self) -> bool {
@@ -85,12 +146,16 @@ impl Link {
         let (count, gathered) = (count.unwrap_or(0), self.gathered.len());
         self.blocked = count < gathered + extra && self.write_error.is_none();
         self.gathered.drain(..count.min(gathered));
+        if let Some(tls) = self.tls.as_mut().filter(|_| self.gathered.is_empty() && self.write_error.is_none()) {
+            tls.handle_all_sent();
+        }
         count.saturating_sub(gathered)
     }
 
+    /// The written bytes that the other end could not read from what the kernel has.
     #[inline]
-    pub(super) fn gathered_bytes(&self) -> usize {
-        self.gathered.len()
+    pub(super) fn backlog(&self) -> usize {
+        self.tls.as_ref().map_or(self.gathered.len(), |tls| tls.backlog())
     }
 
     /// Lets the next write or flush try the socket again, and says whether it had been full.
@@ -150,20 +215,22 @@ impl Link {
 
     /// The written bytes that the other host has not acknowledged.
     pub(super) fn unacknowledged_bytes(&self) -> usize {
-        self.gathered.len() + health::unacknowledged_bytes(&self.socket)
+        // A Unix socket's bytes are with the other end as soon as they are written.
+        self.backlog() + if self.health.is_some() { health::unacknowledged_bytes(&self.socket) } else { 0 }
     }
 
     /// To be called from time to time until all is delivered: fails if the other host has fallen silent.
     pub(super) fn check_host(&mut self) -> Result<(), String> {
         match &self.write_error {
             Some(error) if health::unread_bytes(&self.socket) == 0 => Err(health::explain(error)),
-            _ => self.health.check(&self.socket),
+            _ => self.health.as_mut().map_or(Ok(()), |health| health.check(&self.socket)),
         }
     }
 
     /// Frees what the gathering buffer does not need just now.
     pub(super) fn free_buffer(&mut self) {
         self.gathered.shrink_to_fit();
+        self.tls.iter_mut().for_each(|tls| tls.clear_text.shrink_to_fit());
     }
 }
 

@@ -28,13 +28,14 @@ impl Transport for Link {
 
     #[inline]
     fn flush(&mut self, cx: Context<'_, Sockets>) -> Flush {
+        self.encrypt_gathered();
         cx.shared.queue_flush(cx.conn);
         Flush::Batched
     }
 
     #[inline]
     fn backlog(&self) -> usize {
-        self.gathered_bytes()
+        Link::backlog(self)
     }
 
     fn undelivered(&mut self, _: Context<'_, Sockets>) -> usize {

@@ -8,6 +8,7 @@ use rustix::event::epoll::EventFlags;
 use super::jobs::Jobs;
 use super::poller::Poller;
 use super::turn::{Meter, Turn};
+use crate::memory::pool::Pool;
 use crate::memory::{Payload, Storage};
 use crate::proto::wire::{Remote, ZeroCopy};
 use crate::proto::{AccessToken, Accessed, ConnId, DirectTarget, Links};
@@ -106,8 +107,8 @@ pub trait Transport {
         None
     }
 
-    /// The other end may be given access to this worker's pool.
-    fn trust(&mut self) {}
+    /// The other end may be given access to this worker's pool. `peer` is its name in logs.
+    fn trust(&mut self, _pool: &Pool, _peer: &str) {}
 
     /// The link has been given its connection.
     fn start(&mut self, _cx: Context<'_, Self::Shared>) {}

@@ -46,7 +46,7 @@ impl Transport for Link {
         Some(self.socket.as_fd())
     }
 
-    fn trust(&mut self) {
+    fn trust(&mut self, _: &crate::memory::pool::Pool, _: &str) {
         self.is_trusted = true;
     }
 

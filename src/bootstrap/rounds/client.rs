@@ -11,11 +11,13 @@ use crate::{
     bootstrap::{address::RootAddress, forward::Forwarder, ticket::Occasion},
     setup::{
         Fault,
+        address::Address,
         auth::Authenticator,
         codec::malformed,
         dial::{self, Backoff, Faults},
         network::Network,
-        socket::{Address, Socket, require_same_user},
+        socket::Socket,
+        users::require_same_user,
     },
 };
 

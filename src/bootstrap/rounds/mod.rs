@@ -116,7 +116,7 @@ impl Bootstrap {
             ticket,
         };
         let service = Service::named(format!("bootstrap {}", spec.label).as_bytes());
-        let authenticator = Authenticator { service, secret: secret.clone(), peer_timeout: config.peer_timeout };
+        let authenticator = Authenticator::of_job(config, service, secret.clone());
         let forwarder = Forwarder::of(&spec, &authenticator, network);
         let (side, forwarding) = if rank == 0 {
             let root = Root::open(spec, identity, occasion, authenticator, network)?;

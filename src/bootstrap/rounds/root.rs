@@ -21,10 +21,12 @@ use crate::{
     setup::{
         Fault,
         accept::{self, PendingConnection},
+        address::{Address, random_name},
         auth::Authenticator,
         network::Network,
-        socket::{Address, Socket, random_name, require_same_user},
+        socket::Socket,
         thread::Task,
+        users::require_same_user,
     },
 };
 

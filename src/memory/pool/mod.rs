@@ -2,19 +2,22 @@
 //!
 //! Invariants:
 //! - A block is in one place: with a [`Lease`], on its shelf's free or lent list, or not yet used.
-//! - A block that was lent is not written, reused or freed until its borrower clears its flag. If that never happens,
-//!   the pool lets go of the whole region, and the kernel frees it with the last mapping.
+//! - A block that was lent is not written, reused or freed until all its borrowers have cleared their flags. If one's
+//!   connection ends first, the pool lets go of the whole region, and the kernel frees it with the last mapping.
 //! - Nothing here takes a worker's lock, so buffers and views may be dropped anywhere.
 
 mod buffer;
+mod loans;
 mod region;
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub(super) use buffer::Memory;
 pub use buffer::{Buffer, Lease};
+pub use loans::LoanId;
+use loans::{Borrowers, MAX_LOANS};
 pub use region::{Borrowed, Place, Region};
 
 use crate::{Error, ErrorKind, Result};
@@ -29,10 +32,52 @@ const KEPT_BYTES: usize = 32 << 20;
 const DESCRIPTOR_SHARE: u64 = 8;
 /// How many lent blocks are looked at before an untouched one is preferred.
 const QUICK_SEARCH_BLOCKS: usize = 32;
+/// Under a limit, a region of several blocks takes at most one in this many of its bytes, which leaves room for other sizes.
+const LIMIT_SHARE: usize = 8;
+/// The same for the first region of each size, of which there may be dozens that hold one buffer each.
+const FIRST_LIMIT_SHARE: usize = 256;
+/// A busy region retires once lost connections have one in this many of its used blocks. Any sooner, and one long-lived
+/// buffer could keep far more memory idle than they do.
+const STRANDED_SHARE: usize = 4;
 
-/// Lives for as long as the connection that blocks were lent on.
-#[derive(Debug, Default)]
-pub struct Borrower(Arc<()>);
+/// Lends the pool's blocks to the other end of one connection, and lives for as long as that does.
+#[derive(Debug)]
+pub struct Lender {
+    pool: Pool,
+    connection: Arc<()>,
+}
+
+impl Lender {
+    pub fn new(pool: &Pool) -> Lender {
+        Lender { pool: pool.clone(), connection: Arc::default() }
+    }
+
+    /// The region of `bytes`, if they are part of a buffer of this pool that has been frozen or sent.
+    pub fn region_of(&self, bytes: &[u8]) -> Option<Arc<Region>> {
+        self.pool.shelves().iter().map(|shelf| &shelf.region).find(|region| region.can_lend(bytes)).cloned()
+    }
+
+    /// Keeps the block of `bytes` from reuse until the view that the other end makes of them is dropped.
+    pub fn lend(&self, region: &Region, bytes: &[u8]) -> Option<(LoanId, Place)> {
+        region.lend(bytes, Arc::downgrade(&self.connection))
+    }
+}
+
+impl Drop for Lender {
+    fn drop(&mut self) {
+        drop(std::mem::take(&mut self.connection));
+        self.pool.0.has_lost_connection.store(true, SeqCst);
+    }
+}
+
+/// What a buffer on the heap takes of its pool's limit.
+pub struct HeapShare(Pool, usize);
+
+impl Drop for HeapShare {
+    fn drop(&mut self) {
+        self.0.0.heap_bytes.fetch_sub(self.1, Relaxed);
+    }
+}
 
 /// A region, and where its blocks are.
 #[derive(Debug)]
@@ -42,17 +87,27 @@ struct Shelf {
     used: usize,
     /// The warmest is last.
     free: Vec<usize>,
-    lent: VecDeque<(usize, Weak<()>)>,
+    lent: VecDeque<usize>,
+    /// Lost connections have many of its blocks. It hands out no more while the pool can grow, and goes as soon as it is unused.
+    is_retiring: bool,
 }
 
 impl Shelf {
+    fn serves(&self, block_bytes: usize) -> bool {
+        self.region.block_bytes() == block_bytes && !self.is_retiring
+    }
+
     /// A block that was used before, looking at no more than `patience` lent ones.
     fn reuse(&mut self, patience: usize) -> Option<usize> {
-        self.free.pop().or_else(|| {
-            let back = self.lent.iter().take(patience).position(|&(block, _)| !self.region.is_lent(block));
-            self.lent.rotate_left(back.unwrap_or(patience.min(self.lent.len())));
-            back.and_then(|_| self.lent.pop_front()).map(|(block, _)| block)
-        })
+        self.free
+            .pop()
+            .or_else(|| {
+                let back =
+                    self.lent.iter().take(patience).position(|&block| self.region.borrowers(block) == Borrowers::None);
+                self.lent.rotate_left(back.unwrap_or(patience.min(self.lent.len())));
+                back.and_then(|_| self.lent.pop_front())
+            })
+            .inspect(|&block| self.region.loans().unseal(block))
     }
 
     fn untouched(&mut self) -> Option<usize> {
@@ -64,8 +119,12 @@ impl Shelf {
 
     /// Whether no block is with the user or with a connection that still exists.
     fn is_unused(&mut self) -> bool {
-        self.lent.retain(|&(block, _)| self.region.is_lent(block) || (self.free.push(block), false).1);
-        let stranded = self.lent.iter().filter(|(_, borrower)| borrower.strong_count() == 0).count();
+        let mut stranded = 0;
+        for block in std::mem::take(&mut self.lent) {
+            let borrowers = self.region.borrowers(block);
+            stranded += usize::from(borrowers == Borrowers::Lost);
+            if borrowers == Borrowers::None { self.free.push(block) } else { self.lent.push_back(block) }
+        }
         self.free.len() + stranded == self.used
     }
 }
@@ -85,49 +144,133 @@ struct Stock {
     shelves: Mutex<Vec<Shelf>>,
     /// See [`Pool::take_outgrown`].
     has_outgrown: AtomicBool,
+    /// A [`Lender`] has gone since the shelves were last checked for its loans.
+    has_lost_connection: AtomicBool,
+    /// For the regions and `heap_bytes` together.
+    limit: Option<usize>,
+    /// The buffers on the heap, counted only under a limit.
+    heap_bytes: AtomicUsize,
 }
 
 impl Pool {
+    pub fn new(limit: Option<usize>) -> Pool {
+        Pool(Arc::new(Stock { limit, ..Stock::default() }))
+    }
+
     fn shelves(&self) -> MutexGuard<'_, Vec<Shelf>> {
         self.0.shelves.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// A buffer in shared memory, or on the heap where that is refused.
     pub fn alloc(&self, len: usize) -> Result<Buffer> {
-        let shared = (len >= SMALLEST_BYTES).then(|| self.lease(len)).flatten();
-        shared.map(Buffer::shared).or_else(|| Buffer::private(len)).ok_or_else(|| {
+        if let Some(lease) = (len >= SMALLEST_BYTES).then(|| self.lease(len)).flatten() {
+            return Ok(Buffer::shared(lease));
+        }
+        let share = self.0.limit.map(|limit| self.take_heap_share(len, limit)).transpose()?;
+        Buffer::private(len, share).ok_or_else(|| {
             let text = format!("no memory for a buffer of {len} bytes; free some, or raise ulimit -v");
             Error::new(ErrorKind::TooLarge, text)
         })
+    }
+
+    fn take_heap_share(&self, len: usize, limit: usize) -> Result<HeapShare> {
+        let mut shelves = self.shelves();
+        if self.room(&shelves) < len {
+            trim(&mut shelves, 0);
+        }
+        let room = self.room(&shelves);
+        if room < len {
+            let text = format!(
+                "no room for a buffer of {len} bytes: the pool holds {} of the {limit} that TAGWIRE_POOL_LIMIT allows; \
+                 drop some buffers or their views, or raise it",
+                limit - room
+            );
+            return Err(Error::new(ErrorKind::TooLarge, text));
+        }
+        self.0.heap_bytes.fetch_add(len, Relaxed);
+        Ok(HeapShare(self.clone(), len))
+    }
+
+    /// What the limit leaves.
+    fn room(&self, shelves: &[Shelf]) -> usize {
+        self.0
+            .limit
+            .map_or(usize::MAX, |limit| limit.saturating_sub(total_bytes(shelves) + self.0.heap_bytes.load(Relaxed)))
+    }
+
+    /// Lets go of the regions that lost connections have much of, as far as those are unused otherwise.
+    fn retire_stranded(&self, shelves: &mut Vec<Shelf>) {
+        let has_news = self.0.has_lost_connection.load(Relaxed) && self.0.has_lost_connection.swap(false, SeqCst);
+        shelves.retain_mut(|shelf| {
+            shelf.is_retiring =
+                (has_news || shelf.is_retiring) && STRANDED_SHARE * shelf.region.stranded_blocks() >= shelf.used;
+            !(shelf.is_retiring && shelf.is_unused())
+        });
     }
 
     fn lease(&self, len: usize) -> Option<Lease> {
         // Four sizes to each doubling, so that blocks fit again and little is registered in vain.
         let block_bytes = len.checked_next_multiple_of((1 << (len.ilog2() - 2)).max(SMALLEST_BYTES))?;
         let mut shelves = self.shelves();
+        self.retire_stranded(&mut shelves);
         let mut find = |take: fn(&mut Shelf) -> Option<usize>| {
-            let mut fitting = shelves.iter_mut().filter(|shelf| shelf.region.block_bytes() == block_bytes);
+            let mut fitting = shelves.iter_mut().filter(|shelf| shelf.serves(block_bytes));
             fitting.find_map(|shelf| Some((take(shelf)?, shelf.region.clone())))
         };
         let found = find(|shelf| shelf.reuse(QUICK_SEARCH_BLOCKS))
             .or_else(|| find(Shelf::untouched))
             .or_else(|| find(|shelf| shelf.reuse(usize::MAX)));
-        let (block, region) = found.or_else(|| {
-            let region = grow(&mut shelves, block_bytes)?;
+        let found = found.or_else(|| {
+            let region = self.grow(&mut shelves, block_bytes)?;
             self.0.has_outgrown.fetch_or(total_bytes(&shelves) > KEPT_BYTES, Relaxed);
             Some((0, region))
+        });
+        let (block, region) = found.or_else(|| {
+            let mut retiring = shelves.iter_mut().filter(|shelf| shelf.region.block_bytes() == block_bytes);
+            retiring
+                .find_map(|shelf| Some((shelf.reuse(usize::MAX).or_else(|| shelf.untouched())?, shelf.region.clone())))
         })?;
         Some(Lease::new(Arc::downgrade(&self.0), region, block, len))
     }
 
+    /// Adds a region, whose first block is the caller's.
+    fn grow(&self, shelves: &mut Vec<Shelf>, block_bytes: usize) -> Option<Arc<Region>> {
+        // A program that is never idle, and whose sizes drift, must not keep every size for ever.
+        trim(shelves, block_bytes.saturating_mul(4).max(REGION_BYTES.1));
+        if is_out_of_descriptors() || self.room(shelves) < block_bytes {
+            trim(shelves, 0);
+        }
+        if is_out_of_descriptors() {
+            tracing::debug!(
+                block_bytes,
+                "the pool has its share of descriptors (ulimit -n), so a buffer will be copied"
+            );
+            return None;
+        }
+        let alike = shelves.iter().filter(|shelf| shelf.serves(block_bytes)).map(|shelf| shelf.region.bytes());
+        let limit = self.0.limit.unwrap_or(usize::MAX);
+        let (least, most) = (REGION_BYTES.0.min(limit / FIRST_LIMIT_SHARE), REGION_BYTES.1.min(limit / LIMIT_SHARE));
+        let bytes = alike.sum::<usize>().clamp(least, most);
+        let blocks = (bytes / block_bytes).clamp(1, MAX_LOANS).min(self.room(shelves) / block_bytes);
+        let region = (blocks > 0).then(|| Region::create(block_bytes, blocks))?.inspect_err(
+            |cause| tracing::debug!(%cause, block_bytes, "no shared memory for a buffer, so it will be copied"),
+        );
+        let region = Arc::new(region.ok()?);
+        shelves.push(Shelf {
+            region: region.clone(),
+            used: 1,
+            free: Vec::new(),
+            lent: VecDeque::new(),
+            is_retiring: false,
+        });
+        Some(region)
+    }
+
     /// A lease has ended.
-    fn take_back(&self, region: &Arc<Region>, block: usize, borrower: Option<Weak<()>>) {
+    fn take_back(&self, region: &Arc<Region>, block: usize) {
         let mut shelves = self.shelves();
         let Some(shelf) = shelves.iter_mut().find(|shelf| Arc::ptr_eq(&shelf.region, region)) else { return };
-        match borrower {
-            Some(borrower) => shelf.lent.push_back((block, borrower)),
-            None => shelf.free.push(block),
-        }
+        if region.borrowers(block) == Borrowers::None { shelf.free.push(block) } else { shelf.lent.push_back(block) }
     }
 
     /// Gives unused regions back to the system, but for a few.
@@ -161,30 +304,6 @@ fn is_out_of_descriptors() -> bool {
     limit.is_some_and(|limit| Region::count() >= limit / DESCRIPTOR_SHARE)
 }
 
-/// Adds a region, whose first block is the caller's.
-fn grow(shelves: &mut Vec<Shelf>, block_bytes: usize) -> Option<Arc<Region>> {
-    // A program that is never idle, and whose sizes drift, must not keep every size for ever.
-    trim(shelves, block_bytes.saturating_mul(4).max(REGION_BYTES.1));
-    if is_out_of_descriptors() {
-        trim(shelves, 0);
-        if is_out_of_descriptors() {
-            tracing::debug!(
-                block_bytes,
-                "the pool has its share of descriptors (ulimit -n), so a buffer will be copied"
-            );
-            return None;
-        }
-    }
-    let alike = shelves.iter().map(|shelf| &shelf.region).filter(|region| region.block_bytes() == block_bytes);
-    let bytes = alike.map(|region| region.bytes()).sum::<usize>().clamp(REGION_BYTES.0, REGION_BYTES.1);
-    let region = Region::create(block_bytes, (bytes / block_bytes).clamp(1, region::MAX_BLOCKS)).inspect_err(
-        |cause| tracing::debug!(%cause, block_bytes, "no shared memory for a buffer, so it will be copied"),
-    );
-    let region = Arc::new(region.ok()?);
-    shelves.push(Shelf { region: region.clone(), used: 1, free: Vec::new(), lent: VecDeque::new() });
-    Some(region)
-}
-
 /// Drops the unused regions that lost connections have blocks of, and all but `kept_bytes` of the other unused ones.
 fn trim(shelves: &mut Vec<Shelf>, mut kept_bytes: usize) {
     shelves.retain_mut(|shelf| {
@@ -197,97 +316,4 @@ fn trim(shelves: &mut Vec<Shelf>, mut kept_bytes: usize) {
 }
 
 #[cfg(test)]
-mod tests {
-    use bytes::Bytes;
-
-    use super::*;
-
-    const LEN: usize = 1 << 20;
-
-    /// Lends a buffer full of `fill`, and returns where it was and the borrower's view.
-    fn lend(pool: &Pool, borrower: &Borrower, fill: u8) -> (*const u8, Bytes) {
-        let mut lease = pool.lease(LEN).unwrap();
-        lease.as_mut_slice().fill(fill);
-        let place = lease.lend(borrower);
-        let borrowed = Arc::new(Borrowed::open(lease.region().descriptor()).unwrap());
-        (lease.as_slice().as_ptr(), borrowed.view(place, LEN).unwrap())
-    }
-
-    #[test]
-    fn a_lent_block_is_reused_only_after_its_view_is_dropped() {
-        let (pool, borrower) = (Pool::default(), Borrower::default());
-        let (start, view) = lend(&pool, &borrower, 1);
-        let others: Vec<_> = (0..5).map(|_| pool.alloc(LEN).unwrap()).collect();
-        assert!(others.iter().all(|other| other.as_ptr() != start));
-        drop(view);
-        assert_eq!(pool.alloc(LEN).unwrap().as_ptr(), start);
-    }
-
-    #[test]
-    fn a_view_outlives_its_connection_and_the_pool_lets_go_of_the_region() {
-        let (pool, borrower) = (Pool::default(), Borrower::default());
-        let (_, view) = lend(&pool, &borrower, 7);
-        pool.trim();
-        assert!(pool.bytes() > 0);
-        let lent_from = pool.shelves()[0].region.id();
-        drop(borrower);
-        pool.alloc(LEN).unwrap().fill(8);
-        pool.trim();
-        assert!(pool.shelves().iter().all(|shelf| shelf.region.id() != lent_from));
-        assert!(view.iter().all(|&byte| byte == 7));
-    }
-
-    #[test]
-    fn an_idle_pool_keeps_little() {
-        let pool = Pool::default();
-        let buffers: Vec<_> = (0..200).map(|_| pool.alloc(LEN).unwrap()).collect();
-        assert!(pool.shelves().len() < 10);
-        pool.trim();
-        assert!(pool.bytes() >= 200 * LEN);
-        drop(buffers);
-        pool.trim();
-        assert!(pool.bytes() <= KEPT_BYTES);
-    }
-
-    #[test]
-    fn most_descriptors_are_left_to_others() {
-        const LIMIT: u64 = 64;
-        // The limit holds for a whole process, so the test runs itself again in one of its own.
-        if rustix::process::getrlimit(rustix::process::Resource::Nofile).current != Some(LIMIT) {
-            let script = format!("ulimit -n {LIMIT} && exec \"$0\" most_descriptors_are_left_to_others");
-            let run =
-                std::process::Command::new("sh").args(["-c", &script]).arg(std::env::current_exe().unwrap()).output();
-            let report = String::from_utf8(run.unwrap().stdout).unwrap();
-            return assert!(report.contains("ok. 1 passed"), "{report}");
-        }
-        let pools = [Pool::default(), Pool::default()];
-        let sizes = (12..22).flat_map(|power| [4, 5, 6, 7].map(|quarters| quarters << (power - 2)));
-        let buffers: Vec<_> = sizes.flat_map(|len| pools.each_ref().map(|pool| pool.alloc(len).unwrap())).collect();
-        assert_eq!(Region::count(), LIMIT / DESCRIPTOR_SHARE);
-        drop(buffers);
-        assert!(pools[0].lease(8 * LEN).is_some(), "unused regions make way for a new size");
-    }
-
-    #[test]
-    fn a_view_that_leaves_its_region_is_refused() {
-        let lease = Pool::default().lease(LEN).unwrap();
-        let borrowed = Arc::new(Borrowed::open(lease.region().descriptor()).unwrap());
-        for (block, offset, len) in
-            [(0, 0, usize::MAX), (0, usize::MAX, 2), (0, 2 * LEN, 1), (region::MAX_BLOCKS, 0, 1)]
-        {
-            assert!(borrowed.view(Place { block, offset }, len).is_none());
-        }
-    }
-
-    #[test]
-    fn buffers_have_the_length_asked_for_or_are_refused() {
-        let pool = Pool::default();
-        for len in [0, 1, 4095, 4096, 4097, 1_000_001] {
-            let buffer = pool.alloc(len).unwrap();
-            assert_eq!((buffer.len(), buffer.as_ptr().addr() % 64), (len, 0));
-        }
-        for len in [usize::MAX, usize::MAX / 2, usize::MAX / 4] {
-            assert_eq!(pool.alloc(len).unwrap_err().kind(), ErrorKind::TooLarge);
-        }
-    }
-}
+mod tests;

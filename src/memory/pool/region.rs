@@ -3,15 +3,15 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
-use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use bytes::Bytes;
 
+use super::loans::{Borrowers, Flags, LoanId, Loans, MAX_LOANS};
 use crate::memory::Segment;
 
-pub const MAX_BLOCKS: usize = 4096;
 /// A whole number of pages, whatever their size.
 const HEADER_BYTES: usize = 64 << 10;
 
@@ -24,8 +24,7 @@ struct Header {
     id: AtomicU64,
     /// Not zero once the pool hands out no more of its blocks.
     retired: AtomicU64,
-    /// Set by the owner when it lends a block, and cleared by the borrower.
-    lent: [AtomicU32; MAX_BLOCKS],
+    lent: Flags,
 }
 
 const _: () = assert!(size_of::<Header>() <= HEADER_BYTES);
@@ -35,10 +34,11 @@ fn header(segment: &Segment) -> &Header {
     unsafe { segment.start().cast().as_ref() }
 }
 
-/// Where in its region a lent block is.
+/// Where in its region lent bytes are.
 #[derive(Clone, Copy, Debug)]
 pub struct Place {
-    pub block: usize,
+    /// The number of the loan's flag.
+    pub flag: usize,
     /// From the first block.
     pub offset: usize,
 }
@@ -51,6 +51,7 @@ pub struct Region {
     id: u64,
     block_bytes: usize,
     blocks: usize,
+    loans: Mutex<Loans>,
 }
 
 impl Region {
@@ -61,7 +62,7 @@ impl Region {
         let id = NEXT_ID.fetch_add(1, Relaxed);
         header(&segment).id.store(id, Relaxed);
         COUNT.fetch_add(1, Relaxed);
-        Ok(Region { segment, memfd, id, block_bytes, blocks })
+        Ok(Region { segment, memfd, id, block_bytes, blocks, loans: Mutex::default() })
     }
 
     /// How many exist in this process. Each holds a descriptor.
@@ -112,14 +113,38 @@ impl Region {
         header(&self.segment).retired.load(Relaxed) != 0
     }
 
-    /// The frame that names the block publishes this.
-    pub(super) fn set_lent(&self, block: usize, lent: bool) {
-        header(&self.segment).lent[block].store(lent.into(), Relaxed);
+    /// Where `bytes` start, if they lie in this region.
+    fn offset_of(&self, bytes: &[u8]) -> Option<usize> {
+        bytes.as_ptr().addr().checked_sub(self.start().addr().get()).filter(|&offset| offset < self.bytes())
     }
 
-    pub(super) fn is_lent(&self, block: usize) -> bool {
-        // Pairs with the release in `View::drop`: the borrower's reads are over before we write.
-        header(&self.segment).lent[block].load(Acquire) != 0
+    pub(super) fn loans(&self) -> MutexGuard<'_, Loans> {
+        self.loans.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Whether `bytes` lie in one of its blocks that may be lent.
+    pub(super) fn can_lend(&self, bytes: &[u8]) -> bool {
+        self.offset_of(bytes).is_some_and(|offset| self.loans().is_sealed(offset / self.block_bytes))
+    }
+
+    /// Keeps the block of `bytes` from reuse until the view that is made of them is dropped.
+    pub(super) fn lend(&self, bytes: &[u8], connection: Weak<()>) -> Option<(LoanId, Place)> {
+        let offset = self.offset_of(bytes)?;
+        let (id, flag) = self.loans().lend(&header(&self.segment).lent, offset / self.block_bytes, connection)?;
+        Some((id, Place { flag, offset }))
+    }
+
+    /// The other end has made no view after all.
+    pub fn recall(&self, loan: LoanId) {
+        self.loans().recall(&header(&self.segment).lent, loan);
+    }
+
+    pub(super) fn borrowers(&self, block: usize) -> Borrowers {
+        self.loans().borrowers(&header(&self.segment).lent, block)
+    }
+
+    pub(super) fn stranded_blocks(&self) -> usize {
+        self.loans().stranded_blocks(&header(&self.segment).lent)
     }
 }
 
@@ -130,7 +155,7 @@ impl Drop for Region {
         if self.is_inherited() {
             return;
         }
-        let lent: Vec<bool> = (0..self.blocks).map(|block| self.is_lent(block)).collect();
+        let lent: Vec<bool> = (0..self.blocks).map(|block| self.borrowers(block) != Borrowers::None).collect();
         let (page, mut start) = (rustix::param::page_size(), HEADER_BYTES);
         for run in lent.chunk_by(bool::eq) {
             let end = start + run.len() * self.block_bytes;
@@ -172,7 +197,7 @@ impl Borrowed {
 
     /// The `len` bytes of a lent block, which goes back when they are dropped; `None` if there is no such place.
     pub fn view(self: &Arc<Self>, place: Place, len: usize) -> Option<Bytes> {
-        let exists = place.block < MAX_BLOCKS && place.offset.checked_add(len)? <= self.bytes;
+        let exists = place.flag < MAX_LOANS && place.offset.checked_add(len)? <= self.bytes;
         exists.then(|| Bytes::from_owner(View { region: self.clone(), place, len }))
     }
 }
@@ -199,7 +224,7 @@ impl Drop for View {
         if self.region.segment.is_inherited() {
             return;
         }
-        // Pairs with the acquire in `Region::is_lent`.
-        header(&self.region.segment).lent[self.place.block].store(0, Release);
+        // Pairs with the acquire in `loans::end_returned`.
+        header(&self.region.segment).lent[self.place.flag].store(0, Release);
     }
 }

@@ -1,11 +1,13 @@
 //! Connections. Each owns its parser, its queues of sends, its credit in both directions, and its transfers under way,
 //! so that ending one touches nothing of another's.
 
+pub mod heartbeat;
 mod parser;
 mod queues;
 mod send;
 mod sender;
 mod tickets;
+mod unanswered;
 mod window;
 
 use std::ops::{Index, IndexMut, RangeInclusive};
@@ -14,7 +16,9 @@ use foldhash::HashMap;
 use slab::Slab;
 
 pub use self::send::{Body, Outgoing, SendTicket};
+pub use self::unanswered::Unanswered;
 use self::{
+    heartbeat::Heartbeat,
     parser::Parser,
     sender::{Sender, Shared},
     window::Window,
@@ -22,7 +26,7 @@ use self::{
 use super::fault::Fault;
 use super::ids::{ConnId, InboxId, MessageId};
 use super::link::Links;
-use super::output::{LinkAction, Output, Owner};
+use super::output::{LinkAction, Notice, Output, Owner};
 use super::stats::{PeerStats, Traffic};
 use super::wire::{Envelope, Frame, HEADER_BYTES, Lane, Version};
 use crate::{Error, ErrorKind, Result};
@@ -71,6 +75,8 @@ pub struct Connection {
     pub offers: HashMap<u64, MessageId>,
     /// Incoming calls that no receive has taken, by their number.
     pub calls: HashMap<u64, MessageId>,
+    pub unanswered: Unanswered,
+    pub heartbeat: Heartbeat,
     pub received: Traffic,
     /// Somebody has tried to send on it.
     has_sent: bool,
@@ -136,10 +142,20 @@ impl Connection {
         self.sender.is_blocked()
     }
 
-    /// All but the share of the budget.
+    /// All but those of the receiving side's queues.
     pub fn stats(&self) -> PeerStats {
         let (sent, stalls) = self.sender.stats();
-        PeerStats { sent, received: self.received, stalls, budget_bytes: 0 }
+        let (unanswered_calls, refused_calls) = (self.unanswered.count(), self.unanswered.declined());
+        let queued_bytes = self.sender.queues().bytes();
+        PeerStats {
+            sent,
+            received: self.received,
+            stalls,
+            queued_bytes,
+            unanswered_calls,
+            refused_calls,
+            ..PeerStats::default()
+        }
     }
 
     #[inline]
@@ -278,6 +294,8 @@ impl Connections {
             recent_inboxes: NO_RECENT_INBOXES.map(|context| (context, InboxId::default())),
             offers: HashMap::default(),
             calls: HashMap::default(),
+            unanswered: Unanswered::default(),
+            heartbeat: Heartbeat::default(),
             received: Traffic::default(),
             has_sent: false,
         });
@@ -318,6 +336,33 @@ impl Connections {
         if matches!(conn.phase, Phase::Open | Phase::Dialing) {
             conn.sender.post(&mut self.shared.out, frame);
         }
+    }
+
+    /// Tells the caller that this end has not taken its call, and never will. Version 1 has no word for that.
+    pub fn decline(&mut self, id: ConnId, call: u64) {
+        self[id].unanswered.count_declined();
+        if self[id].agreement.version >= Version::V2 {
+            self.post(id, &Frame::Decline { call });
+        }
+    }
+
+    /// Declines every call that no stream has yielded, and all that come later.
+    pub fn decline_untaken(&mut self, id: ConnId) {
+        self[id].unanswered.decline_from_now_on();
+        for call in self[id].unanswered.untaken() {
+            self.finish_call(id, call);
+            self.decline(id, call);
+        }
+    }
+
+    /// A call of the other end's was answered or thrown away. Says whether this is the first word of that.
+    pub fn finish_call(&mut self, id: ConnId, call: u64) -> bool {
+        let (Connection { unanswered, .. }, out) = self.with_output(id);
+        let is_first = unanswered.finish(call);
+        if unanswered.is_declining() && unanswered.count() == 0 {
+            out.notices.push_back(Notice::Drained(id, 0));
+        }
+        is_first
     }
 
     /// Gives credit back, if the sender may be waiting for it.
@@ -436,8 +481,9 @@ impl Connections {
         std::mem::take(&mut self.shared.sends)
     }
 
-    /// Frees the table that a past burst left empty.
+    /// Frees the tables that a past burst left empty.
     pub fn trim(&mut self) {
+        self.all.iter_mut().for_each(|(_, conn)| conn.unanswered.trim());
         if self.shared.sends.is_empty() {
             self.shared.sends = Default::default();
         }

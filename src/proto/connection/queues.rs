@@ -56,13 +56,26 @@ pub struct Queues {
     accepted: u64,
     /// By lane.
     queued: [usize; 2],
+    /// Of all unfinished sends. Many may share one huge payload, so it wraps.
+    bytes: usize,
     next_sequence: u64,
 }
 
 impl Queues {
     pub fn new(version: Version) -> Queues {
         let (channels, ready, blocked, pools, calls) = Default::default();
-        Queues { version, channels, ready, blocked, pools, calls, accepted: 0, queued: [0; 2], next_sequence: 0 }
+        Queues {
+            version,
+            channels,
+            ready,
+            blocked,
+            pools,
+            calls,
+            accepted: 0,
+            queued: [0; 2],
+            bytes: 0,
+            next_sequence: 0,
+        }
     }
 
     pub fn key(&self, envelope: &Envelope) -> ChannelKey {
@@ -88,6 +101,11 @@ impl Queues {
         self.queued[lane as usize]
     }
 
+    /// The lengths of the sends that the link has not taken whole.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
     /// Whether [`Queues::next`] or [`Queues::pop_call_in_turn`] may have something.
     pub fn has_work(&self) -> bool {
         self.queued != [0; 2] || !self.calls.is_empty()
@@ -99,6 +117,7 @@ impl Queues {
         let key = self.key(&send.envelope);
         send.sequence = self.next_sequence;
         self.next_sequence += 1;
+        self.bytes = self.bytes.wrapping_add(send.len);
         let channel = self.channels.entry(key).or_default();
         if !send.is_queued() {
             return channel.started.push_back(sends, id);
@@ -192,6 +211,7 @@ impl Queues {
     /// Forgets a send that has ended. Says whether its channel has no other queued.
     pub fn remove(&mut self, sends: &mut Sends, id: SendId) -> bool {
         self.drop_call_order(sends, id);
+        self.bytes = self.bytes.wrapping_sub(sends[id].len);
         let key = self.key(&sends[id].envelope);
         let channel = self.channels.get_mut(&key).expect("an unfinished send has its channel");
         channel.progress += 1;

@@ -12,7 +12,7 @@
 //!              +---------------------- refusal, or done if kept ---------------+
 //! ```
 //!
-//! A send that the link takes whole within its call never gets here.
+//! A pool buffer for a peer is registered as it is offered, and so starts as `Registered`. A send that the link takes whole within its call never gets here.
 
 use slotmap::SlotMap;
 
@@ -21,7 +21,7 @@ use crate::memory::{Loan, Payload};
 use crate::proto::ids::{ConnId, SendId};
 use crate::proto::list::{Neighbours, linked_through};
 use crate::proto::output::Owner;
-use crate::proto::wire::Envelope;
+use crate::proto::wire::{Envelope, Remote};
 
 pub type Sends = SlotMap<SendId, Send>;
 
@@ -136,6 +136,8 @@ pub struct Send {
     pub offer: Option<u64>,
     /// The receiver has asked for it to be kept until it says `Done`.
     pub kept: bool,
+    /// Where it was registered as it was offered, until the receiver pulls it.
+    pub offered_at: Option<Remote>,
     /// Its payload's bytes are a caller's, who may want them back before it has ended.
     pub is_borrowed: bool,
     pub state: SendState,
@@ -163,6 +165,7 @@ impl Send {
             sequence: 0,
             offer: None,
             kept: false,
+            offered_at: None,
             is_borrowed: false,
             state,
             owner,

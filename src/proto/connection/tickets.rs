@@ -122,13 +122,14 @@ impl Connections {
     pub fn unfinished(&self) -> impl Iterator<Item = Unfinished> {
         self.shared.sends.values().filter_map(|send| {
             let (conn, lane) = (self.get(send.conn)?, Lane::of(send.envelope.context));
+            let is_offered = matches!(send.state, SendState::Offered) || send.offered_at.is_some();
             let state = match send.state {
                 SendState::Done(_) => return None,
                 SendState::Queued if !conn.is_open() => "waits for the connection",
                 SendState::Queued if conn.sender.waits_for_credit(lane) => "waits for credit",
                 SendState::Queued => "waits for its turn",
-                SendState::Offered if send.sync || send.kept => "waits for a receive",
-                SendState::Offered => "waits for a receive, or for room in the receiver's budget",
+                _ if is_offered && (send.sync || send.kept) => "waits for a receive",
+                _ if is_offered => "waits for a receive, or for room in the receiver's budget",
                 SendState::Draining { .. } => "waits for room in the link",
                 _ => "is under way",
             };

@@ -13,6 +13,7 @@ use crate::{Error, ErrorKind, Result};
 impl Engine {
     /// Adds the connection of a new `Peer`, whose link is ready, with one handle.
     pub fn add_peer(&mut self, address: String, agreement: Agreement) -> ConnId {
+        self.start_heartbeats();
         self.peers.add(&mut self.conns, address, agreement)
     }
 
@@ -65,6 +66,7 @@ impl Engine {
 
     /// The link to `job_rank` is ready. `None` means that it comes too late, and should be dropped.
     pub fn attach_rank(&mut self, job_rank: usize, max_message_bytes: u64) -> Option<ConnId> {
+        self.start_heartbeats();
         self.with_job(|job, lower| job.attach(lower, job_rank as u32, max_message_bytes))
     }
 
@@ -91,6 +93,16 @@ impl Engine {
         }
     }
 
+    /// Declines the peer's calls that no stream has yielded, and closes once the others are answered.
+    pub fn drain(&mut self, links: &mut impl Links, conn: ConnId) {
+        self.peers.drain(&mut self.conns, &mut self.inbound, links, conn);
+    }
+
+    /// Whether nothing more can pass between this end and the peer.
+    pub fn is_closed(&self, conn: ConnId) -> bool {
+        self.peers.dead_end(&self.conns, conn).is_some()
+    }
+
     pub fn close_group(&mut self, id: GroupId) {
         self.with_job(|job, lower| job.close(lower, id, Leaving::Closed));
     }
@@ -108,21 +120,23 @@ impl Engine {
         self.with_job(|job, lower| job.release(lower, id));
     }
 
-    fn closing(&mut self, endpoint: Endpoint) -> &mut Closing {
-        let closing = match endpoint {
+    fn closing(&mut self, endpoint: Endpoint) -> Option<&mut Closing> {
+        match endpoint {
             Endpoint::Peer(conn) => self.peers.closing(conn),
             Endpoint::Group(id) => self.job.as_mut().and_then(|job| job.closing(id)),
-        };
-        closing.expect("the endpoint is closing")
+        }
     }
 
     /// The result of closing, once there is one.
     pub fn close_result(&mut self, endpoint: Endpoint) -> Option<Result<()>> {
-        self.closing(endpoint).result().cloned()
+        self.closing(endpoint)?.result().cloned()
     }
 
     /// Has `waiter` woken when the close ends.
     pub fn park_close(&mut self, endpoint: Endpoint, waiter: WaiterId) {
-        self.closing(endpoint).park(waiter);
+        match endpoint {
+            Endpoint::Peer(conn) => self.peers.park_close(conn, waiter),
+            Endpoint::Group(_) => self.closing(endpoint).expect("the group is closing").park(waiter),
+        }
     }
 }

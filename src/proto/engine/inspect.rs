@@ -11,6 +11,11 @@ impl Engine {
         self.conns[conn].name()
     }
 
+    /// The other end, as errors and logs name it.
+    pub fn title_of(&self, conn: ConnId) -> String {
+        self.conns[conn].title()
+    }
+
     pub fn is_rank(&self, conn: ConnId) -> bool {
         self.conns[conn].rank().is_some()
     }
@@ -37,7 +42,9 @@ impl Engine {
     }
 
     pub fn conn_stats(&self, conn: ConnId) -> PeerStats {
-        PeerStats { budget_bytes: self.inbound.budget_used_by(conn), ..self.conns[conn].stats() }
+        let (budget_bytes, pending_calls) =
+            (self.inbound.budget_used_by(conn), self.inbound.pending_calls(&self.conns, conn));
+        PeerStats { budget_bytes, pending_calls, ..self.conns[conn].stats() }
     }
 
     /// The sums over all connections that there ever were, and the number of open ones.

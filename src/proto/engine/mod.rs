@@ -3,12 +3,13 @@
 
 mod endpoints;
 mod groups;
+mod heartbeats;
 mod inspect;
 mod operations;
 
 use std::time::Duration;
 
-use super::connection::{Connections, Remote};
+use super::connection::{Connection, Connections, Remote};
 use super::fault::Fault;
 use super::ids::{ConnId, Endpoint, InboxId};
 use super::inbound::{Inbound, free_window};
@@ -17,7 +18,7 @@ use super::link::{AccessToken, Accessed, DirectTarget, Links};
 use super::output::{Deferred, Event, Notice, Output};
 use super::peers::Peers;
 use super::timers::Timer;
-use super::wire::{Envelope, Frame, Header, Lane, MAX_EAGER_BYTES, OVERHEAD_BYTES, Refusal};
+use super::wire::{Envelope, Frame, Header, Lane, MAX_EAGER_BYTES, OVERHEAD_BYTES, Outcome, Refusal, context};
 use crate::memory::Storage;
 use crate::{Error, ErrorKind};
 
@@ -29,6 +30,8 @@ pub struct Limits {
     pub close_timeout: Duration,
     /// How long a rank that refuses connections is given for its leave record to turn up.
     pub news_patience: Duration,
+    /// How long the other end of a connection has to answer a ping, if there are to be any.
+    pub heartbeat: Option<Duration>,
 }
 
 /// The protocol state of one worker.
@@ -39,6 +42,8 @@ pub struct Engine {
     peers: Peers,
     job: Option<Job>,
     limits: Limits,
+    /// The pings and pongs so far.
+    beats: u64,
 }
 
 impl Engine {
@@ -46,7 +51,7 @@ impl Engine {
         let (mut conns, mut inbound) =
             (Connections::new(limits.eager_bytes.min(MAX_EAGER_BYTES)), Inbound::new(limits.budget_bytes));
         let peers = Peers::new(&mut conns, &mut inbound, limits.close_timeout);
-        Engine { conns, inbound, peers, job: None, limits }
+        Engine { conns, inbound, peers, job: None, limits, beats: 0 }
     }
 
     #[inline]
@@ -90,6 +95,7 @@ impl Engine {
     /// Takes the next part of a body, or of a frame that has to be gathered first. Returns the bytes that are left.
     #[inline(never)]
     fn take_piece<'a>(&mut self, conn: ConnId, mut bytes: &'a [u8]) -> &'a [u8] {
+        self.conns[conn].heartbeat.handle_bytes();
         if self.conns[conn].parser.body().is_some() {
             self.inbound.on_body(&mut self.conns, conn, &mut bytes);
             return bytes;
@@ -112,6 +118,7 @@ impl Engine {
             && len as u64 <= conn.agreement().max_message_bytes
             && let Some((body, rest)) = rest.split_at_checked(len)
             && let Some(inbox) = conn.inbox(envelope.context)
+            && (!context::is_requests(envelope.context) || conn.unanswered.admit(envelope.context, envelope.aux))
             && self.inbound.deliver(out, inbox, envelope, body)
         {
             conn.received.count(len);
@@ -135,7 +142,7 @@ impl Engine {
     ) -> &'a [u8] {
         let (lane, envelope) = (Lane::of(context), Envelope { context, tag, aux });
         let admitted = match self.conns[conn].window(lane).covers(len) {
-            true => self.admit(conn, context, len as u64),
+            true => self.admit(conn, envelope, len as u64),
             false => Err(format!("an eager message of {len} bytes without the credit for it").into()),
         };
         let outcome = admitted.and_then(|inbox| match inbox {
@@ -150,16 +157,26 @@ impl Engine {
         rest
     }
 
-    /// Checks and counts a new message. Returns its inbox, or the answer to it if its group is gone.
+    /// Checks and counts a new message. Returns its inbox, or the answer to it if its group is gone or it is declined.
     #[inline]
-    fn admit(&mut self, id: ConnId, context: u64, len: u64) -> Result<Result<InboxId, Refusal>, Fault> {
+    fn admit(
+        &mut self,
+        id: ConnId,
+        Envelope { context, aux, .. }: Envelope,
+        len: u64,
+    ) -> Result<Result<InboxId, Refusal>, Fault> {
         let conn = &mut self.conns[id];
         let limit = conn.agreement().max_message_bytes;
         if len > limit {
             return Err(format!("a message of {len} bytes, where {limit} may").into());
         }
         conn.received.count(len as usize);
-        conn.inbox(context).map_or_else(|| self.first_inbox(id, context), |inbox| Ok(Ok(inbox)))
+        let inbox = conn.inbox(context).map_or_else(|| self.first_inbox(id, context), |inbox| Ok(Ok(inbox)))?;
+        if inbox.is_ok() && context::is_requests(context) && !self.conns[id].unanswered.admit(context, aux) {
+            self.conns.decline(id, aux);
+            return Ok(Err(Refusal::Discarded));
+        }
+        Ok(inbox)
     }
 
     #[cold]
@@ -176,7 +193,7 @@ impl Engine {
             Frame::Eager { envelope, len } => *rest = self.on_eager(conn, envelope, len, rest),
             Frame::Offer { envelope, len, offer } => {
                 conns[conn].received.rendezvous += 1;
-                let admitted = self.admit(conn, envelope.context, len)?;
+                let admitted = self.admit(conn, envelope, len)?;
                 let len = usize::try_from(len).map_err(|_| Fault::NoMemory(usize::MAX))?;
                 match admitted {
                     Ok(inbox) => self.inbound.on_offer(&mut self.conns, (conn, inbox), envelope, len, offer)?,
@@ -187,7 +204,19 @@ impl Engine {
             Frame::Registered { id, remote } => inbound.on_registered(conns, conn, id, remote)?,
             Frame::Withdraw { id } => inbound.on_withdraw(conns, conn, id),
             Frame::InTurn { id } => inbound.on_in_turn(conns, conn, id),
-            Frame::Cancel { call } => inbound.on_cancel(conns, conn, call),
+            Frame::Cancel { call } => {
+                let (Connection { unanswered, .. }, out) = conns.with_output(conn);
+                unanswered.cancel(out, call);
+                inbound.on_cancel(conns, conn, call);
+            }
+            Frame::Decline { call } => {
+                let reply = Envelope { context: context::REPLY, tag: call, aux: Outcome::Declined as u64 };
+                conns[conn]
+                    .inbox(reply.context)
+                    .into_iter()
+                    .for_each(|inbox| _ = inbound.deliver(conns.out(), inbox, reply, &[]));
+            }
+            Frame::Ping | Frame::Pong => self.on_beat(conn, &frame),
             Frame::Pull { id, registered, keep } => conns.on_pull(conn, id, registered, keep)?,
             Frame::Done { id } => conns.on_done(conn, id)?,
             Frame::Refuse { id, why: Refusal::Discarded } => conns.on_refuse(conn, id, |_| Ok(()))?,
@@ -214,6 +243,7 @@ impl Engine {
 
     /// `count` bytes were put where [`Engine::direct_target`] said.
     pub fn handle_direct(&mut self, conn: ConnId, count: usize) {
+        self.conns[conn].heartbeat.handle_bytes();
         self.inbound.on_direct(&mut self.conns, conn, count);
     }
 
@@ -312,7 +342,7 @@ impl Engine {
                 Notice::SendFailed { context, error, report } => {
                     job.iter_mut().for_each(|job| job.on_send_failure(context, error.clone(), report));
                 }
-                Notice::Drained(conn, wire) if wire < super::wire::context::WORLD => {
+                Notice::Drained(conn, wire) if wire < context::WORLD => {
                     peers.advance_close(conns, inbound, links, conn);
                 }
                 Notice::Drained(conn, wire) => self.with_job(|job, lower| job.on_drained(lower, links, conn, wire)),
@@ -349,6 +379,8 @@ impl Engine {
             let Engine { conns, inbound, peers, .. } = self;
             match timer {
                 Timer::Close(Endpoint::Peer(conn)) => peers.check_close(conns, inbound, links, conn, now),
+                Timer::Drain(conn) => peers.give_up_drain(conns, inbound, links, conn),
+                Timer::Heartbeat => self.tick_heartbeats(),
                 Timer::SlowSenders(context) => inbound.pass_over_slow_senders(conns, context),
                 Timer::Leftovers => peers.expire_leftovers(conns, inbound),
                 Timer::Close(Endpoint::Group(id)) => self.with_job(|job, lower| job.check_close(lower, links, id, now)),

@@ -4,7 +4,7 @@ use slotmap::Key;
 
 use super::Engine;
 use crate::Result;
-use crate::proto::connection::{Agreement, Connection, Outgoing, SendTicket};
+use crate::proto::connection::{Agreement, Connection, Outgoing, SendTicket, Unanswered};
 use crate::proto::ids::{ConnId, InboxId, RecvId, Route, WaiterId};
 use crate::proto::inbound::{Delivery, Filter, RecvTarget, Wanted};
 use crate::proto::link::Links;
@@ -93,6 +93,27 @@ impl Engine {
     /// Gives up the request with this number, whose send is `ticket` unless that was collected.
     pub fn cancel_request(&mut self, conn: ConnId, number: u64, ticket: Option<&SendTicket>) {
         self.conns.cancel_call(conn, number, ticket, self.inbound.share_bytes().min(MOST_CANCELLED_BYTES));
+    }
+
+    /// The other end's calls that have no answer.
+    #[inline]
+    pub fn unanswered(&mut self, conn: ConnId) -> &mut Unanswered {
+        &mut self.conns[conn].unanswered
+    }
+
+    /// The answer to the other end's call with this number is about to be sent, unless this says that it has had one.
+    #[inline]
+    pub fn claim_answer(&mut self, conn: ConnId, number: u64) -> bool {
+        self.conns.finish_call(conn, number)
+    }
+
+    /// Answers a peer's call, which nobody has acted on, by saying so; `false` if its version has no word for that.
+    pub fn decline(&mut self, conn: ConnId, number: u64) -> bool {
+        let has_word = self.agreement(conn).version >= Version::V2;
+        if has_word && self.claim_answer(conn, number) {
+            self.conns.decline(conn, number);
+        }
+        has_word
     }
 
     /// Starts a receive, or a probe.

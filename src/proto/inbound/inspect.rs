@@ -5,10 +5,10 @@ use super::message::{Claim, Stage};
 use super::receive::{Matching, Receive, RecvState};
 use super::state::Inbound;
 use crate::proto::connection::Connections;
-use crate::proto::ids::ContextId;
+use crate::proto::ids::{ConnId, ContextId};
 use crate::proto::output::Owner;
 use crate::proto::stats::{Other, Unfinished, WaitKind};
-use crate::proto::wire::Envelope;
+use crate::proto::wire::{Envelope, context};
 
 impl Inbound {
     /// A number that changes whenever a message of the context moves, in either direction.
@@ -20,6 +20,13 @@ impl Inbound {
         };
         let inboxes = self.context(context).all_inboxes();
         inboxes.into_iter().map(|inbox| of_inbox(&self.inboxes[inbox])).fold(0, u64::wrapping_add)
+    }
+
+    /// How many calls over `conn` wait for their replies.
+    pub fn pending_calls(&self, conns: &Connections, conn: ConnId) -> usize {
+        let inboxes = conns[conn].inboxes().into_iter().map(|inbox| &self.inboxes[inbox]);
+        let replies = inboxes.filter(|inbox| context::is_replies(inbox.wire));
+        replies.map(|inbox| inbox.posted.len() + inbox.bound.iter(&self.messages).count()).sum()
     }
 
     pub fn unfinished(&self) -> impl Iterator<Item = Unfinished> {

@@ -99,6 +99,11 @@ impl Inbound {
     /// Nothing new will come from the inbox's sender. What has come stays readable.
     pub fn end_inbox(&mut self, conns: &mut Connections, inbox: InboxId, error: &Error) {
         let error = self.inboxes[inbox].ended.get_or_insert_with(|| error.clone()).clone();
+        let Inbox { conn, wire, .. } = self.inboxes[inbox];
+        if context::is_requests(wire) {
+            let (conn, out) = conns.with_output(conn);
+            conn.unanswered.cancel_all(out, wire);
+        }
         self.waiting_in(inbox).into_iter().for_each(|id| self.fail_receive(conns, id, error.clone()));
     }
 
@@ -151,7 +156,7 @@ impl Inbound {
     }
 
     /// Throws the inbox's messages away, and all that come later.
-    fn purge(&mut self, conns: &mut Connections, inbox: InboxId, why: Refusal) {
+    pub fn purge(&mut self, conns: &mut Connections, inbox: InboxId, why: Refusal) {
         self.inboxes[inbox].refusal = Some(why);
         self.messages_in(conns, inbox).into_iter().for_each(|id| self.discard(conns, id, why));
     }

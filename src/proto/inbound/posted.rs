@@ -25,6 +25,10 @@ impl Posted {
         self.len == 0
     }
 
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
     pub fn has_mask(&self, mask: u64) -> bool {
         match mask {
             EXACT => self.len > self.masks.iter().map(|known| known.1).sum(),

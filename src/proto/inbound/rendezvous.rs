@@ -103,8 +103,17 @@ impl Inbound {
         // A message beyond the cap may have to make way again, and a synchronous one may yet be passed over.
         let is_provisional = message.allocation == Allocation::Exempt || (offer.sync && receive.is_none());
         message.kept |= is_provisional && conns[message.conn].agreement().version >= Version::V2;
-        conns.post(message.conn, &Frame::Pull { id: offer.id, registered, keep: message.kept });
-        self.set_stage(id, if registered { Stage::Registering } else { Stage::Copying });
+        let stage = match message.offer.as_mut().and_then(|offer| offer.at.take()) {
+            Some(at) if registered && !message.kept => {
+                conns.out().notices.push_back(Notice::Fetch(message.conn, offer.id, at));
+                Stage::Fetching
+            }
+            _ => {
+                conns.post(message.conn, &Frame::Pull { id: offer.id, registered, keep: message.kept });
+                if registered { Stage::Registering } else { Stage::Copying }
+            }
+        };
+        self.set_stage(id, stage);
         true
     }
 
@@ -258,7 +267,10 @@ impl Inbound {
 
     /// Frees a message from its queue, its receive, its memory and its charges.
     pub(super) fn detach(&mut self, conns: &mut Connections, id: MessageId) {
-        let orphan = self.unlist_message(conns, id);
+        let (orphan, Message { conn, envelope, .. }) = (self.unlist_message(conns, id), &self.messages[id]);
+        if context::is_requests(envelope.context) {
+            conns.finish_call(*conn, envelope.aux);
+        }
         if self.messages[id].stage == Stage::AwaitingAllocation {
             self.set_stage(id, Stage::Offered);
         }

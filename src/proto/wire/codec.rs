@@ -37,6 +37,9 @@ pub mod kind {
     pub const REVOKE: u8 = 24;
     pub const AGREE: u8 = 25;
     pub const UNMAP: u8 = 26;
+    pub const DECLINE: u8 = 27;
+    pub const PING: u8 = 28;
+    pub const PONG: u8 = 29;
 }
 
 /// The fixed start of a frame: kind, flags, two zero bytes, the body's length, three words; little-endian.
@@ -85,7 +88,7 @@ impl Header {
             (kind::EAGER, _) => (MAX_EAGER_BYTES, false),
             (kind::DATA, _) => (MAX_DATA_BYTES, false),
             (kind::AGREE, Version::V2) => (MAX_JOB_SIZE / 4, true),
-            (kind::OFFER..=kind::HALT, _) | (kind::WITHDRAW..=kind::UNMAP, Version::V2) => (MAX_CONTROL_BYTES, true),
+            (kind::OFFER..=kind::HALT, _) | (kind::WITHDRAW..=kind::PONG, Version::V2) => (MAX_CONTROL_BYTES, true),
             (unknown, _) => return Err(format!("a frame of unknown kind {unknown}")),
         };
         match self.len as usize {
@@ -107,7 +110,10 @@ impl Frame {
             Frame::Data { id, offset, len } => out.extend_from_slice(&Header::data(id, offset, len).encode()),
             Frame::Offer { envelope: Envelope { context, tag, aux }, len, offer } => {
                 let flags = u8::from(offer.sync) | (offer.zero_copy as u8) << 1 | u8::from(offer.out_of_turn) << 3;
-                put(kind::OFFER, flags, [context, tag, aux], bytemuck::cast_slice(&[offer.id.to_le(), len.to_le()]));
+                let Remote { address, key } = offer.at.unwrap_or(Remote { address: 0, key: 0 });
+                let words = [offer.id, len, address, key].map(u64::to_le);
+                let body = bytemuck::cast_slice(&words[..if offer.at.is_some() { 4 } else { 2 }]);
+                put(kind::OFFER, flags, [context, tag, aux], body);
             }
             Frame::Pull { id, registered, keep } => {
                 put(kind::PULL, u8::from(registered) | u8::from(keep) << 1, [id, 0, 0], &[])
@@ -124,7 +130,7 @@ impl Frame {
                 put(kind::DROPPED, 0, [context, calls, job_rank.into()], &[])
             }
             Frame::Halt { context, call, kind, rank, ref text } => {
-                let code = KINDS.iter().position(|known| *known == kind).expect("every kind has a number");
+                let code = KINDS.iter().position(|known| *known == kind).expect("no collective ends as `Failed`");
                 let text = &text[..text.floor_char_boundary(MAX_CONTROL_BYTES)];
                 put(kind::HALT, code as u8, [context, call, rank.map_or(u64::MAX, u64::from)], text.as_bytes());
             }
@@ -150,6 +156,9 @@ impl Frame {
                 put(kind::AGREE, ballot as u8, [context, number, votes], absent)
             }
             Frame::Unmap { context } => put(kind::UNMAP, 0, [context, 0, 0], &[]),
+            Frame::Decline { call } => put(kind::DECLINE, 0, [call, 0, 0], &[]),
+            Frame::Ping => put(kind::PING, 0, [0; 3], &[]),
+            Frame::Pong => put(kind::PONG, 0, [0; 3], &[]),
         }
     }
 
@@ -162,10 +171,15 @@ impl Frame {
         Ok(match (kind, flags, body.len(), version) {
             (kind::EAGER, 0, 0, _) => Frame::Eager { envelope, len: len as usize },
             (kind::DATA, 0, 0, _) => Frame::Data { id: a, offset: b, len: len as usize },
-            (kind::OFFER, 0..=5, 16, _) | (kind::OFFER, 8..=13, 16, Version::V2) => {
-                let [id, len] = bytemuck::pod_read_unaligned::<[u64; 2]>(body).map(u64::from_le);
+            (kind::OFFER, 0..=5, 16, _)
+            | (kind::OFFER, 8..=13, 16, Version::V2)
+            | (kind::OFFER, 4..=5, 32, Version::V2) => {
+                let mut pairs =
+                    body.chunks(16).map(|pair| bytemuck::pod_read_unaligned::<[u64; 2]>(pair).map(u64::from_le));
+                let [id, len] = pairs.next().ok_or_else(malformed)?;
+                let at = pairs.next().map(|[address, key]| Remote { address, key });
                 let zero_copy = [ZeroCopy::None, ZeroCopy::Read, ZeroCopy::View][usize::from(flags >> 1 & 3)];
-                let offer = Offer { id, sync: flags & 1 != 0, zero_copy, out_of_turn: flags & 8 != 0 };
+                let offer = Offer { id, sync: flags & 1 != 0, zero_copy, out_of_turn: flags & 8 != 0, at };
                 Frame::Offer { envelope, len, offer }
             }
             (kind::PULL, 0..=1, 0, _) | (kind::PULL, 2..=3, 0, Version::V2) => {
@@ -214,6 +228,9 @@ impl Frame {
                 Frame::Agree { context: a, ballot, number: b, votes: c, absent: body.to_vec() }
             }
             (kind::UNMAP, 0, 0, _) => Frame::Unmap { context: a },
+            (kind::DECLINE, 0, 0, _) => Frame::Decline { call: a },
+            (kind::PING, 0, 0, _) => Frame::Ping,
+            (kind::PONG, 0, 0, _) => Frame::Pong,
             _ => return Err(malformed()),
         })
     }
@@ -243,7 +260,7 @@ mod tests {
         fn unknown_kinds_and_oversized_bodies_are_refused(kind in any::<u8>(), excess in 1..1000u32) {
             let header = |len| Header { kind, flags: 0, len, words: [0; 3] };
             prop_assert_eq!(header(0).control_len(Version::V1).is_ok(), (1..=13).contains(&kind));
-            prop_assert_eq!(header(0).control_len(Version::V2).is_ok(), (1..=26).contains(&kind));
+            prop_assert_eq!(header(0).control_len(Version::V2).is_ok(), (1..=29).contains(&kind));
             prop_assert!(header(MAX_DATA_BYTES as u32 + excess).control_len(Version::V2).is_err());
         }
     }

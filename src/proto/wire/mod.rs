@@ -71,14 +71,30 @@ pub mod context {
     }
 
     /// Whether it holds the requests of a peer or of a group.
+    #[inline]
     pub fn is_requests(context: u64) -> bool {
-        context == REQUEST || (context >= WORLD && context % PER_GROUP == REQUEST)
+        context % PER_GROUP == REQUEST && (context == REQUEST || context >= WORLD)
     }
 
     pub fn is_replies(context: u64) -> bool {
         context == REPLY || (context >= WORLD && context % PER_GROUP == REPLY)
     }
 }
+
+/// What the lower half of a reply's `aux` word says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Answered = 0,
+    Dropped = 1,
+    TooLarge = 2,
+    /// The upper half is the error's code, and the message is its text.
+    Failed = 3,
+    /// The callee is closing, and has not taken the request.
+    Declined = 4,
+}
+
+/// In a peer's `Left`, in place of the count of collectives: it has taken no call that it has not answered.
+pub const ALL_CALLS_ANSWERED: u64 = 1;
 
 /// Each lane has eager credit of its own, so that unread messages do not slow collectives down.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -129,6 +145,8 @@ pub struct Offer {
     pub zero_copy: ZeroCopy,
     /// It is a call that has overtaken earlier calls of other methods.
     pub out_of_turn: bool,
+    /// Where it can be viewed, if the sender has registered it without being asked.
+    pub at: Option<Remote>,
 }
 
 /// Why an offer is turned down.
@@ -297,4 +315,11 @@ pub enum Frame {
     Unmap {
         context: u64,
     },
+    /// Stands for a reply with [`Outcome::Declined`] to the call with this number, and needs no credit.
+    Decline {
+        call: u64,
+    },
+    /// Asks for a `Pong`.
+    Ping,
+    Pong,
 }

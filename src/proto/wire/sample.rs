@@ -8,11 +8,12 @@ impl Frame {
     pub fn sample(kind: u8, choice: u8, envelope: Envelope, id: u64, len: usize) -> Frame {
         let (context, flag, other_flag, pick) = (envelope.context, choice & 1 != 0, choice & 2 != 0, choice / 4 % 3);
         let (pick, calls, job_rank) = (usize::from(pick), envelope.tag, id as u32);
-        match kind % kind::UNMAP + 1 {
+        match kind % kind::PONG + 1 {
             kind::EAGER => Frame::Eager { envelope, len },
             kind::OFFER => {
                 let zero_copy = [ZeroCopy::None, ZeroCopy::Read, ZeroCopy::View][pick];
-                let offer = Offer { id, sync: flag, zero_copy, out_of_turn: other_flag && choice > 127 };
+                let at = (zero_copy == ZeroCopy::View && !other_flag).then_some(Remote { address: calls, key: id });
+                let offer = Offer { id, sync: flag, zero_copy, out_of_turn: other_flag && choice > 127, at };
                 Frame::Offer { envelope, len: len as u64, offer }
             }
             kind::PULL => Frame::Pull { id, registered: flag, keep: other_flag },
@@ -52,6 +53,9 @@ impl Frame {
                 }
             }
             kind::UNMAP => Frame::Unmap { context: id },
+            kind::DECLINE => Frame::Decline { call: envelope.tag },
+            kind::PING => Frame::Ping,
+            kind::PONG => Frame::Pong,
             _ => Frame::Note { context, words: [calls, id], body: vec![choice; len % 20] },
         }
     }

@@ -38,6 +38,9 @@ impl<C: Driven, P: Platform> Shared<C, P> {
     /// Unlocks, and makes sure of an owner that parked futures can rely on.
     pub(super) fn hand_over(self: &Arc<Self>, mut locked: Locked<'_, C, P>) {
         let state = locked.state();
+        if self.drivers() == Drivers::Callers {
+            return state.sleep_or_kick(self.platform());
+        }
         let runtime = if self.drivers() == Drivers::TaskAndThread { P::current_runtime() } else { None };
         match state.progress.handle_leave(runtime.as_ref().map(P::runtime_id), state.core.parked()) {
             HandOver::Nothing => {}

@@ -125,6 +125,11 @@ pub trait Wait<C: Driven> {
     fn expects(&self, _core: &C) -> Option<C::Source> {
         None
     }
+
+    /// Whether the result is expected at all. If not, the future parks without a look at the links.
+    fn is_due(&self) -> bool {
+        true
+    }
 }
 
 /// The clock, the scheduler, and the gate on which the driver thread sleeps.

@@ -1,7 +1,5 @@
 //! All that is under the lock, and the changes of owner that every party may make.
 
-use std::time::Duration;
-
 use super::contract::{Driven, Platform};
 use super::hold_off::HoldOff;
 use super::lock::Poisoned;
@@ -36,7 +34,7 @@ pub struct State<C, P: Platform> {
     pub poisoned: Option<Poisoned>,
     /// The holder of the lock was unwinding before it took it, so that panic is not ours.
     pub holder_was_unwinding: bool,
-    watchdog_period: Duration,
+    drivers: Drivers,
     sleeps: u64,
     /// Passes that found nothing.
     pub spins: u64,
@@ -54,7 +52,7 @@ impl<C: Driven, P: Platform> State<C, P> {
             yielding: YieldPolicy::new(now, stretch),
             poisoned: None,
             holder_was_unwinding: false,
-            watchdog_period: drivers.first_period(),
+            drivers,
             sleeps: 0,
             spins: 0,
         }
@@ -100,7 +98,7 @@ impl<C: Driven, P: Platform> State<C, P> {
     pub fn claim(&mut self, platform: &P, owner: Owner) {
         self.wake(platform);
         if self.progress.claim(owner) == WatchdogTimer::Stopped {
-            platform.set_watchdog(self.watchdog_period);
+            platform.set_watchdog(self.drivers.first_period());
         }
     }
 
@@ -140,7 +138,11 @@ impl<C: Driven, P: Platform> State<C, P> {
 
     /// For a party that cannot stay.
     pub fn sleep_or_kick(&mut self, platform: &P) {
-        if self.progress.owner() != Owner::Thread && !self.try_sleep(platform, Sleep::Early) {
+        if self.drivers == Drivers::Callers {
+            while !self.try_sleep(platform, Sleep::Early) {
+                self.pass(Turn::Full);
+            }
+        } else if self.progress.owner() != Owner::Thread && !self.try_sleep(platform, Sleep::Early) {
             self.progress.handle_kick();
             platform.kick();
         }
@@ -148,7 +150,7 @@ impl<C: Driven, P: Platform> State<C, P> {
 
     /// After work on the core by a party that will not hand over: sees that armed links are armed still.
     pub fn restore_sleep(&mut self, platform: &P) {
-        if !self.progress.is_watched() {
+        if !self.progress.is_watched() || self.drivers == Drivers::Callers {
             self.sleep_or_kick(platform);
         }
     }

@@ -124,6 +124,9 @@ impl<C: Driven, P: Platform> Shared<C, P> {
         operation: &mut impl Wait<C>,
         waker: &Waker,
     ) -> Result<(Locked<'a, C, P>, Stop), Poisoned> {
+        if !operation.is_due() {
+            return self.park(locked, operation, waker);
+        }
         let state = locked.state();
         self.take_over(state, operation);
         let advice = state.spin.handle_waiter(waker.data().addr(), state.core.meter());

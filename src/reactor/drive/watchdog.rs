@@ -14,13 +14,15 @@ pub enum Drivers {
     TaskAndThread,
     /// The thread then steps in much sooner.
     ThreadOnly,
+    /// Nobody: all links end within the worker, so each caller works until nothing is left. The thread serves deadlines.
+    Callers,
 }
 
 impl Drivers {
     /// The watchdog's first period. Each look interrupts a busy core for some microseconds.
     pub(super) fn first_period(self) -> Duration {
         Duration::from_micros(match self {
-            Drivers::TaskAndThread => 2000,
+            Drivers::TaskAndThread | Drivers::Callers => 2000,
             Drivers::ThreadOnly => 100,
         })
     }

@@ -1,5 +1,6 @@
 //! A link of any kind.
 
+use crate::memory::pool::Pool;
 use crate::proto::wire::Version;
 use crate::transport::{Context, Loopback, Polling, Transport};
 use crate::{shm, tcp, verbs};
@@ -45,10 +46,10 @@ impl Link {
         Link::Loopback(Loopback::default())
     }
 
-    /// The link, allowed what the two ends have agreed on.
-    pub fn on_terms(mut self, terms: Terms) -> Link {
+    /// The link, allowed what the two ends have agreed on. `peer` names the other end in logs.
+    pub fn on_terms(mut self, terms: Terms, pool: &Pool, peer: &str) -> Link {
         if terms.views {
-            with_transport!(&mut self, |link| link.trust());
+            with_transport!(&mut self, |link| link.trust(pool, peer));
         }
         self
     }

@@ -134,7 +134,21 @@ impl LinkSet {
         }
         self.last_written.take_if(|last| *last == conn);
         [&mut self.hot, &mut self.unflushed, &mut self.tended].into_iter().for_each(|set| set.remove(conn));
+        if let Link::Loopback(link) = old.link
+            && let Some(twin) = link.twin()
+        {
+            self.slots.0[twin.index()].link = Link::Loopback(link.into_orphan());
+            self.warm(twin);
+        }
         registered
+    }
+
+    /// Makes two loopback links lead to each other.
+    pub fn cross_over(&mut self, [first, second]: [ConnId; 2]) {
+        for (conn, twin) in [(first, second), (second, first)] {
+            let Link::Loopback(link) = &mut self.slots.0[conn.index()].link else { unreachable!("it is no loopback") };
+            link.lead_to(twin);
+        }
     }
 
     /// As [`LinkSet::remove`] for every link. Also closes the RDMA port.

@@ -58,11 +58,11 @@ fn shared_memory() -> (LinkSet, ConnId) {
         links
             .add(
                 ConnId::new(index),
-                Link::Shm(end).on_terms(Terms {
-                    version: crate::proto::wire::Version::V2,
-                    max_message_size: 0,
-                    views: true,
-                }),
+                Link::Shm(end).on_terms(
+                    Terms { version: crate::proto::wire::Version::V2, max_message_size: 0, views: true },
+                    &Pool::default(),
+                    "",
+                ),
             )
             .unwrap();
     }
@@ -90,7 +90,11 @@ fn a_cheap_flush_does_not_swallow_the_report_on_earlier_writes() {
 #[test]
 fn a_socket_is_flushed_once_and_tells_how_much_is_undelivered() {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let near = tcp::Link::new(TcpStream::connect(listener.local_addr().unwrap()).unwrap(), Duration::from_secs(60));
+    let near = tcp::Link::new(
+        TcpStream::connect(listener.local_addr().unwrap()).unwrap().into(),
+        None,
+        Duration::from_secs(60),
+    );
     let (mut links, conn, mut record) = (LinkSet::new(None).unwrap(), ConnId::new(0), Record::default());
     links.add(conn, Link::Tcp(near.unwrap())).unwrap();
     assert_eq!([1, 2].map(|byte| links.write(conn, &[byte; 32], &[])), [32; 2]);

@@ -72,6 +72,8 @@ pub struct Cross {
     segment: Arc<Segment>,
     side: usize,
     other: Process,
+    /// Its name in logs.
+    peer: Arc<str>,
     may_read: bool,
     may_write: bool,
     /// This end's messages that the other may read, by the id of the offer.
@@ -82,7 +84,7 @@ pub struct Cross {
 }
 
 impl Cross {
-    pub fn new(segment: &Arc<Segment>, side: usize, socket: &UnixStream) -> Option<Cross> {
+    pub fn new(segment: &Arc<Segment>, side: usize, socket: &UnixStream, peer: Arc<str>) -> Option<Cross> {
         let (other, ours) = (Process::behind(socket)?, Notices::of(segment, side));
         ours.set_token(getrandom::u64().ok()? | 1);
         ours.set_wants_offers(true);
@@ -92,6 +94,7 @@ impl Cross {
             segment,
             side,
             other,
+            peer,
             may_read: true,
             may_write: true,
             named,
@@ -191,7 +194,7 @@ impl Cross {
             let (from, proof) =
                 (fetch.address.wrapping_add(bytes.start as u64), Notices::of(&self.segment, 1 - self.side).proof());
             if let Err(cause) = self.other.read(from, &mut fetch.storage.spare()[bytes.clone()], proof) {
-                jobs.defer(move || tracing::debug!(%cause, "cannot read the other end's memory, so the ring is used"));
+                jobs.log_fallback(&self.peer, cause, "cannot read its memory, so the ring is used");
                 request.claim_all();
                 (self.stage, self.may_read) = (Stage::Failed, false);
             }
@@ -229,7 +232,7 @@ impl Cross {
         theirs.request.report(written.is_ok());
         wake();
         if let Err(cause) = written {
-            jobs.defer(move || tracing::debug!(%cause, "cannot write the other end's memory, so it reads alone"));
+            jobs.log_fallback(&self.peer, cause, "cannot write its memory, so it reads alone");
             self.may_write = false;
         }
         bytes.len()

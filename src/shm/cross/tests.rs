@@ -24,7 +24,7 @@ fn contents() -> Vec<u8> {
 /// A sender, and a receiver that has read the first of the message's four pieces.
 fn under_way() -> (End, End) {
     let (segment, sockets) = (Arc::new(Segment::create(4096).unwrap().0), UnixStream::pair().unwrap());
-    let end = |side, socket| End { cross: Cross::new(&segment, side, &socket).unwrap(), socket };
+    let end = |side, socket| End { cross: Cross::new(&segment, side, &socket, "".into()).unwrap(), socket };
     let (mut sender, mut receiver) = (end(0, sockets.0), end(1, sockets.1));
     let remote = sender.cross.register(7, contents().into()).unwrap();
     receiver.cross.fetch(7, remote, LEN, Storage::allocate(LEN).unwrap());

@@ -22,7 +22,7 @@ pub const CLOSE_TIMEOUT: Duration = Duration::from_secs(100_000_000);
 pub const NEWS_PATIENCE: Duration = Duration::from_secs(1000);
 
 pub fn limits(eager_bytes: usize, budget_bytes: usize) -> Limits {
-    Limits { eager_bytes, budget_bytes, close_timeout: CLOSE_TIMEOUT, news_patience: NEWS_PATIENCE }
+    Limits { eager_bytes, budget_bytes, close_timeout: CLOSE_TIMEOUT, news_patience: NEWS_PATIENCE, heartbeat: None }
 }
 
 /// One process.

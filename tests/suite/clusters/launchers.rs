@@ -32,9 +32,11 @@ pub(super) fn assert_checked(report: &str, size: usize, transports: &[&str]) {
     }
 }
 
-/// Runs `check` and `bench` under a launcher that takes `-n`.
+/// Runs `check`, in clear text and encrypted with the job's own secret, and `bench` under a launcher that takes `-n`.
 fn prove(process: Process, launcher: &str) {
     assert_checked(&quietly(&mut shell(process.clone(), &format!("{launcher} -n 4 $0 check"))), 4, &["shm"]);
+    let encrypted = with(process.clone(), "TAGWIRE_ENCRYPT=on TAGWIRE_TRANSPORTS=tcp");
+    assert_checked(&quietly(&mut shell(encrypted, &format!("{launcher} -n 3 $0 check"))), 3, &["tcp"]);
     let figures = quietly(&mut shell(process, &format!("{launcher} -n 2 $0 bench --sizes 8 --json")));
     assert_eq!(figures.lines().count(), 1, "{figures}");
 }
@@ -65,6 +67,11 @@ pub(super) fn remote_shell(hosts: &Hosts, count: usize) -> tempfile::TempDir {
     fs::write(folder.path().join("rsh"), script).unwrap();
     fs::set_permissions(folder.path().join("rsh"), fs::Permissions::from_mode(0o755)).unwrap();
     folder
+}
+
+#[test]
+fn works_under_its_own_launcher() {
+    prove(Process::default(), "$0 run");
 }
 
 #[test]
@@ -109,6 +116,12 @@ fn mpi_launchers_spread_a_secret_over_several_hosts() {
         if have_program(launcher.split(' ').next().unwrap(), package) {
             let mut command = shell(hosts.place(0, Process::default()), &format!("{launcher} -n 4 $0 check"));
             assert_checked(&quietly(&mut command), 4, &["shm", "tcp"]);
+            let line = format!("{launcher} -n 4 env TAGWIRE_ENCRYPT=on $0 check");
+            let refused = shell(hosts.place(0, Process::default()), &line).output().unwrap();
+            assert!(
+                String::from_utf8_lossy(&refused.stderr).contains("needs the same random TAGWIRE_SECRET"),
+                "{refused:?}"
+            );
         }
     }
 }
@@ -118,14 +131,16 @@ fn works_across_four_hosts_of_two_ranks_with_no_setting_but_the_secret() {
     let Some(hosts) = Hosts::new(4) else { return };
     let slurm = "SLURM_JOB_ID=7 SLURM_STEP_NUM_TASKS=8 SLURM_STEP_NUM_NODES=4 SLURM_STEP_NODELIST=10.9.0.[1-4]";
     let rank = |rank: usize| with(hosts.place(rank / 2, Process::default()), &format!("SLURM_PROCID={rank} {slurm}"));
-    assert_checked(&check_as((0..8).map(rank).map(|rank| rank.env("TAGWIRE_SECRET", "s"))), 8, &["shm", "tcp"]);
+    for settings in ["TAGWIRE_SECRET=s", "TAGWIRE_SECRET=s TAGWIRE_ENCRYPT=on"] {
+        assert_checked(&check_as((0..8).map(rank).map(|rank| with(rank, settings))), 8, &["shm", "tcp"]);
+    }
 }
 
 #[test]
 fn works_with_torchruns_variables_while_its_agent_holds_the_port() {
     let (agent, address) = reserve_port();
     agent.listen(1).unwrap();
-    for local in ["LOCAL_WORLD_SIZE=2", ""] {
+    for local in ["LOCAL_WORLD_SIZE=2", "", "TAGWIRE_ENCRYPT=on"] {
         let common = format!("WORLD_SIZE=2 {local} MASTER_ADDR=localhost MASTER_PORT={}", address.port());
         let report = check_as((0..2).map(|rank| with(Process::default(), &format!("RANK={rank} {common}"))));
         assert_checked(&report, 2, &["shm"]);

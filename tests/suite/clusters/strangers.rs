@@ -116,7 +116,8 @@ fn thousand_silent_connections_are_dropped_and_keep_nobody_out() {
             let before = own_memory("VmRSS");
             me.post("address", listener.local_addr());
             let _member = listener.accept().await.unwrap();
-            assert!(own_descriptors().len() < 300 && own_memory("VmRSS") < before + 16 * MIB);
+            let (descriptors, grown) = (own_descriptors().len(), own_memory("VmRSS").saturating_sub(before));
+            assert!(descriptors < 300 && grown < 16 * MIB, "{descriptors} descriptors, {grown} more bytes");
             me.meet().await;
         } else {
             let address = me.wait("address").await;

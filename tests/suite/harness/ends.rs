@@ -1,8 +1,8 @@
 //! Two ends of a conversation, so that one test covers both a [`Peer`] and a [`Group`].
 
 use tagwire::{
-    Envelope, Error, ErrorKind, Group, Payload, Peer, RecvBuffer, RecvFuture, RecvIntoFuture, Result, SendFuture,
-    TagFilter, Transport, Worker,
+    CallFuture, Envelope, Error, ErrorKind, Group, Payload, Peer, RecvBuffer, RecvFuture, RecvIntoFuture,
+    RequestStream, Result, SendFuture, TagFilter, Transport, Worker,
 };
 
 use super::{Job, Rank, assert_fails};
@@ -48,6 +48,17 @@ impl End {
 
     pub fn try_probe(&self, tag: impl Into<TagFilter>) -> Option<Envelope> {
         forward!(self, try_probe(tag))
+    }
+
+    pub fn call(&self, method: u64, payload: impl Into<Payload>) -> CallFuture {
+        forward!(self, call(method, payload))
+    }
+
+    pub fn requests(&self) -> RequestStream {
+        match self {
+            End::Peer(peer, _) => peer.requests(TagFilter::ANY),
+            End::Group(group) => group.requests(TagFilter::ANY),
+        }
     }
 
     pub async fn close(&self) -> Result<()> {

@@ -10,6 +10,8 @@ pub enum Link {
     Shm,
     Uring,
     Epoll,
+    /// TCP through epoll, encrypted.
+    Tls,
     #[cfg(any(feature = "verbs", feature = "verbs-bundled"))]
     Verbs,
 }
@@ -25,6 +27,7 @@ impl Variant {
     pub const SHM: Variant = Variant { link: Link::Shm, rendezvous: false };
     pub const URING: Variant = Variant { link: Link::Uring, rendezvous: false };
     pub const EPOLL: Variant = Variant { link: Link::Epoll, rendezvous: false };
+    pub const TLS: Variant = Variant { link: Link::Tls, rendezvous: false };
     #[cfg(any(feature = "verbs", feature = "verbs-bundled"))]
     pub const VERBS: Variant = Variant { link: Link::Verbs, rendezvous: false };
 
@@ -35,7 +38,7 @@ impl Variant {
     pub fn transport(self) -> Transport {
         match self.link {
             Link::Shm => Transport::Shm,
-            Link::Uring | Link::Epoll => Transport::Tcp,
+            Link::Uring | Link::Epoll | Link::Tls => Transport::Tcp,
             #[cfg(any(feature = "verbs", feature = "verbs-bundled"))]
             Link::Verbs => Transport::Verbs,
         }
@@ -46,6 +49,7 @@ impl Variant {
             Link::Shm => vec![("TAGWIRE_TRANSPORTS", "shm")],
             Link::Uring => vec![("TAGWIRE_TRANSPORTS", "tcp"), ("TAGWIRE_IO", "uring")],
             Link::Epoll => vec![("TAGWIRE_TRANSPORTS", "tcp"), ("TAGWIRE_IO", "epoll")],
+            Link::Tls => vec![("TAGWIRE_TRANSPORTS", "tcp"), ("TAGWIRE_IO", "epoll"), ("TAGWIRE_ENCRYPT", "on")],
             #[cfg(any(feature = "verbs", feature = "verbs-bundled"))]
             Link::Verbs => vec![("TAGWIRE_TRANSPORTS", "verbs")],
         };
@@ -59,7 +63,7 @@ impl Variant {
     pub fn is_available(self) -> bool {
         let missing = match self.link {
             Link::Uring => io_uring::IoUring::new(2).err().map(|error| format!("io_uring ({error})")),
-            Link::Shm | Link::Epoll => None,
+            Link::Shm | Link::Epoll | Link::Tls => None,
             #[cfg(any(feature = "verbs", feature = "verbs-bundled"))]
             Link::Verbs => {
                 let worker = tagwire::Worker::builder().transports([Transport::Verbs]).build();
@@ -93,13 +97,15 @@ macro_rules! over_transports {
             shm = Variant::SHM,
             uring = Variant::URING,
             epoll = Variant::EPOLL,
+            tls = Variant::TLS,
             #[cfg(any(feature = "verbs", feature = "verbs-bundled"))]
             verbs = Variant::VERBS,
         );
     )+};
 }
 
-/// Runs each `fn(Variant)` on every link, both with the default eager limit and with rendezvous forced.
+/// Runs each `fn(Variant)` on every link, both with the default eager limit and, unless it is encrypted, with rendezvous
+/// forced.
 macro_rules! over_variants {
     ($($test:ident),+ $(,)?) => {$(
         $crate::harness::variant_tests!($test:
@@ -109,6 +115,7 @@ macro_rules! over_variants {
             uring_rendezvous = Variant::URING.with_rendezvous(),
             epoll = Variant::EPOLL,
             epoll_rendezvous = Variant::EPOLL.with_rendezvous(),
+            tls = Variant::TLS,
             #[cfg(any(feature = "verbs", feature = "verbs-bundled"))]
             verbs = Variant::VERBS,
             #[cfg(any(feature = "verbs", feature = "verbs-bundled"))]

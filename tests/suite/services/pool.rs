@@ -10,14 +10,14 @@ use crate::harness::{Job, KIB, MIB, Variant, assert_fails, assert_pattern, over_
 
 over_variants!(pool_buffers_arrive_whole_however_they_travel);
 
-fn filled(worker: &Worker, seed: usize, len: usize) -> Buffer {
+pub(super) fn filled(worker: &Worker, seed: usize, len: usize) -> Buffer {
     let mut buffer = worker.alloc(len).unwrap();
     buffer.copy_from_slice(&pattern(seed, len));
     buffer
 }
 
 /// Whether the kernel says that `bytes` lie in shared memory that this process cannot write.
-fn is_view(bytes: &[u8]) -> bool {
+pub(super) fn is_view(bytes: &[u8]) -> bool {
     fs::read_to_string("/proc/self/maps").unwrap().lines().any(|line| {
         let mut fields = line.split([' ', '-']).map(|field| usize::from_str_radix(field, 16));
         let range = fields.next().unwrap().unwrap()..fields.next().unwrap().unwrap();

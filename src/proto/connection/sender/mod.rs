@@ -55,8 +55,11 @@ struct OpenOffer {
 #[derive(Debug)]
 enum LinkWork {
     Register(u64),
-    /// The receiver has used the registration.
-    Release(u64),
+    /// The offer has ended, and the receiver has `taken` what was registered, or has not.
+    Release {
+        id: u64,
+        taken: bool,
+    },
     /// The receiver wants data frames instead.
     Recall(u64),
 }
@@ -286,6 +289,9 @@ impl Sender {
 
     /// Ends a send of which nothing is, or will be, in `partial` or `bulk`.
     pub fn finish(&mut self, shared: &mut Shared, id: SendId, result: Result<()>) {
+        let send = &shared.sends[id];
+        let is_unsent_call = send.is_queued() && context::is_requests(send.envelope.context);
+        let result = result.map_err(|error| if is_unsent_call { error.before_running() } else { error });
         self.retire(shared, id);
         report(shared, id, result);
     }

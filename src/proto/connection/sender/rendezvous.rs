@@ -8,7 +8,7 @@ use crate::proto::fault::Fault;
 use crate::proto::ids::SendId;
 use crate::proto::link::Links;
 use crate::proto::output::{Deferred, Owner};
-use crate::proto::wire::{Frame, Version};
+use crate::proto::wire::{Frame, Remote, Version};
 use crate::{Error, Result};
 
 impl Sender {
@@ -20,7 +20,12 @@ impl Sender {
     pub fn on_pull(&mut self, shared: &mut Shared, id: u64, registered: bool, keep: bool) -> Result<(), Fault> {
         let Some(key) = self.offered(id, "a pull")? else { return Ok(()) };
         let send = &mut shared.sends[key];
+        let offered_at = send.offered_at.take();
         send.state = match (&send.state, registered) {
+            (SendState::Registered, true) if offered_at.is_some() => {
+                self.post(&mut shared.out, &Frame::Registered { id, remote: offered_at });
+                SendState::Registered
+            }
             (SendState::Offered, false) => {
                 self.bulk.push_back(key);
                 SendState::Pulled
@@ -46,6 +51,9 @@ impl Sender {
             SendState::Offered => send.kept,
             ref state => matches!(state, SendState::Registered),
         };
+        if let Some(key) = self.offered(id, "an acknowledgement")? {
+            shared.sends[key].offered_at = None;
+        }
         self.on_answer(shared, id, "an acknowledgement", expected, |_| Ok(()))
     }
 
@@ -57,7 +65,7 @@ impl Sender {
         result_in: impl FnOnce(u64) -> Result<()>,
     ) -> Result<(), Fault> {
         let expected = |send: &Send| match send.state {
-            SendState::Registered => send.kept,
+            SendState::Registered => send.kept || send.offered_at.is_some(),
             ref state => matches!(state, SendState::Offered),
         };
         self.on_answer(shared, id, "a refusal", expected, result_in)
@@ -83,8 +91,9 @@ impl Sender {
         }
         let result = result_in(send.envelope.context);
         if let SendState::Registered = send.state {
-            self.traffic.zero_copy += u64::from(result.is_ok());
-            self.link_work.push(LinkWork::Release(id));
+            let taken = send.offered_at.is_none();
+            self.traffic.zero_copy += u64::from(taken && result.is_ok());
+            self.link_work.push(LinkWork::Release { id, taken });
             self.mark_dirty(&mut shared.out);
         }
         self.finish(shared, key, result);
@@ -95,20 +104,11 @@ impl Sender {
         for work in std::mem::take(&mut self.link_work) {
             let send_of = |id| self.offers[&id].send.expect("a send that is being registered is not withdrawn");
             match work {
-                LinkWork::Release(id) => {
-                    shared.out.deferred.extend(links.deregister(self.conn, id, true).map(Deferred::Drop));
+                LinkWork::Release { id, taken } => {
+                    shared.out.deferred.extend(links.deregister(self.conn, id, taken).map(Deferred::Drop));
                 }
                 LinkWork::Register(id) => {
-                    let send = &mut shared.sends[send_of(id)];
-                    let registered = match std::mem::take(&mut send.body) {
-                        // The link would hold a kept message until a receive takes it, which may be never.
-                        Body::Owned(payload) if !(send.kept && send.is_borrowed) => {
-                            links.register(self.conn, id, payload).map_err(Body::Owned)
-                        }
-                        other => Err(other),
-                    };
-                    let remote = registered.map_err(|body| send.body = body).ok();
-                    send.state = if remote.is_some() { SendState::Registered } else { SendState::Offered };
+                    let remote = self.register(links, id, &mut shared.sends[send_of(id)]);
                     self.post(&mut shared.out, &Frame::Registered { id, remote });
                 }
                 LinkWork::Recall(id) => {
@@ -120,6 +120,20 @@ impl Sender {
                 }
             }
         }
+    }
+
+    /// Gives the link the payload of the offer `id`, unless either declines.
+    pub(super) fn register(&self, links: &mut impl Links, id: u64, send: &mut Send) -> Option<Remote> {
+        let registered = match std::mem::take(&mut send.body) {
+            // The link would hold a kept message until a receive takes it, which may be never.
+            Body::Owned(payload) if !(send.kept && send.is_borrowed) => {
+                links.register(self.conn, id, payload).map_err(Body::Owned)
+            }
+            other => Err(other),
+        };
+        let remote = registered.map_err(|body| send.body = body).ok();
+        send.state = if remote.is_some() { SendState::Registered } else { SendState::Offered };
+        remote
     }
 
     /// Ends a send early, if the receiver is not being given its bytes just now. Says whether it did.

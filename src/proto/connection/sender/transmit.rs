@@ -6,7 +6,7 @@ use crate::proto::ids::SendId;
 use crate::proto::link::Links;
 use crate::proto::output::Owner;
 use crate::proto::wire::{Frame, HEADER_BYTES, Header, Lane, Offer, Version, ZeroCopy};
-use crate::proto::wire::{MAX_DATA_BYTES, OVERHEAD_BYTES};
+use crate::proto::wire::{MAX_DATA_BYTES, OVERHEAD_BYTES, context};
 
 /// One turn writes about this much at most, so that receiving and other connections get theirs.
 const TURN_BYTES: u64 = 128 << 10;
@@ -85,7 +85,7 @@ impl Sender {
     }
 
     /// Chooses the next frame; `false` if there is none.
-    fn start_frame(&mut self, shared: &mut Shared, links: &impl Links) -> bool {
+    fn start_frame(&mut self, shared: &mut Shared, links: &mut impl Links) -> bool {
         if let Some(call) = self.queues.pop_call_in_turn(&mut shared.sends) {
             shared.sends[call].offer.into_iter().for_each(|id| self.post(&mut shared.out, &Frame::InTurn { id }));
             return true;
@@ -109,7 +109,7 @@ impl Sender {
 
     /// Starts the lane's next send, eagerly or as an offer, or finds its channel blocked. `false` means that the lane
     /// has nothing to start, or must wait for credit.
-    fn announce(&mut self, shared: &mut Shared, links: &impl Links, lane: Lane) -> bool {
+    fn announce(&mut self, shared: &mut Shared, links: &mut impl Links, lane: Lane) -> bool {
         let Some(id) = self.queues.next(lane) else { return false };
         let Send { envelope, len, sync, .. } = shared.sends[id];
         let out_of_turn = self.queues.is_out_of_turn(&shared.sends, id);
@@ -122,33 +122,40 @@ impl Sender {
             }
         }
         let channel = self.queues.key(&envelope);
-        let state = if is_small && has_credit {
-            self.spend_credit(lane, len);
-            self.since_bulk_bytes += len + OVERHEAD_BYTES;
-            let head = Header::eager(envelope, len).encode();
-            self.partial = Some(PartialFrame { send: id, head, head_sent: 0, end: len });
-            SendState::Writing
-        } else if self.queues.open_offer(channel) {
-            let zero_copy = match &shared.sends[id].body {
-                Body::Owned(payload) if len > 0 => links.zero_copy(self.conn, payload),
-                _ => ZeroCopy::None,
-            };
-            let offer = Offer { id: self.next_offer, sync, zero_copy, out_of_turn };
-            self.next_offer = offer.id.wrapping_add(1);
-            self.offers.insert(offer.id, OpenOffer { send: Some(id), channel });
-            shared.sends[id].offer = Some(offer.id);
-            self.traffic.count(len);
-            self.traffic.rendezvous += 1;
-            self.post(&mut shared.out, &Frame::Offer { envelope, len: len as u64, offer });
-            SendState::Offered
-        } else {
+        let is_eager = is_small && has_credit;
+        if !is_eager && !self.queues.open_offer(channel) {
             return true;
-        };
+        }
         self.credit[lane as usize].stalled = false;
         if self.queues.start(&mut shared.sends, id) {
             self.note_drained(&mut shared.out, envelope.context);
         }
-        shared.sends[id].state = state;
+        let send = &mut shared.sends[id];
+        if is_eager {
+            self.spend_credit(lane, len);
+            self.since_bulk_bytes += len + OVERHEAD_BYTES;
+            let head = Header::eager(envelope, len).encode();
+            self.partial = Some(PartialFrame { send: id, head, head_sent: 0, end: len });
+            send.state = SendState::Writing;
+            return true;
+        }
+        let zero_copy = match &send.body {
+            Body::Owned(payload) if len > 0 => links.zero_copy(self.conn, payload),
+            _ => ZeroCopy::None,
+        };
+        let mut offer = Offer { id: self.next_offer, sync, zero_copy, out_of_turn, at: None };
+        (send.state, send.offer) = (SendState::Offered, Some(offer.id));
+        // That saves a round trip. But a registered send cannot be withdrawn, as requests and those of groups may have to be.
+        let is_final = envelope.context < context::WORLD && envelope.context != context::REQUEST;
+        if zero_copy == ZeroCopy::View && is_final && self.version >= Version::V2 {
+            offer.at = self.register(links, offer.id, send);
+            send.offered_at = offer.at;
+        }
+        self.next_offer = offer.id.wrapping_add(1);
+        self.offers.insert(offer.id, OpenOffer { send: Some(id), channel });
+        self.traffic.count(len);
+        self.traffic.rendezvous += 1;
+        self.post(&mut shared.out, &Frame::Offer { envelope, len: len as u64, offer });
         true
     }
 }
