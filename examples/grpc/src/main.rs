@@ -35,7 +35,7 @@ async fn serve(listener: Listener) -> Result<()> {
     println!("serving on {}", listener.local_addr());
     // Each byte stream that a peer opens is one HTTP/2 connection.
     let streams_of = |peer| stream::unfold(peer, async |peer: Peer| Some((peer.accept_stream().await.ok()?, peer)));
-    let connections = listener.incoming().map_ok(|peer| streams_of(peer).map(tagwire::Result::Ok).boxed());
+    let connections = listener.incoming().map_ok(|peer| streams_of(peer).map(Ok::<_, tagwire::Error>).boxed());
     let log = InterceptorLayer::new(|request: tonic::Request<()>| {
         request.extensions().get::<Peer>().inspect(|peer| println!("a call over {}", peer.transport()));
         Ok(request)
