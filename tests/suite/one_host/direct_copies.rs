@@ -45,10 +45,14 @@ fn long_messages_between_ranks_skip_the_ring() {
 
 #[test]
 fn rank_that_may_not_read_gets_them_through_the_ring() {
-    for errno in [EPERM, ENOSYS] {
-        job().rank(1, |process| process.refuse(SYS_process_vm_readv, errno)).run_world(async |me, world| {
-            let direct = exchange(world).await;
-            assert!(me.rank == 0 || direct == 0);
+    for (errno, sender_may_write) in [(EPERM, false), (ENOSYS, false), (EPERM, true)] {
+        let sender =
+            |process: Process| if sender_may_write { process } else { process.refuse(SYS_process_vm_writev, errno) };
+        let job = job().rank(0, sender).rank(1, |process| process.refuse(SYS_process_vm_readv, errno));
+        job.run_world(async |me, world| {
+            // A sender may write a whole message while its receiver is off the core, before that has tried to read.
+            let (direct, most) = (exchange(world).await, if sender_may_write { LENGTHS.len() as u64 } else { 0 });
+            assert!(me.rank == 0 || direct <= most, "{direct}");
         });
     }
 }
