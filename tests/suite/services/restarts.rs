@@ -17,12 +17,18 @@ use tokio::sync::Notify;
 use tower::service_fn;
 
 use super::echo;
-use crate::harness::{Job, KIB, Rank, Variant, assert_fails, assert_stays_pending, over_transports, reserve_port};
+use crate::harness::{
+    Job, KIB, Rank, Variant, assert_fails, assert_stays_pending, over_transports, reserve_port, variant_tests,
+};
 
-over_transports!(
-    every_call_is_answered_and_runs_once_through_a_hundred_graceful_restarts,
-    after_a_kill_no_call_that_ran_is_said_not_to_have_or_runs_again,
+// Not over RDMA, whose emulated machine takes seconds to start each process.
+variant_tests!(every_call_is_answered_and_runs_once_through_a_hundred_graceful_restarts:
+    shm = Variant::SHM,
+    uring = Variant::URING,
+    epoll = Variant::EPOLL,
+    tls = Variant::TLS,
 );
+over_transports!(after_a_kill_no_call_that_ran_is_said_not_to_have_or_runs_again);
 
 /// Calls from 16 tasks until the note "over" is posted. Returns each call's result, by its number.
 async fn keep_calling(me: &Rank) -> Vec<(u64, Result<(), Error>)> {
