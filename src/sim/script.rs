@@ -169,7 +169,9 @@ impl Run {
         let (fellows, differs) = (&self.ledger.ends[end].fellows, self.roles[end].script.differs_by(number));
         let has_deserted = |fellow: usize| {
             let (end, role) = (&self.ledger.ends[fellow], &self.roles[fellow]);
-            let reached = if end.standing == Standing::Dropped { role.finished } else { role.started };
+            // A close sees its calls through, unless a firewall has made them fail.
+            let abandons_calls = end.standing == Standing::Dropped || self.ledger.is_split(fellow);
+            let reached = if abandons_calls { role.finished } else { role.started };
             end.killed || end.expired || (!end.stays() && (differs || reached <= number))
         };
         let seems_lost = |fellow| self.ledger.may_pass_for_lost(fellow, end);
