@@ -272,12 +272,12 @@ impl Shuffles {
         Error::new(ErrorKind::PeerLost, why).with_rank(self.place.rank)
     }
 
-    /// The group is about to close, after which the process may end. A finished shuffle that is still held would then
-    /// pass for lost to the ranks that have not heard from the relay, so they get markers.
+    /// The group is about to close, after which the process may end. While any shuffle is held, this rank would then
+    /// pass for lost in every finished one to the ranks that have not heard from the relay, so they get markers.
     pub fn prepare_close(&mut self, engine: &mut Engine, links: &mut impl Links) {
         let place = self.place;
-        let is_exposed =
-            |it: &Shuffle| place.uses_relay && it.life == Life::Held && matches!(it.sending, Sending::Over);
+        let holds_any = self.by_number.values().any(|it| it.life == Life::Held);
+        let is_exposed = |it: &Shuffle| place.uses_relay && holds_any && matches!(it.sending, Sending::Over);
         let may_be_asked = |it: &Shuffle| it.reader.is_some() || it.relay.is_some();
         for (&number, _) in self.by_number.iter().filter(|(_, it)| is_exposed(it) && may_be_asked(it)) {
             place.all_ranks().for_each(|to| place.send_and_forget(engine, links, (number, to), END));
