@@ -4,13 +4,12 @@ use std::{
     fs,
     io::{BufRead, BufReader, Read, Write},
     process::{Child, ChildStdout, Command, Output, Stdio},
-    thread,
     time::{Duration, Instant},
 };
 
 use rustix::process::{Pid, Resource, Signal};
 
-use crate::harness::{Process, have_program, patience};
+use crate::harness::{Process, await_state, have_program, patience};
 
 const TAGWIRE: &str = env!("CARGO_BIN_EXE_tagwire");
 
@@ -40,16 +39,6 @@ fn start(mut command: Command, count: usize) -> (Child, BufReader<ChildStdout>, 
 
 fn signal(launcher: &Child, signal: Signal) {
     rustix::process::kill_process(Pid::from_child(launcher), signal).unwrap();
-}
-
-/// Waits until the process's state, as in /proc, is one of `states`. `X` stands for a process that is gone.
-pub fn await_state(pid: &str, states: &str) {
-    let start = Instant::now();
-    let state = || fs::read_to_string(format!("/proc/{pid}/stat")).ok()?.rsplit_once(") ")?.1.chars().next();
-    while !states.contains(state().unwrap_or('X')) {
-        assert!(start.elapsed() < patience(), "process {pid} is still in state {:?}", state());
-        thread::sleep(Duration::from_millis(5));
-    }
 }
 
 #[test]

@@ -7,8 +7,7 @@ use std::{
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::harness::{Process, have_program, patience};
-use crate::run::await_state;
+use crate::harness::{Process, await_state, have_program, patience};
 
 /// A rank 0 that repeats what it reads. Like all that the tests wait for, "rank got" is not spelt out in a command,
 /// since the terminal echoes those.

@@ -10,8 +10,7 @@ use std::{
 use rustix::process::{Pid, Signal};
 
 use super::{TAGWIRE, hosts::Hosts, live_a_whole_job, quietly};
-use crate::harness::{Job, Process, have_library, have_program, have_root, patience, reserve_port};
-use crate::run::await_state;
+use crate::harness::{Job, Process, await_state, have_library, have_program, have_root, patience, reserve_port};
 
 pub(super) const OPEN_MPI: &str = "mpirun.openmpi --allow-run-as-root --oversubscribe --bind-to none";
 pub(super) const WITH_SLURM: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/with-slurm");

@@ -63,6 +63,23 @@ pub async fn until(mut condition: impl FnMut() -> bool) {
     }
 }
 
+/// Waits until the state, as in /proc, of each of a process's threads is one of `states`. `X` stands for a process that is
+/// gone. The first thread's state is not enough: the others may run on for a moment, and hold the process's sockets.
+pub fn await_state(pid: &str, states: &str) {
+    let start = std::time::Instant::now();
+    let state =
+        |task: fs::DirEntry| fs::read_to_string(task.path().join("stat")).ok()?.rsplit_once(") ")?.1.chars().next();
+    loop {
+        let tasks = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+        let found: String = tasks.filter_map(state).collect();
+        if found.chars().chain(found.is_empty().then_some('X')).all(|state| states.contains(state)) {
+            return;
+        }
+        assert!(start.elapsed() < patience(), "the threads of process {pid} are still in the states {found:?}");
+        std::thread::sleep(Duration::from_millis(2));
+    }
+}
+
 /// Awaits `future`. If it hangs, this fails ahead of the job's own guard, and so can say `what` never happened.
 pub async fn eventually<T>(what: &str, future: impl Future<Output = T>) -> T {
     tokio::time::timeout(patience() / 2, future).await.unwrap_or_else(|_| panic!("waited in vain until {what}"))

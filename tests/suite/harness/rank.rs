@@ -89,10 +89,7 @@ impl Rank {
     /// Stops another rank, and returns once it stands still.
     pub fn stop(&self, rank: usize) {
         self.signal(rank, Signal::STOP);
-        let status = format!("/proc/{}/status", self.pid(rank).as_raw_nonzero());
-        while !fs::read_to_string(&status).unwrap().contains("(stopped)") {
-            thread::sleep(LOOK_EVERY);
-        }
+        super::await_state(&self.pid(rank).as_raw_nonzero().to_string(), "T");
     }
 
     pub fn resume(&self, rank: usize) {

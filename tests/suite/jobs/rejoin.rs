@@ -98,7 +98,7 @@ fn rejoin_outlasts_the_death_of_a_survivor_and_of_a_restarted_process() {
                 me.wait("root died").await;
                 // Until its end the old process holds the root's address.
                 let root = me.wait("pid-0").await;
-                crate::run::await_state(&root, "ZX");
+                await_state(&root, "ZX");
                 tagwire::init().await.unwrap()
             }
         };
