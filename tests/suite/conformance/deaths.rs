@@ -222,13 +222,17 @@ fn process_that_is_stopped_or_busy_is_not_dead(variant: Variant) {
 fn dead_and_closed_peers_leave_no_descriptor_or_mapping(variant: Variant) {
     let held = || {
         let mappings = fs::read_to_string("/proc/self/maps").unwrap().matches("memfd:").count();
-        (fs::read_dir("/proc/self/fd").unwrap().count(), mappings)
+        let descriptors = fs::read_dir("/proc/self/fd").unwrap().flat_map(|entry| fs::read_link(entry.unwrap().path()));
+        let (epoll_sets, others): (Vec<_>, Vec<_>) = descriptors.partition(|it| it.ends_with("anon_inode:[eventpoll]"));
+        (others.len(), mappings, epoll_sets.len())
     };
     job(2, variant, &[1]).run(async |me| {
         let worker = Worker::new().unwrap();
         let mut peers = vec![me.connect_pair(&worker).await];
         peers[0].send(0, "warm").await.unwrap();
         peers[0].recv(0).await.unwrap();
+        // Lets the set-up thread close the listener, whose descriptors would otherwise hide two that leak.
+        tokio::time::sleep(Duration::from_millis(20)).await;
         let with_one_peer = held();
         for _ in 0..10 {
             peers.push(me.connect_pair(&worker).await);
@@ -246,5 +250,7 @@ fn dead_and_closed_peers_leave_no_descriptor_or_mapping(variant: Variant) {
         while held().0 >= with_one_peer.0 || held().1 > with_one_peer.1 {
             tokio::time::sleep(Duration::from_millis(5)).await;
         }
+        // A worker that has slept a few times on one runtime opens an epoll set for that, whatever its peers do.
+        assert!(held().2 <= with_one_peer.2 + 1);
     });
 }
