@@ -140,9 +140,7 @@ pub(super) const STALL_REPORT: Setting = Setting {
     variable: "TAGWIRE_STALL_REPORT",
     help: "how long a worker waits with nothing moving before it prints what for",
     takes: A_TIME_OR_OFF,
-    read: |config, text| {
-        unless_off(text, timeout).map(|time| config.stall_report = time.filter(|&time| time < LONGEST_TIMEOUT))
-    },
+    read: |config, text| period(text).map(|time| config.stall_report = time),
     show: |config| or(config.stall_report.map(format_time), "off"),
 };
 
@@ -150,9 +148,7 @@ pub(super) const HEARTBEAT: Setting = Setting {
     variable: "TAGWIRE_HEARTBEAT",
     help: "how long the other end of a connection has to answer a ping",
     takes: A_TIME_OR_OFF,
-    read: |config, text| {
-        unless_off(text, timeout).map(|time| config.heartbeat = time.filter(|&time| time < LONGEST_TIMEOUT))
-    },
+    read: |config, text| period(text).map(|time| config.heartbeat = time),
     show: |config| or(config.heartbeat.map(format_time), "off"),
 };
 
@@ -317,6 +313,11 @@ fn memory_size(text: &str) -> Result<usize, String> {
 fn timeout(text: &str) -> Result<Duration, String> {
     let time = parse_time(text)?;
     if time.is_zero() { Err("it must be at least 1 ms".into()) } else { Ok(time.min(LONGEST_TIMEOUT)) }
+}
+
+/// `None` for one that is off, or too long ever to end.
+fn period(text: &str) -> Result<Option<Duration>, String> {
+    Ok(unless_off(text, timeout)?.filter(|&time| time < LONGEST_TIMEOUT))
 }
 
 fn count(text: &str, least: usize, most: usize) -> Result<usize, String> {
