@@ -80,12 +80,12 @@ impl Links for Drain {
         if self.registers && !is_own { ZeroCopy::Read } else { ZeroCopy::None }
     }
 
-    fn register(&mut self, conn: ConnId, id: u64, payload: Payload) -> Result<Remote, Payload> {
+    fn register(&mut self, conn: ConnId, id: u64, payload: Payload) -> Result<Option<Remote>, Payload> {
         if !self.registers {
             return Err(payload);
         }
         self.registered.push((conn, id, payload));
-        Ok(Remote { address: id, key: 0 })
+        Ok(Some(Remote { address: id, key: 0 }))
     }
 
     fn deregister(&mut self, conn: ConnId, id: u64, _: bool) -> Option<Payload> {

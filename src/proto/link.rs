@@ -31,18 +31,30 @@ pub trait Links {
         ZeroCopy::None
     }
 
-    /// Makes `payload` reachable from the other end until [`Links::deregister`].
-    fn register(&mut self, _conn: ConnId, _id: u64, payload: Payload) -> Result<Remote, Payload> {
+    /// Whether `payload` lies in memory that stays registered, so that its address costs nothing and can go in the offer.
+    fn is_registered(&self, _conn: ConnId, _payload: &Payload) -> bool {
+        false
+    }
+
+    /// A copy, in such memory, of bytes that a link may not keep; if it would rather have them read than write them.
+    fn stage(&mut self, _conn: ConnId, _bytes: &[u8]) -> Option<Payload> {
+        None
+    }
+
+    /// Makes `payload` reachable from the other end until [`Links::deregister`]. `None` means that this takes a while,
+    /// and ends in [`Engine::handle_registered`](super::Engine::handle_registered); never so for a view, or for what
+    /// [is registered](Links::is_registered).
+    fn register(&mut self, _conn: ConnId, _id: u64, payload: Payload) -> Result<Option<Remote>, Payload> {
         Err(payload)
     }
 
-    /// Ends a registration. `taken` says whether the other end used it.
+    /// Ends a registration. `taken` says whether the other end used it; if so, the link may drop the payload itself.
     fn deregister(&mut self, _conn: ConnId, _id: u64, _taken: bool) -> Option<Payload> {
         None
     }
 
     /// Starts to read `len` registered bytes into the empty `storage`, which comes back through
-    /// [`Engine::handle_fetched`](super::Engine::handle_fetched).
+    /// [`Engine::handle_fetched`](super::Engine::handle_fetched). If it is the library's, another may come in its place.
     fn fetch(&mut self, _conn: ConnId, _id: u64, _at: Remote, _len: usize, storage: Storage) -> Result<(), Storage> {
         Err(storage)
     }

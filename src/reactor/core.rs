@@ -13,8 +13,9 @@ use super::links::{Alarm, Link, LinkSet, Terms};
 use super::waiters::{Waiters, WakerWork};
 use crate::collectives::{Call, CallId, Computed, DeferredWork, Layout, Member, Runner, Segments};
 use crate::config::Config;
-use crate::memory::Storage;
 use crate::memory::pool::Pool;
+use crate::memory::{Payload, Storage};
+use crate::proto::wire::Remote;
 use crate::proto::{AccessToken, Accessed, Outgoing, Owner, Route, SendTicket};
 use crate::proto::{Agreement, ConnId, Deferred, DirectTarget, Endpoint, Engine, GroupId, Limits, LinkAction, Links};
 use crate::services::call::TakenCall;
@@ -421,6 +422,10 @@ impl Receiver for Engine {
     #[inline]
     fn handle_direct(&mut self, conn: ConnId, count: usize) {
         Engine::handle_direct(self, conn, count);
+    }
+
+    fn handle_registered(&mut self, conn: ConnId, id: u64, outcome: Result<Remote, Payload>) {
+        Engine::handle_registered(self, conn, id, outcome);
     }
 
     #[inline]

@@ -289,7 +289,7 @@ impl Transport for Link {
         }
     }
 
-    fn register(&mut self, cx: Context<'_, HotLinks>, id: u64, payload: Payload) -> Result<Remote, Payload> {
+    fn register(&mut self, cx: Context<'_, HotLinks>, id: u64, payload: Payload) -> Result<Option<Remote>, Payload> {
         let registered = match (&mut self.views, &mut self.cross) {
             (Some(views), _) if let Some(region) = views.region_of(&payload) => {
                 views.register(&self.socket, &mut cx.common.jobs, id, region, payload)
@@ -298,7 +298,7 @@ impl Transport for Link {
             _ => Err(payload),
         };
         self.review_needs();
-        registered
+        registered.map(Some)
     }
 
     fn deregister(&mut self, id: u64, taken: bool) -> Option<Payload> {

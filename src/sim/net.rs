@@ -58,6 +58,8 @@ pub struct Pipe {
     /// The writer's node and connection, once it is attached.
     pub writer: Option<(usize, ConnId)>,
     pub registered: BTreeMap<u64, Bytes>,
+    /// Registrations that the writer has begun.
+    pub registering: Vec<(u64, Payload)>,
     /// Reads that the other end has started.
     pub fetches: Vec<(u64, Remote, Storage)>,
 }
@@ -123,8 +125,17 @@ impl Net {
     }
 
     fn add_pipe(&mut self, style: Style) -> usize {
-        let (bytes, registered, fetches) = Default::default();
-        self.pipes.push(Pipe { style, bytes, backlog: 0, ended: false, writer: None, registered, fetches });
+        let (bytes, registered, registering, fetches) = Default::default();
+        self.pipes.push(Pipe {
+            style,
+            bytes,
+            backlog: 0,
+            ended: false,
+            writer: None,
+            registered,
+            registering,
+            fetches,
+        });
         self.pipes.len() - 1
     }
 
@@ -168,6 +179,7 @@ impl Net {
         pipe.bytes.truncate(kept);
         (pipe.backlog, pipe.ended, pipe.writer) = (0, true, None);
         pipe.registered.clear();
+        pipe.registering.clear();
         self.pipes[port.rx].fetches.clear();
     }
 
@@ -189,6 +201,21 @@ impl NodeLinks<'_> {
 
     fn declines(&mut self, pipe: usize) -> bool {
         self.net.pipes[pipe].style.declines && self.net.random.one_in(3)
+    }
+
+    fn register_now(&mut self, pipe: usize, id: u64, payload: Payload) -> Result<Remote, Payload> {
+        if self.declines(pipe) {
+            return Err(payload);
+        }
+        assert!(self.net.pipes[pipe].registered.insert(id, payload.into_bytes()).is_none(), "registered twice");
+        Ok(Remote { address: id, key: 0 })
+    }
+
+    /// Ends one of the registrations that were begun, and tells how.
+    pub fn finish_registration(&mut self, conn: ConnId) -> Option<(u64, Result<Remote, Payload>)> {
+        let tx = self.net.port(self.node, conn)?.tx;
+        let (id, payload) = self.net.pipes[tx].registering.pop()?;
+        Some((id, self.register_now(tx, id, payload)))
     }
 }
 
@@ -225,13 +252,24 @@ impl Links for NodeLinks<'_> {
         self.net.pipes[self.port(conn).tx].style.zero_copy
     }
 
-    fn register(&mut self, conn: ConnId, id: u64, payload: Payload) -> Result<Remote, Payload> {
+    /// The length decides, since the answer must not change between two calls.
+    fn is_registered(&self, _: ConnId, payload: &Payload) -> bool {
+        !payload.len().is_multiple_of(3)
+    }
+
+    fn stage(&mut self, conn: ConnId, bytes: &[u8]) -> Option<Payload> {
+        (self.net.pipes[self.port(conn).tx].style.zero_copy == ZeroCopy::Read && !bytes.len().is_multiple_of(5))
+            .then(|| bytes.into())
+    }
+
+    fn register(&mut self, conn: ConnId, id: u64, payload: Payload) -> Result<Option<Remote>, Payload> {
         let tx = self.port(conn).tx;
-        if self.declines(tx) {
-            return Err(payload);
+        let may_take_a_while = self.zero_copy(conn, &payload) == ZeroCopy::Read && !self.is_registered(conn, &payload);
+        if may_take_a_while && payload.len().is_multiple_of(2) {
+            self.net.pipes[tx].registering.push((id, payload));
+            return Ok(None);
         }
-        assert!(self.net.pipes[tx].registered.insert(id, payload.into_bytes()).is_none(), "registered twice");
-        Ok(Remote { address: id, key: 0 })
+        self.register_now(tx, id, payload).map(Some)
     }
 
     fn deregister(&mut self, conn: ConnId, id: u64, _: bool) -> Option<Payload> {

@@ -24,6 +24,10 @@ pub trait Receiver {
     /// `count` bytes were put where [`Receiver::direct_target`] said.
     fn handle_direct(&mut self, conn: ConnId, count: usize);
 
+    /// A [`Links::register`] that took a while has ended.
+    #[allow(dead_code)]
+    fn handle_registered(&mut self, _conn: ConnId, _id: u64, _outcome: Result<Remote, Payload>) {}
+
     /// A [`Links::fetch`] has ended. Storage that is still empty means that it failed.
     fn handle_fetched(&mut self, conn: ConnId, id: u64, storage: Storage);
 
@@ -171,7 +175,12 @@ pub trait Transport {
         ZeroCopy::None
     }
 
-    fn register(&mut self, _cx: Context<'_, Self::Shared>, _id: u64, payload: Payload) -> Result<Remote, Payload> {
+    fn register(
+        &mut self,
+        _cx: Context<'_, Self::Shared>,
+        _id: u64,
+        payload: Payload,
+    ) -> Result<Option<Remote>, Payload> {
         Err(payload)
     }
 

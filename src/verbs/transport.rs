@@ -99,8 +99,8 @@ impl Transport for Link {
         if payload.len() >= LEAST_READ_BYTES && is_one_run() { ZeroCopy::Read } else { ZeroCopy::None }
     }
 
-    fn register(&mut self, _: Context<'_, Port>, id: u64, payload: Payload) -> Result<Remote, Payload> {
-        self.channel.register(id, payload, self.is_trusted)
+    fn register(&mut self, _: Context<'_, Port>, id: u64, payload: Payload) -> Result<Option<Remote>, Payload> {
+        self.channel.register(id, payload, self.is_trusted).map(Some)
     }
 
     fn deregister(&mut self, id: u64, _: bool) -> Option<Payload> {

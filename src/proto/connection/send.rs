@@ -12,7 +12,8 @@
 //!              +---------------------- refusal, or done if kept ---------------+
 //! ```
 //!
-//! A pool buffer for a peer is registered as it is offered, and so starts as `Registered`. A send that the link takes whole within its call never gets here.
+//! A send whose address goes in its offer starts as `Registered`. One that the link takes whole within its call never
+//! gets here.
 
 use slotmap::SlotMap;
 

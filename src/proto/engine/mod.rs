@@ -18,8 +18,8 @@ use super::link::{AccessToken, Accessed, DirectTarget, Links};
 use super::output::{Deferred, Event, Notice, Output};
 use super::peers::Peers;
 use super::timers::Timer;
-use super::wire::{Envelope, Frame, Header, Lane, MAX_EAGER_BYTES, OVERHEAD_BYTES, Outcome, Refusal, context};
-use crate::memory::Storage;
+use super::wire::{self, Envelope, Frame, Header, Lane, MAX_EAGER_BYTES, OVERHEAD_BYTES, Outcome, Refusal, context};
+use crate::memory::{Payload, Storage};
 use crate::{Error, ErrorKind};
 
 /// The settings that the engine obeys.
@@ -245,6 +245,11 @@ impl Engine {
     pub fn handle_direct(&mut self, conn: ConnId, count: usize) {
         self.conns[conn].heartbeat.handle_bytes();
         self.inbound.on_direct(&mut self.conns, conn, count);
+    }
+
+    /// A [`Links::register`] that took a while has ended.
+    pub fn handle_registered(&mut self, conn: ConnId, id: u64, outcome: Result<wire::Remote, Payload>) {
+        self.conns.on_registered(conn, id, outcome);
     }
 
     /// A read has ended. Storage that is still empty means that it failed.

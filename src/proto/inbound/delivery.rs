@@ -11,7 +11,7 @@ use crate::proto::fault::Fault;
 use crate::proto::ids::{ConnId, GroupId, InboxId, MessageId, RecvId, WaiterId};
 use crate::proto::link::DirectTarget;
 use crate::proto::output::{Event, Output, Owner};
-use crate::proto::wire::{Envelope, Lane, MAX_EAGER_BYTES, OVERHEAD_BYTES};
+use crate::proto::wire::{Envelope, Lane, MAX_EAGER_BYTES, OVERHEAD_BYTES, ZeroCopy};
 use crate::{Error, ErrorKind, Result};
 
 /// A longer copy from one buffer to another is left to the receive's owner, who makes it with the worker unlocked.
@@ -126,7 +126,14 @@ impl Inbound {
     pub(super) fn provision(&mut self, id: MessageId, receive: Option<RecvId>) -> bool {
         let message = &mut self.messages[id];
         let has_place = !matches!(message.place, Place::None);
-        let place = match receive.map(|receive| &mut self.receives[receive].target) {
+        let is_ready_to_read =
+            message.offer.is_some_and(|offer| offer.zero_copy == ZeroCopy::Read && offer.at.is_some());
+        let target = receive.map(|receive| &mut self.receives[receive].target);
+        // A link may not have every loan. It then reads to a buffer of the library's, and the bytes go on from there.
+        let needs_buffer = |target: &&mut RecvTarget| {
+            is_ready_to_read && matches!(target, RecvTarget::Lent(lent) if !lent.bytes.is_awaited())
+        };
+        let place = match target.filter(|target| !needs_buffer(target)) {
             Some(target @ RecvTarget::Lent(_)) => {
                 let RecvTarget::Lent(lent) = std::mem::replace(target, RecvTarget::Exact(message.len)) else {
                     unreachable!("it was just seen")

@@ -97,6 +97,8 @@ pub struct Message {
     pub offer: Option<Offer>,
     /// The sender keeps the bytes until it is told `Done`.
     pub kept: bool,
+    /// The sender has taken its offer back, and answers no pull.
+    pub is_withdrawn: bool,
     /// What it takes of the window or the budget while it is unexpected.
     pub charged_bytes: usize,
     pub allocation: Allocation,
@@ -129,6 +131,7 @@ impl Message {
             claim: Claim::Unlisted,
             offer: None,
             kept: false,
+            is_withdrawn: false,
             charged_bytes: 0,
             allocation: Allocation::None,
             was_probed: false,

@@ -163,6 +163,10 @@ impl Inbound {
     /// The transfer without a copy has not worked out: asks for data frames.
     fn pull_copy(&mut self, conns: &mut Connections, id: MessageId) -> Result<(), Fault> {
         let message = &mut self.messages[id];
+        if message.is_withdrawn {
+            self.drop_withdrawn(conns, id);
+            return Ok(());
+        }
         message.offer.as_mut().expect("only offers are pulled").zero_copy = ZeroCopy::None;
         let (len, receive) = (message.len, if let Claim::Receive(it) = message.claim { Some(it) } else { None });
         if self.pull(conns, id, receive) { Ok(()) } else { Err(Fault::NoMemory(len)) }
@@ -300,9 +304,16 @@ impl Inbound {
 
     /// The sender has taken an offer back. If it is not open, our last word on it has crossed the sender's.
     pub fn on_withdraw(&mut self, conns: &mut Connections, conn: ConnId, offer: u64) {
-        if let Some(&id) = conns[conn].offers.get(&offer) {
-            self.detach(conns, id);
-            self.refuse(conns, id, Refusal::Discarded);
+        let Some(&id) = conns[conn].offers.get(&offer) else { return };
+        // The sender keeps its memory until our answer, which must not come while a link may be reading that.
+        self.messages[id].is_withdrawn = true;
+        if self.messages[id].stage != Stage::Fetching {
+            self.drop_withdrawn(conns, id);
         }
+    }
+
+    fn drop_withdrawn(&mut self, conns: &mut Connections, id: MessageId) {
+        self.detach(conns, id);
+        self.refuse(conns, id, Refusal::Discarded);
     }
 }

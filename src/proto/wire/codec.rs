@@ -173,7 +173,7 @@ impl Frame {
             (kind::DATA, 0, 0, _) => Frame::Data { id: a, offset: b, len: len as usize },
             (kind::OFFER, 0..=5, 16, _)
             | (kind::OFFER, 8..=13, 16, Version::V2)
-            | (kind::OFFER, 4..=5, 32, Version::V2) => {
+            | (kind::OFFER, 2..=5, 32, Version::V2) => {
                 let mut pairs =
                     body.chunks(16).map(|pair| bytemuck::pod_read_unaligned::<[u64; 2]>(pair).map(u64::from_le));
                 let [id, len] = pairs.next().ok_or_else(malformed)?;

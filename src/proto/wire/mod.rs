@@ -145,7 +145,7 @@ pub struct Offer {
     pub zero_copy: ZeroCopy,
     /// It is a call that has overtaken earlier calls of other methods.
     pub out_of_turn: bool,
-    /// Where it can be viewed, if the sender has registered it without being asked.
+    /// Where it can be read or viewed, if the sender has registered it without being asked.
     pub at: Option<Remote>,
 }
 

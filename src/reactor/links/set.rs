@@ -489,7 +489,7 @@ impl Links for LinkSet {
         with_transport!(&self.slots.0[conn.index()].link, |link| link.zero_copy(payload))
     }
 
-    fn register(&mut self, conn: ConnId, id: u64, payload: Payload) -> Result<Remote, Payload> {
+    fn register(&mut self, conn: ConnId, id: u64, payload: Payload) -> Result<Option<Remote>, Payload> {
         dispatch!(self, conn, |link, cx| link.register(cx, id, payload))
     }
 

@@ -208,8 +208,13 @@ impl Cluster {
         Some(count)
     }
 
-    /// Completes one of the reads of registered memory that a link has started.
-    fn finish_fetch(&mut self, node: usize, conn: ConnId) -> bool {
+    /// Completes one of the registrations, or else one of the reads of registered memory, that a link has started.
+    fn finish_link_work(&mut self, node: usize, conn: ConnId) -> bool {
+        if let Some((id, outcome)) = self.net.of(node).finish_registration(conn) {
+            self.nodes[node].engine.handle_registered(conn, id, outcome);
+            self.tidy(node);
+            return true;
+        }
         let Some(port) = self.net.port(node, conn) else { return false };
         let pipe = &mut self.net.pipes[port.rx];
         if pipe.fetches.is_empty() {
@@ -268,7 +273,7 @@ impl Cluster {
             roll @ (10 | 11) => self.watch_boards(node, roll == 11),
             0..3 => self.transmit(node),
             3..6 => self.read(node, conn, most).is_some(),
-            6 | 7 => self.flush(node, conn, most) | self.finish_fetch(node, conn),
+            6 | 7 => self.flush(node, conn, most) | self.finish_link_work(node, conn),
             8 => self.settle(node),
             _ if self.setups.is_empty() => false,
             _ => {
@@ -293,7 +298,7 @@ impl Cluster {
                     self.catch_up(node);
                     (busy, left) = (true, left - count);
                 }
-                busy |= self.finish_fetch(node, conn) | self.flush(node, conn, usize::MAX);
+                busy |= self.finish_link_work(node, conn) | self.flush(node, conn, usize::MAX);
             }
             busy |= self.settle(node) | self.watch_boards(node, true) | self.transmit(node);
         }

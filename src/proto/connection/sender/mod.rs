@@ -49,6 +49,8 @@ struct OpenOffer {
     /// `None` once it was withdrawn; it then only waits for the receiver's answer.
     send: Option<SendId>,
     channel: ChannelKey,
+    /// It was withdrawn with its address in it, so the link keeps the payload until that answer.
+    is_with_link: bool,
 }
 
 /// A step that needs the link, for the offer with this id.

@@ -3,6 +3,7 @@
 use std::ops::RangeInclusive;
 
 use super::{LinkWork, Sender, Shared};
+use crate::memory::Payload;
 use crate::proto::connection::send::{Body, Send, SendState};
 use crate::proto::fault::Fault;
 use crate::proto::ids::SendId;
@@ -51,10 +52,9 @@ impl Sender {
             SendState::Offered => send.kept,
             ref state => matches!(state, SendState::Registered),
         };
-        if let Some(key) = self.offered(id, "an acknowledgement")? {
-            shared.sends[key].offered_at = None;
-        }
-        self.on_answer(shared, id, "an acknowledgement", expected, |_| Ok(()))
+        let Some(key) = self.offered(id, "an acknowledgement")? else { return self.forget_withdrawn(shared, id, true) };
+        shared.sends[key].offered_at = None;
+        self.on_answer(shared, (id, key), "an acknowledgement", expected, |_| Ok(()))
     }
 
     /// `result_in` says what the refusal means for a send in a context.
@@ -68,23 +68,30 @@ impl Sender {
             SendState::Registered => send.kept || send.offered_at.is_some(),
             ref state => matches!(state, SendState::Offered),
         };
-        self.on_answer(shared, id, "a refusal", expected, result_in)
+        let Some(key) = self.offered(id, "a refusal")? else { return self.forget_withdrawn(shared, id, false) };
+        self.on_answer(shared, (id, key), "a refusal", expected, result_in)
+    }
+
+    /// The receiver's last word on an offer that was withdrawn.
+    fn forget_withdrawn(&mut self, shared: &mut Shared, id: u64, taken: bool) -> Result<(), Fault> {
+        if self.offers[&id].is_with_link {
+            self.link_work.push(LinkWork::Release { id, taken });
+            self.mark_dirty(&mut shared.out);
+        }
+        self.close_offer(shared, id);
+        self.resume(&mut shared.out);
+        Ok(())
     }
 
     /// The receiver's last word on an offer.
     fn on_answer(
         &mut self,
         shared: &mut Shared,
-        id: u64,
+        (id, key): (u64, SendId),
         frame: &str,
         expected: impl FnOnce(&Send) -> bool,
         result_in: impl FnOnce(u64) -> Result<()>,
     ) -> Result<(), Fault> {
-        let Some(key) = self.offered(id, frame)? else {
-            self.close_offer(shared, id);
-            self.resume(&mut shared.out);
-            return Ok(());
-        };
         let send = &shared.sends[key];
         if !expected(send) {
             return Err(Fault::stray(frame, id));
@@ -108,8 +115,11 @@ impl Sender {
                     shared.out.deferred.extend(links.deregister(self.conn, id, taken).map(Deferred::Drop));
                 }
                 LinkWork::Register(id) => {
-                    let remote = self.register(links, id, &mut shared.sends[send_of(id)]);
-                    self.post(&mut shared.out, &Frame::Registered { id, remote });
+                    let send = &mut shared.sends[send_of(id)];
+                    let remote = self.register(links, id, send);
+                    if !matches!(send.state, SendState::Registering) {
+                        self.post(&mut shared.out, &Frame::Registered { id, remote });
+                    }
                 }
                 LinkWork::Recall(id) => {
                     let (key, payload) = (send_of(id), links.deregister(self.conn, id, false));
@@ -131,19 +141,37 @@ impl Sender {
             }
             other => Err(other),
         };
-        let remote = registered.map_err(|body| send.body = body).ok();
-        send.state = if remote.is_some() { SendState::Registered } else { SendState::Offered };
-        remote
+        let remote = registered.map_err(|body| send.body = body);
+        send.state = match remote {
+            Ok(Some(_)) => SendState::Registered,
+            Ok(None) => SendState::Registering,
+            Err(()) => SendState::Offered,
+        };
+        remote.ok().flatten()
     }
 
-    /// Ends a send early, if the receiver is not being given its bytes just now. Says whether it did.
+    /// A registration that took a while has ended.
+    pub fn on_registered(&mut self, shared: &mut Shared, id: u64, outcome: Result<Remote, Payload>) {
+        // The connection may have ended meanwhile.
+        let Some(send) = self.offers.get(&id).and_then(|offer| offer.send).map(|key| &mut shared.sends[key]) else {
+            return shared.out.deferred.extend(outcome.err().map(Deferred::Drop));
+        };
+        let remote = outcome.map_err(|payload| send.body = Body::Owned(payload)).ok();
+        send.state = if remote.is_some() { SendState::Registered } else { SendState::Offered };
+        self.post(&mut shared.out, &Frame::Registered { id, remote });
+    }
+
+    /// Ends a send early, if the receiver is not known to be getting its bytes just now. Says whether it did.
     pub fn withdraw(&mut self, shared: &mut Shared, key: SendId, result: Result<()>) -> bool {
         let send = &mut shared.sends[key];
+        let is_with_link = send.offered_at.is_some();
         match (&send.state, send.offer) {
             (SendState::Queued, _) => {}
-            (SendState::Offered, Some(id)) if self.version >= Version::V2 => {
+            (state, Some(id))
+                if self.version >= Version::V2 && (is_with_link || matches!(state, SendState::Offered)) =>
+            {
                 send.offer = None;
-                self.offers.entry(id).and_modify(|offer| offer.send = None);
+                self.offers.entry(id).and_modify(|offer| (offer.send, offer.is_with_link) = (None, is_with_link));
                 self.post(&mut shared.out, &Frame::Withdraw { id });
             }
             _ => return false,

@@ -139,20 +139,28 @@ impl Sender {
             send.state = SendState::Writing;
             return true;
         }
-        let zero_copy = match &send.body {
-            Body::Owned(payload) if len > 0 => links.zero_copy(self.conn, payload),
-            _ => ZeroCopy::None,
+        if let Body::Lent(loan) = &send.body
+            && let Some(copy) = links.stage(self.conn, loan)
+        {
+            send.body = Body::Owned(copy);
+        }
+        let (zero_copy, has_address) = match &send.body {
+            Body::Owned(payload) if len > 0 => match links.zero_copy(self.conn, payload) {
+                ZeroCopy::Read => (ZeroCopy::Read, links.is_registered(self.conn, payload)),
+                other => (other, other == ZeroCopy::View),
+            },
+            _ => (ZeroCopy::None, false),
         };
         let mut offer = Offer { id: self.next_offer, sync, zero_copy, out_of_turn, at: None };
         (send.state, send.offer) = (SendState::Offered, Some(offer.id));
-        // That saves a round trip. But a registered send cannot be withdrawn, as requests and those of groups may have to be.
-        let is_final = envelope.context < context::WORLD && envelope.context != context::REQUEST;
-        if zero_copy == ZeroCopy::View && is_final && self.version >= Version::V2 {
+        // That saves a round trip. But the receiver may then take the message even as it is withdrawn, which a request
+        // and a caller's own memory cannot allow.
+        if has_address && self.version >= Version::V2 && !context::is_requests(envelope.context) && !send.is_borrowed {
             offer.at = self.register(links, offer.id, send);
             send.offered_at = offer.at;
         }
         self.next_offer = offer.id.wrapping_add(1);
-        self.offers.insert(offer.id, OpenOffer { send: Some(id), channel });
+        self.offers.insert(offer.id, OpenOffer { send: Some(id), channel, is_with_link: false });
         self.traffic.count(len);
         self.traffic.rendezvous += 1;
         self.post(&mut shared.out, &Frame::Offer { envelope, len: len as u64, offer });
