@@ -16,7 +16,7 @@ pub fn obstacle(config: &Config, transport: Transport) -> Option<String> {
             };
             Error::io("cannot make a shared segment", cause).to_string() + remedy
         }),
-        Transport::Verbs => verbs::open(&config.devices).err(),
+        Transport::Verbs => verbs::obstacle(config),
     }
 }
 
@@ -38,8 +38,12 @@ fn yama_obstacle(scope: &str) -> Option<String> {
     Some(format!("kernel.yama.ptrace_scope is {scope}, which forbids it{exception}"))
 }
 
-/// Fails, with every transport's obstacle, if the settings permit only transports that cannot be used.
+/// Fails, with every transport's obstacle, if the settings permit only transports that cannot be used; and if they ask
+/// the RDMA ports for what none has.
 pub fn require_any(config: &Config) -> Result<()> {
+    if let Some(why) = config.exclusion(Transport::Verbs).is_none().then(|| verbs::lacking_setting(config)).flatten() {
+        return Err(Error::new(ErrorKind::Config, why));
+    }
     let mut reasons = Vec::new();
     // TCP comes first, since finding it usable costs nothing.
     for transport in [Transport::Tcp, Transport::Shm, Transport::Verbs] {

@@ -52,7 +52,7 @@ pub fn survey() -> Result<Survey> {
         copies: vec![Status { name: "ring", problem: shm_problem }, direct],
         transports: transports.into(),
         io_drivers: io_drivers.into(),
-        rdma_ports: verbs::survey(&config.devices),
+        rdma_ports: verbs::survey(&config),
         settings: config.describe(),
     })
 }
@@ -65,4 +65,9 @@ pub fn eager_limit() -> Result<usize> {
 /// How often the worker has polled its links in vain.
 pub fn spins(worker: &Worker) -> u64 {
     worker.reactor().lock_even_if_poisoned().spins()
+}
+
+/// Why a connection of the worker's first stayed on TCP although both its ends have RDMA.
+pub fn rdma_fallback(worker: &Worker) -> Option<String> {
+    worker.reactor().rdma_history().fallback.get().cloned()
 }

@@ -76,6 +76,7 @@ pub use reactor::block_on;
 #[cfg(feature = "tls")]
 #[doc(no_inline)]
 pub use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+pub use verbs::PortStats;
 
 /// Compiles and runs the manual's examples.
 #[cfg(doctest)]

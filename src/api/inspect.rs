@@ -8,7 +8,7 @@ use crate::collectives::Signature;
 use crate::proto::wire::{Lane, context};
 use crate::proto::{Engine, Unfinished};
 use crate::reactor::{Driven, Reactor};
-use crate::{Group, Peer, PeerStats, WaitKind, Worker};
+use crate::{Group, Peer, PeerStats, PortStats, WaitKind, Worker};
 
 /// A worker's figures since it was made.
 #[derive(Clone, Debug, PartialEq)]
@@ -28,6 +28,8 @@ pub struct Stats {
     pub accept_queue_full: u64,
     /// The connections that its listeners have turned away: for their secret, certificate or version, or for want of room.
     pub refused_connections: u64,
+    /// The RDMA ports that it has opened, by name.
+    pub rdma_ports: Vec<PortStats>,
 }
 
 /// What a worker was waiting for at one moment. It displays as one line for each entry, and folds equal ones.
@@ -65,6 +67,7 @@ impl Worker {
             unaccepted: clients.unaccepted(),
             accept_queue_full: clients.full_queues(),
             refused_connections: clients.refused(),
+            rdma_ports: core.links.fabric().map(|fabric| fabric.stats()).unwrap_or_default(),
         }
     }
 

@@ -54,9 +54,16 @@ impl Builder {
         self.set(&settings::PORTS, format_args!("{}-{}", range.start(), range.end()))
     }
 
-    /// The RDMA ports that may be used (`TAGWIRE_DEVICES`), as in `"mlx4_0:2"`. By default, the fastest active port.
+    /// The RDMA ports that may be used (`TAGWIRE_DEVICES`), as in `"mlx4_0:2"`. By default, the fastest and
+    /// nearest active ones.
     pub fn devices(self, list: impl ToString) -> Builder {
         self.set(&settings::DEVICES, list)
+    }
+
+    /// How connections use an RDMA fabric (`TAGWIRE_RDMA`), as in `"traffic-class=106,gid-index=3"`. The other keys are
+    /// `service-level`, `pkey`, `relaxed-ordering`, `rails` and `shared-receive-queue`.
+    pub fn rdma(self, list: impl ToString) -> Builder {
+        self.set(&settings::RDMA, list)
     }
 
     /// The largest message that is sent without asking the receiver first (`TAGWIRE_EAGER_LIMIT`); values above

@@ -5,6 +5,7 @@
 
 mod builder;
 mod interfaces;
+mod rdma;
 mod settings;
 mod spin;
 mod transport;
@@ -17,6 +18,7 @@ use std::{fmt, ops::RangeInclusive, time::Duration};
 
 pub use builder::Builder;
 pub(crate) use interfaces::Interfaces;
+pub(crate) use rdma::{FULL_MEMBER, Rdma};
 pub use settings::SettingInForce;
 pub use spin::Spin;
 pub(crate) use transport::TransportSet;
@@ -41,6 +43,7 @@ pub(crate) struct Config {
     pub ports: Option<RangeInclusive<u16>>,
     /// RDMA device names as written (compare them without regard to case), each with a port if one was given.
     pub devices: Vec<(String, Option<u8>)>,
+    pub rdma: Rdma,
     /// `None`: see [`Config::eager_limit`].
     eager_limit: Option<usize>,
     pub receive_budget: usize,
@@ -84,6 +87,7 @@ impl Default for Config {
             interfaces: Interfaces::default(),
             ports: None,
             devices: Vec::new(),
+            rdma: Rdma::default(),
             eager_limit: None,
             receive_budget: 256 << 20,
             max_message_size: None,

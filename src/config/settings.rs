@@ -3,7 +3,7 @@
 use std::{ops::RangeInclusive, time::Duration};
 
 use super::{
-    Config, Interfaces, MAX_JOB_SIZE, Secret, TransportSet,
+    Config, Interfaces, MAX_JOB_SIZE, Rdma, Secret, TransportSet,
     units::{format_size, format_time, list, parse_size, parse_time},
 };
 use crate::{Error, ErrorKind, Result};
@@ -74,8 +74,16 @@ pub(super) const DEVICES: Setting = Setting {
     show: |config| {
         let show = |(name, port): &(String, Option<u8>)| port.map_or(name.clone(), |port| format!("{name}:{port}"));
         let names = config.devices.iter().map(show).collect::<Vec<_>>().join(",");
-        or(Some(names).filter(|names| !names.is_empty()), "the fastest active port")
+        or(Some(names).filter(|names| !names.is_empty()), "the fastest and nearest active ports")
     },
+};
+
+pub(super) const RDMA: Setting = Setting {
+    variable: "TAGWIRE_RDMA",
+    help: "how connections use an RDMA fabric",
+    takes: "a list such as traffic-class=106,gid-index=3",
+    read: |config, text| Rdma::parse(text).map(|rdma| config.rdma = rdma),
+    show: |config| config.rdma.to_string(),
 };
 
 pub(super) const EAGER_LIMIT: Setting = Setting {
@@ -211,13 +219,14 @@ pub(super) const ROOT: Setting = Setting {
     show: |config| or(config.root.as_ref(), "from the launcher"),
 };
 
-pub(super) const ALL: [&Setting; 21] = [
+pub(super) const ALL: [&Setting; 22] = [
     &TRANSPORTS,
     &IO,
     &SPIN,
     &INTERFACES,
     &PORTS,
     &DEVICES,
+    &RDMA,
     &EAGER_LIMIT,
     &RECEIVE_BUDGET,
     &MAX_MESSAGE_SIZE,
@@ -297,7 +306,7 @@ fn unless_off<T>(text: &str, read: impl FnOnce(&str) -> Result<T, String>) -> Re
     (!is_one_of(text, &["off", "never", "none"])).then(|| read(text)).transpose()
 }
 
-fn switch(text: &str) -> Result<bool, String> {
+pub(super) fn switch(text: &str) -> Result<bool, String> {
     let is_on = is_one_of(text, &["on", "true", "yes", "1"]);
     if is_on || is_one_of(text, &["off", "false", "no", "0"]) {
         Ok(is_on)

@@ -29,9 +29,15 @@ pub(crate) fn lock() -> Guard {
 /// The bytes that a library buffer for `len` bytes takes: sizes come in classes, so that blocks fit again.
 pub(crate) fn footprint(len: usize) -> usize {
     match len {
-        SMALLEST_BYTES..=LIMIT_BYTES => len.next_multiple_of(1 << (len.ilog2() - 3)),
+        SMALLEST_BYTES..=LIMIT_BYTES => size_class(len).unwrap_or(len),
         _ => len,
     }
+}
+
+/// `len`, rounded up to one of eight sizes in each doubling.
+#[inline]
+pub(crate) fn size_class(len: usize) -> Option<usize> {
+    len.checked_next_multiple_of(1 << (len.max(SMALLEST_BYTES).ilog2() - 3))
 }
 
 pub(super) fn take(len: usize, align: u32) -> Option<Block> {

@@ -89,12 +89,6 @@ impl Payload {
         matches!(self.0, Repr::Inline { .. })
     }
 
-    /// The block of the pool that holds the bytes, if one does.
-    #[cfg(any(feature = "verbs", feature = "verbs-bundled"))]
-    pub(crate) fn lease(&self) -> Option<&Lease> {
-        if let Repr::Pooled(lease) = &self.0 { Some(lease) } else { None }
-    }
-
     /// The contents as one run of bytes, aligned for the type that they were given as. This copies only segments and the smallest payloads.
     pub(crate) fn into_bytes(self) -> Bytes {
         match self.0 {

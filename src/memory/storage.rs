@@ -106,6 +106,12 @@ impl Storage {
         Storage(Kind::Lent(loan, 0))
     }
 
+    /// Whether it is a long buffer of the library's, for which any other would do.
+    #[cfg(any(feature = "verbs", feature = "verbs-bundled"))]
+    pub(crate) fn is_replaceable(&self) -> bool {
+        matches!(self.0, Kind::Cached(_))
+    }
+
     /// Undoes [`Storage::over`].
     pub(crate) fn into_loan(self) -> Result<LoanMut, Storage> {
         if let Kind::Lent(loan, _) = self.0 { Ok(loan) } else { Err(self) }

@@ -8,7 +8,7 @@ use crate::transport::Receiver;
 
 /// From one round to the next, while there is traffic or a link needs looking after.
 const PERIOD: Duration = Duration::from_millis(250);
-/// The same while the only reason is a pool that holds too much. Nothing tells it when another process drops a view.
+/// The same while the only reason is a pool or a fabric that holds too much. Nothing tells them when another process drops a view.
 const POOL_PERIOD: Duration = Duration::from_secs(1);
 
 /// What a call of [`Housekeeper::keep_house`] found.
@@ -70,7 +70,9 @@ impl Housekeeper {
     pub fn set_alarm(&mut self, now: Duration, links: &LinkSet, deadline: Option<Duration>) {
         if links.needs_housekeeping() || links.meter().bytes() != self.bytes_at_last_round {
             self.next_round = earlier(self.next_round, Some(now + PERIOD));
-        } else if self.next_round.is_none() && self.pool.is_oversized() {
+        } else if self.next_round.is_none()
+            && (self.pool.is_oversized() || links.fabric().is_some_and(|it| it.is_oversized()))
+        {
             self.next_round = Some(now + POOL_PERIOD);
         }
         if let Some(due) = earlier(self.next_round, deadline)

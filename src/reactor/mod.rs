@@ -101,6 +101,10 @@ impl Reactor {
         &self.platform().clients
     }
 
+    pub fn rdma_history(&self) -> &crate::verbs::History {
+        &self.platform().rdma_history
+    }
+
     pub fn add_peer(&self, peer: NewPeer) -> Result<ConnId> {
         tracing::debug!(
             peer = peer.label,

@@ -16,6 +16,7 @@ use super::listener::Listener;
 use super::{blocking, budget};
 use crate::config::Config;
 use crate::transport::Poller;
+use crate::verbs;
 
 /// What a worker can reach without its lock.
 #[derive(Debug)]
@@ -25,6 +26,7 @@ pub struct System {
     born: Instant,
     config: Config,
     pub(super) clients: Clients,
+    pub(super) rdma_history: verbs::History,
 }
 
 impl System {
@@ -35,6 +37,7 @@ impl System {
             born: Instant::now(),
             config,
             clients: Clients::default(),
+            rdma_history: verbs::History::default(),
         })
     }
 

@@ -32,6 +32,12 @@ impl Directory {
         Layout::new(self.ranks.iter().map(|&(host, _)| host), self.crowded)
     }
 
+    /// How many ranks come before `rank` on its host.
+    pub fn local_rank(&self, rank: usize) -> usize {
+        let own = self.ranks.get(rank).map(|&(host, _)| host);
+        self.ranks.iter().take(rank).filter(|&&(host, _)| Some(host) == own).count()
+    }
+
     /// The number of the rank's host, that host's addresses, and the rank's port.
     pub fn look_up(&self, rank: usize) -> Option<(u32, &[IpAddr], u16)> {
         let &(host, port) = self.ranks.get(rank)?;

@@ -123,6 +123,7 @@ async fn choose(
     let terms = Terms { version: socket.wire_version(), max_message_size, views: ours.views && theirs.views };
     let user = socket.is_local().then(|| users::user_behind(socket.raw())).flatten();
     let mut identity = Identity { address: socket.remote_address(), user, certificates: socket.certificates() };
+    let allow_tcp = [ours, theirs].iter().all(|offer| offer.obstacle(Transport::Tcp).is_none());
     let mut reasons = Vec::new();
     for transport in Transport::BY_PREFERENCE {
         let tried = match (ours.obstacle(transport), theirs.obstacle(transport), transport) {
@@ -134,7 +135,7 @@ async fn choose(
                 Err("a proxy joins a Unix socket at one end to TCP at the other; allow tcp as well".to_owned())
             }
             (None, None, Transport::Shm) => shared_memory::try_it(&socket, role).await?,
-            (None, None, Transport::Verbs) => match rdma::try_it(&socket, reactor, role).await? {
+            (None, None, Transport::Verbs) => match rdma::try_it(&socket, reactor, role, allow_tcp).await? {
                 Ok(channel) => {
                     return Ok(Negotiated {
                         link: Link::Verbs(verbs::Link::new(channel, socket.into_raw())),

@@ -25,7 +25,6 @@ pub trait Receiver {
     fn handle_direct(&mut self, conn: ConnId, count: usize);
 
     /// A [`Links::register`] that took a while has ended.
-    #[allow(dead_code)]
     fn handle_registered(&mut self, _conn: ConnId, _id: u64, _outcome: Result<Remote, Payload>) {}
 
     /// A [`Links::fetch`] has ended. Storage that is still empty means that it failed.

@@ -1,6 +1,6 @@
 //! The RDMA link: reliable connections over InfiniBand or RoCE, through a libibverbs that is loaded at run time.
 //!
-//! A worker has one [`Fabric`], with the queues that all its connections share, and a [`Link`] for each peer. Both are
+//! A worker has one [`Fabric`], with the ports that all its connections share, and a [`Link`] for each peer. Both are
 //! behind traits, so that the rest of the crate is the same with and without the features `verbs` and
 //! `verbs-bundled`. `adapter` owns the library's objects; `link` builds streams from them.
 //!
@@ -9,26 +9,32 @@
 
 #[cfg(any(feature = "verbs", feature = "verbs-bundled"))]
 mod adapter;
+mod history;
 #[cfg(any(feature = "verbs", feature = "verbs-bundled"))]
 mod link;
+pub mod pairing;
 mod port;
 mod report;
+mod stats;
 mod transport;
 
-use std::{fmt::Debug, io, net::IpAddr, os::fd::BorrowedFd, sync::Arc};
+use std::{any::Any, fmt::Debug, io, net::IpAddr, sync::Arc};
 
+pub use history::{History, Way};
 pub use port::Port;
 pub use report::PortReport;
+pub use stats::PortStats;
 use tokio::sync::oneshot;
 pub use transport::Link;
 
 #[cfg(not(any(feature = "verbs", feature = "verbs-bundled")))]
-pub use self::absent::{open, survey};
+pub use self::absent::{lacking_setting, obstacle, open, survey};
 #[cfg(any(feature = "verbs", feature = "verbs-bundled"))]
-pub use self::link::{open, survey};
+pub use self::link::{lacking_setting, obstacle, open, survey};
 use crate::{
-    memory::{Payload, Storage, WindowMemory},
+    memory::{Payload, Storage, WindowMemory, pool::Pool},
     proto::{AccessToken, Accessed, ConnId, OneSided, wire::Remote},
+    transport::Poller,
 };
 
 /// In a build without RDMA, how to get it.
@@ -38,54 +44,89 @@ pub const NOT_BUILT: Option<&str> = if cfg!(any(feature = "verbs", feature = "ve
     Some("tagwire was built without it; turn on the feature `verbs`, or with libclang 16 or later `verbs-bundled`")
 };
 
-/// `TAGWIRE_DEVICES`: names, each perhaps with a port. An empty list allows all.
-pub type Wishes = [(String, Option<u8>)];
-
 /// What has happened on a connection.
 #[cfg_attr(not(any(feature = "verbs", feature = "verbs-bundled")), expect(dead_code, reason = "nothing reports"))]
 pub enum Event<'a> {
     /// The stream's next bytes.
     Bytes(&'a [u8]),
-    /// The read with this id has filled its storage.
+    /// The registration with this id, which took a while, has ended.
+    Registered(u64, Result<Remote, Payload>),
+    /// The read with this id has filled its storage, or has left it empty for lack of a registration.
     Fetched(u64, Storage),
     /// An access to the peer's window has ended.
     Accessed(AccessToken, Accessed),
     /// There is room to write again.
     Room,
+    /// Something takes a slower way, as this line for the log says.
+    Fallback(String),
     /// Nothing more will come, for this reason.
     Lost(&'a str),
 }
 
-/// A worker's RDMA port. Errors are reasons with their remedy.
+/// This end of a queue pair that is to be made.
+#[derive(Clone, Debug, Default)]
+#[cfg_attr(not(any(feature = "verbs", feature = "verbs-bundled")), expect(dead_code, reason = "none is made"))]
+pub struct Choice {
+    /// The name on a [`PortCard`](pairing::PortCard).
+    pub port: String,
+    /// `None`: the best that the peer has too.
+    pub gid_class: Option<u8>,
+    /// `None`: the port's first.
+    pub partition: Option<u16>,
+    /// Our address on the socket.
+    pub reached_at: Option<IpAddr>,
+    /// See [`History::spread`].
+    pub spread: usize,
+}
+
+/// A worker's RDMA ports, each opened when a connection first needs it. Errors are reasons with their remedy.
 pub trait Fabric: Debug + Send + Sync {
-    /// Starts a connection, and returns the card that the peer needs. `reached_at` is our address on the socket.
-    fn begin(self: Arc<Self>, reached_at: Option<IpAddr>) -> Result<(Box<dyn Channel>, Vec<u8>), String>;
+    /// Those that can be used, the best first. Equal ones are rotated by `spread`.
+    fn ports(&self, spread: usize) -> Result<Vec<pairing::PortCard>, String>;
+
+    /// Starts a connection, and returns the address that the peer needs. [`Fabric::watch`] must follow.
+    fn begin(self: Arc<Self>, choice: &Choice) -> Result<(Box<dyn Channel>, Vec<u8>), String>;
+
+    /// Adds to `poller` the descriptors that are not in it yet. Call [`Fabric::wake`] with the number of any that is readable.
+    fn watch(&self, poller: &Poller) -> io::Result<()>;
+
+    fn unwatch(&self, poller: &Poller);
 
     /// Handles one batch of completions, and says whether there was anything. When idle it makes no system call.
     fn poll(&self, report: &mut dyn FnMut(ConnId, Event<'_>)) -> bool;
-
-    /// Shows each descriptor, with its number. Call [`Fabric::wake`] with that whenever it is readable.
-    fn descriptors(&self, visit: &mut dyn FnMut(u64, BorrowedFd<'_>) -> io::Result<()>) -> io::Result<()>;
 
     /// Makes the next completion show on a descriptor. Earlier ones do not, so poll once more before sleeping.
     fn arm(&self);
 
     fn wake(&self, descriptor: u64);
 
-    /// Ends the registrations of memory that the pool has given up.
+    /// Closes the ports that have failed. Holding on to one would keep the kernel from removing its device.
+    fn close_broken(&self, poller: &Poller);
+
+    /// Whether more memory stays registered than an idle worker keeps, so that it needs a [`Fabric::trim`] now and then.
+    fn is_oversized(&self) -> bool;
+
     fn trim(&self);
 
-    /// Whether the device has failed. Holding on to it would keep the kernel from removing it.
-    fn is_broken(&self) -> bool;
+    fn stats(&self) -> Vec<PortStats>;
 }
 
-/// A queue pair of a [`Fabric`]. After the three steps of set-up, its methods are those of
-/// [`Links`](crate::proto::Links).
-pub trait Channel: Debug + Send + Sync {
-    fn connect(&self, card: &[u8]) -> Result<(), String>;
+/// The step of set-up that may block for seconds.
+pub type Routing = Box<dyn FnOnce() -> Result<(), String> + Send>;
 
-    /// Sends a probe to the peer, which must have connected, and tells whether its adapter acknowledged it.
+/// A connection of a [`Fabric`]. After set-up, its methods are those of [`Links`](crate::proto::Links).
+pub trait Channel: Any + Debug + Send + Sync {
+    /// Returns what points the queue pair at the peer's.
+    fn route(&self, address: &[u8]) -> Result<Routing, String>;
+
+    /// Sends a probe to the peer, which must have done so too, and tells whether its adapter acknowledged it.
     fn prove(&self) -> oneshot::Receiver<Result<(), String>>;
+
+    /// Takes over a proven channel on another port, which then does half of each long read.
+    fn add_rail(&self, other: Box<dyn Channel>);
+
+    /// The peer may keep the keys of the library's own memory, that of `pool` included.
+    fn trust(&self, pool: &Pool);
 
     /// Lets the peer send. Events are reported for `conn`.
     fn attach(&self, conn: ConnId);
@@ -100,10 +141,16 @@ pub trait Channel: Debug + Send + Sync {
 
     fn undelivered(&self) -> usize;
 
-    /// A trusted peer gets the lasting key of a pool block; any other key ends with its transfer.
-    fn register(&self, id: u64, payload: Payload, is_trusted: bool) -> Result<Remote, Payload>;
+    /// Whether reading `payload` costs less than copying it through the stream.
+    fn is_worth_reading(&self, payload: &Payload) -> bool;
 
-    fn deregister(&self, id: u64) -> Option<Payload>;
+    fn is_registered(&self, payload: &Payload) -> bool;
+
+    fn stage(&self, bytes: &[u8]) -> Option<Payload>;
+
+    fn register(&self, id: u64, payload: Payload) -> Result<Option<Remote>, Payload>;
+
+    fn deregister(&self, id: u64, taken: bool) -> Option<Payload>;
 
     fn fetch(&self, id: u64, at: Remote, len: usize, storage: Storage) -> Result<(), Storage>;
 
@@ -113,22 +160,28 @@ pub trait Channel: Debug + Send + Sync {
 
     fn access(&self, token: AccessToken, at: Remote, what: OneSided) -> Result<(), OneSided>;
 
-    /// Returns every payload that the queue pair still has.
-    fn deregister_all(&self) -> Vec<Payload>;
-
     /// Ends all traffic. What had arrived is reported, and then the loss.
     fn stop(&self, why: &str);
 }
 
 #[cfg(not(any(feature = "verbs", feature = "verbs-bundled")))]
 mod absent {
-    use super::{Arc, Fabric, NOT_BUILT, PortReport, Wishes};
+    use super::{Arc, Fabric, NOT_BUILT, PortReport};
+    use crate::config::Config;
 
-    pub fn open(_: &Wishes) -> Result<Arc<dyn Fabric>, String> {
+    pub fn open(_: &Config) -> Result<Arc<dyn Fabric>, String> {
         Err(NOT_BUILT.unwrap_or_default().into())
     }
 
-    pub fn survey(_: &Wishes) -> Vec<PortReport> {
+    pub fn obstacle(_: &Config) -> Option<String> {
+        NOT_BUILT.map(String::from)
+    }
+
+    pub fn lacking_setting(_: &Config) -> Option<String> {
+        None
+    }
+
+    pub fn survey(_: &Config) -> Vec<PortReport> {
         Vec::new()
     }
 }

@@ -1,11 +1,11 @@
-//! Polls the worker's RDMA port. Its links share one completion queue, so they are hot or cold together.
+//! Polls the worker's RDMA ports. Their links share completion queues, so they are hot or cold together.
 
 use std::{collections::VecDeque, io, sync::Arc};
 
 use super::{Event, Fabric};
 use crate::{
     proto::ConnId,
-    transport::{COOLING_TICKS, Common, Poller, Receiver, Token},
+    transport::{COOLING_TICKS, Common, Poller, Receiver},
 };
 
 /// What a worker's RDMA links share.
@@ -25,22 +25,16 @@ impl Port {
         self.fabric.clone()
     }
 
-    /// Takes charge of `fabric`. There must be none yet.
-    pub fn open(&mut self, fabric: Arc<dyn Fabric>, poller: &Poller) -> io::Result<()> {
-        let watched = fabric.descriptors(&mut |number, fd| poller.add(fd, Token::Port(number), false));
-        self.fabric = Some(fabric);
+    /// Takes charge of `fabric`, which must be the only one, and of the ports that it has opened since the last call.
+    pub fn watch(&mut self, fabric: Arc<dyn Fabric>, poller: &Poller) -> io::Result<()> {
+        let watched = self.fabric.insert(fabric).watch(poller);
         self.warm();
-        watched.inspect_err(|_| self.close(poller))
+        watched
     }
 
     /// Lets go of the fabric. Links keep it open until they go.
     pub fn close(&mut self, poller: &Poller) {
-        if let Some(fabric) = std::mem::take(self).fabric {
-            let _ = fabric.descriptors(&mut |_, fd| {
-                poller.remove(fd);
-                Ok(())
-            });
-        }
+        std::mem::take(self).fabric.iter().for_each(|fabric| fabric.unwatch(poller));
     }
 
     #[inline]
@@ -63,9 +57,11 @@ impl Port {
                 moved += bytes.len();
                 receiver.handle_bytes(conn, bytes);
             }
+            Event::Registered(id, outcome) => receiver.handle_registered(conn, id, outcome),
             Event::Fetched(id, storage) => receiver.handle_fetched(conn, id, storage),
             Event::Accessed(token, accessed) => receiver.handle_accessed(conn, token, accessed),
             Event::Room => self.unblocked.push_back(conn),
+            Event::Fallback(line) => common.jobs.defer(move || tracing::debug!("verbs: {line}")),
             Event::Lost(cause) => receiver.handle_link_end(conn, cause),
         });
         if worked {
@@ -94,15 +90,12 @@ impl Port {
         }
     }
 
-    /// Arms the port, which takes a [`Port::poll`]; it stays hot if that finds work. A broken one is let go, so that a
+    /// Arms the ports, which takes a [`Port::poll`]; they stay hot if that finds work. A broken one is closed, so that a
     /// later connection can open it afresh.
     pub fn arm(&mut self, common: &mut Common, receiver: &mut impl Receiver) {
         let Some(fabric) = self.fabric.as_ref().filter(|_| self.is_hot) else { return };
+        fabric.close_broken(&common.poller);
         fabric.arm();
-        let is_broken = fabric.is_broken();
         self.is_hot = self.poll(common, receiver);
-        if is_broken && !self.is_hot {
-            self.close(&common.poller);
-        }
     }
 }

@@ -19,8 +19,16 @@ pub struct PortReport {
     pub lid: Option<u16>,
     /// The preferred GID, with its index and type.
     pub gid: Option<String>,
+    /// The preferred partition key.
+    pub pkey: Option<u16>,
+    /// What the packets' headers carry, on RoCE and where InfiniBand uses GIDs.
+    pub traffic_class: u8,
+    /// InfiniBand's service level, or on Ethernet the priority.
+    pub service_level: u8,
+    /// The adapter's, where the machine has several.
+    pub numa_node: Option<u32>,
     /// Why the port cannot be used, if so.
     pub obstacle: Option<String>,
-    /// Whether a worker with these settings takes this port.
+    /// Whether it is among the equals that workers with these settings take first.
     pub is_chosen: bool,
 }

@@ -9,13 +9,10 @@ use rustix::event::epoll::EventFlags;
 
 use super::{Channel, port::Port};
 use crate::{
-    memory::{Payload, Storage},
+    memory::{Payload, Storage, pool::Pool},
     proto::wire::{Remote, ZeroCopy},
     transport::{Context, Flush, Followup, Polling, Transport},
 };
-
-/// A read costs a registration at each end and a further round trip, so shorter messages are copied.
-const LEAST_READ_BYTES: usize = 32 << 10;
 
 /// A way to one other process.
 #[derive(Debug)]
@@ -24,14 +21,12 @@ pub struct Link {
     channel: Box<dyn Channel>,
     /// Readable only when the connection has ended.
     socket: socket2::Socket,
-    /// The peer may keep the keys of pool buffers.
-    is_trusted: bool,
 }
 
 impl Link {
     /// `socket` must have keepalive on.
     pub fn new(channel: Box<dyn Channel>, socket: socket2::Socket) -> Link {
-        Link { channel, socket, is_trusted: false }
+        Link { channel, socket }
     }
 
     pub fn channel(&self) -> &dyn Channel {
@@ -46,17 +41,18 @@ impl Transport for Link {
         Some(self.socket.as_fd())
     }
 
-    fn trust(&mut self, _: &crate::memory::pool::Pool, _: &str) {
-        self.is_trusted = true;
+    fn trust(&mut self, pool: &Pool, _: &str) {
+        self.channel.trust(pool);
     }
 
     fn start(&mut self, cx: Context<'_, Port>) {
         self.channel.attach(cx.conn);
     }
 
+    /// The fabric drops the payloads itself, once it has ended their registrations.
     fn stop(&mut self, cx: Context<'_, Port>) -> Vec<Payload> {
         cx.shared.warm();
-        self.channel.deregister_all()
+        Vec::new()
     }
 
     fn write(&mut self, _: Context<'_, Port>, head: &[u8], body: &[u8]) -> usize {
@@ -95,16 +91,16 @@ impl Transport for Link {
     }
 
     fn zero_copy(&self, payload: &Payload) -> ZeroCopy {
-        let is_one_run = || payload.run_at(0).len() == payload.len();
-        if payload.len() >= LEAST_READ_BYTES && is_one_run() { ZeroCopy::Read } else { ZeroCopy::None }
+        if self.channel.is_worth_reading(payload) { ZeroCopy::Read } else { ZeroCopy::None }
     }
 
-    fn register(&mut self, _: Context<'_, Port>, id: u64, payload: Payload) -> Result<Option<Remote>, Payload> {
-        self.channel.register(id, payload, self.is_trusted).map(Some)
+    fn register(&mut self, cx: Context<'_, Port>, id: u64, payload: Payload) -> Result<Option<Remote>, Payload> {
+        cx.shared.warm();
+        self.channel.register(id, payload)
     }
 
-    fn deregister(&mut self, id: u64, _: bool) -> Option<Payload> {
-        self.channel.deregister(id)
+    fn deregister(&mut self, id: u64, taken: bool) -> Option<Payload> {
+        self.channel.deregister(id, taken)
     }
 
     fn fetch(&mut self, cx: Context<'_, Port>, id: u64, at: Remote, len: usize, into: Storage) -> Result<(), Storage> {

@@ -59,6 +59,9 @@ fn write_port(out: &mut impl Write, port: &PortReport) -> io::Result<()> {
     write!(out, ", MTU {}", port.mtu_bytes)?;
     port.lid.iter().try_for_each(|lid| write!(out, ", LID {lid}"))?;
     port.gid.iter().try_for_each(|gid| write!(out, ", GID {gid}"))?;
+    port.pkey.iter().try_for_each(|pkey| write!(out, ", partition key {pkey:#06x}"))?;
+    write!(out, ", traffic class {}, service level {}", port.traffic_class, port.service_level)?;
+    write!(out, ", NUMA node {}", port.numa_node.map_or("none".to_owned(), |node| node.to_string()))?;
     match &port.obstacle {
         Some(obstacle) => writeln!(out, "; not usable: {obstacle}"),
         None => writeln!(out, "; {}", if port.is_chosen { "chosen" } else { "usable" }),
@@ -75,6 +78,10 @@ fn port_to_json(port: &PortReport) -> Value {
         "mtu_bytes": port.mtu_bytes,
         "lid": port.lid,
         "gid": port.gid,
+        "pkey": port.pkey,
+        "traffic_class": port.traffic_class,
+        "service_level": port.service_level,
+        "numa_node": port.numa_node,
         "usable": port.obstacle.is_none(),
         "reason": port.obstacle,
         "chosen": port.is_chosen,

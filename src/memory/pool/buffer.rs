@@ -25,7 +25,7 @@ impl Lease {
         Lease { pool, region, block, len }
     }
 
-    #[cfg(any(test, feature = "verbs", feature = "verbs-bundled"))]
+    #[cfg(test)]
     pub fn region(&self) -> &Arc<Region> {
         &self.region
     }

@@ -18,6 +18,8 @@ pub(super) use buffer::Memory;
 pub use buffer::{Buffer, Lease};
 pub use loans::LoanId;
 use loans::{Borrowers, MAX_LOANS};
+#[cfg(any(feature = "verbs", feature = "verbs-bundled"))]
+pub use region::PoolBlock;
 pub use region::{Borrowed, Place, Region};
 
 use crate::{Error, ErrorKind, Result};
@@ -54,7 +56,7 @@ impl Lender {
 
     /// The region of `bytes`, if they are part of a buffer of this pool that has been frozen or sent.
     pub fn region_of(&self, bytes: &[u8]) -> Option<Arc<Region>> {
-        self.pool.shelves().iter().map(|shelf| &shelf.region).find(|region| region.can_lend(bytes)).cloned()
+        self.pool.region_of(bytes)
     }
 
     /// Keeps the block of `bytes` from reuse until the view that the other end makes of them is dropped.
@@ -159,6 +161,10 @@ impl Pool {
 
     fn shelves(&self) -> MutexGuard<'_, Vec<Shelf>> {
         self.0.shelves.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn region_of(&self, bytes: &[u8]) -> Option<Arc<Region>> {
+        self.shelves().iter().map(|shelf| &shelf.region).find(|region| region.can_lend(bytes)).cloned()
     }
 
     /// A buffer in shared memory, or on the heap where that is refused.

@@ -148,6 +148,28 @@ impl Region {
     }
 }
 
+/// One block of a region, whoever has it.
+#[cfg(any(feature = "verbs", feature = "verbs-bundled"))]
+pub struct PoolBlock {
+    pub region: Arc<Region>,
+    offset: usize,
+}
+
+#[cfg(any(feature = "verbs", feature = "verbs-bundled"))]
+impl PoolBlock {
+    /// The one in which `bytes` lie, if they are part of a buffer of `pool` that has been frozen or sent.
+    pub fn around(pool: &super::Pool, bytes: &[u8]) -> Option<PoolBlock> {
+        let region = pool.region_of(bytes)?;
+        let offset = region.offset_of(bytes)?;
+        Some(PoolBlock { offset: offset - offset % region.block_bytes, region })
+    }
+
+    pub fn as_raw(&self) -> NonNull<[u8]> {
+        // SAFETY: the offset is that of a block.
+        NonNull::slice_from_raw_parts(unsafe { self.region.start().add(self.offset) }, self.region.block_bytes)
+    }
+}
+
 /// Frees the pages that no view needs, which a borrower's mapping would otherwise keep.
 impl Drop for Region {
     fn drop(&mut self) {

@@ -173,9 +173,9 @@ impl LinkSet {
         self.port.fabric()
     }
 
-    /// Takes charge of the worker's RDMA port. There must be none yet.
-    pub fn add_fabric(&mut self, fabric: Arc<dyn verbs::Fabric>) -> io::Result<()> {
-        self.port.open(fabric, &self.common.poller)
+    /// Takes charge of the worker's RDMA fabric, and of the ports that it has opened since the last call.
+    pub fn watch_fabric(&mut self, fabric: Arc<dyn verbs::Fabric>) -> io::Result<()> {
+        self.port.watch(fabric, &self.common.poller)
     }
 
     /// The queue pair of `conn`, if that is its link.
@@ -487,6 +487,14 @@ impl Links for LinkSet {
 
     fn zero_copy(&self, conn: ConnId, payload: &Payload) -> ZeroCopy {
         with_transport!(&self.slots.0[conn.index()].link, |link| link.zero_copy(payload))
+    }
+
+    fn is_registered(&self, conn: ConnId, payload: &Payload) -> bool {
+        self.adapter(conn).is_some_and(|channel| channel.is_registered(payload))
+    }
+
+    fn stage(&mut self, conn: ConnId, bytes: &[u8]) -> Option<Payload> {
+        self.adapter(conn)?.stage(bytes)
     }
 
     fn register(&mut self, conn: ConnId, id: u64, payload: Payload) -> Result<Option<Remote>, Payload> {

@@ -11,8 +11,9 @@ use std::{
 
 use super::{
     ffi::{self, Api, Blank, done, made, sys},
-    region::locked_memory_limit,
+    locking::locked_memory_limit,
 };
+use crate::config::FULL_MEMBER;
 
 /// The least locked memory with which one connection can be had. At half of it, libibverbs prints a warning.
 const LEAST_LOCKED_BYTES: usize = 64 << 10;
@@ -30,6 +31,8 @@ pub struct Device {
     pub(super) context: NonNull<sys::ibv_context>,
     pub name: String,
     pub limits: Limits,
+    /// `None` on a machine with one node, and for a device that is not on a bus.
+    pub numa_node: Option<u32>,
     sysfs: PathBuf,
 }
 
@@ -44,9 +47,10 @@ pub struct Limits {
     pub ports: u8,
     /// False for iWARP, whose connections only `rdma_cm` can make, and for adapters with no reliable connections.
     pub has_infiniband_transport: bool,
-    pub send_depth: usize,
+    /// Of each of a queue pair's own queues.
+    pub queue_depth: usize,
     /// 0 where there are no shared receive queues.
-    pub receive_depth: usize,
+    pub shared_depth: usize,
     pub completions: usize,
     pub region_bytes: u64,
     /// Reads in flight on one queue pair, that it starts and that it answers.
@@ -89,6 +93,8 @@ pub struct Port {
     pub needs_global_route: bool,
     pub max_message_bytes: u32,
     pub gids: Vec<Gid>,
+    /// The partition keys in its table, each behind its index.
+    pub pkeys: Vec<(u16, u16)>,
 }
 
 impl Device {
@@ -126,8 +132,9 @@ impl Device {
     unsafe fn open(api: &'static Api, entry: *mut sys::ibv_device) -> io::Result<Device> {
         // SAFETY: the caller's promise.
         let (context, entry) = unsafe { (made((api.open_device)(entry))?, &*entry) };
-        let (name, sysfs) = (text(&entry.name), text(&entry.ibdev_path).into());
-        let mut device = Device { api, context, name, sysfs, limits: Limits::default() };
+        let (name, sysfs) = (text(&entry.name), PathBuf::from(text(&entry.ibdev_path)));
+        let numa_node = fs::read_to_string(sysfs.join("device/numa_node")).ok().and_then(|it| it.trim().parse().ok());
+        let mut device = Device { api, context, name, numa_node, sysfs, limits: Limits::default() };
         let mut attributes = sys::ibv_device_attr::blank();
         // SAFETY: the context is open, and `attributes` is writable.
         done(unsafe { (api.query_device)(context.as_ptr(), &mut attributes) })?;
@@ -135,8 +142,8 @@ impl Device {
         device.limits = Limits {
             ports: attributes.phys_port_cnt,
             has_infiniband_transport: entry.transport_type == sys::ibv_transport_type::IBV_TRANSPORT_IB,
-            send_depth: count(attributes.max_qp_wr),
-            receive_depth: if attributes.max_srq > 0 { count(attributes.max_srq_wr) } else { 0 },
+            queue_depth: count(attributes.max_qp_wr),
+            shared_depth: if attributes.max_srq > 0 { count(attributes.max_srq_wr) } else { 0 },
             completions: count(attributes.max_cqe),
             region_bytes: attributes.max_mr_size,
             reads_started: attributes.max_qp_init_rd_atom.clamp(0, 16) as u8,
@@ -151,20 +158,37 @@ impl Device {
         // SAFETY: the context is open. The exported function fills a prefix of today's struct, up to `flags`.
         done(unsafe { (self.api.query_port)(self.context.as_ptr(), number, &mut attributes) })?;
         let is_ethernet = attributes.link_layer == LINK_LAYER_ETHERNET;
-        // An address names its source GID in 8 bits. On InfiniBand the first is the port's own.
-        let entries = attributes.gid_tbl_len.min(if is_ethernet { 256 } else { 1 });
+        // An address names its source GID in 8 bits.
+        let entries = attributes.gid_tbl_len.min(256);
+        // The attributes' code for the speed ends at NDR, and shows later ones as that.
+        let rate = fs::read_to_string(self.sysfs.join(format!("ports/{number}/rate"))).unwrap_or_default();
         Ok(Port {
             number,
             state: self.api.port_state_text(attributes.state),
             is_active: attributes.state == sys::ibv_port_state::IBV_PORT_ACTIVE,
             link_layer: if is_ethernet { LinkLayer::Ethernet } else { LinkLayer::InfiniBand },
-            megabits_per_second: megabits_per_second(attributes.active_width, attributes.active_speed),
+            megabits_per_second: megabits_per_second(&rate),
             mtu: attributes.active_mtu as u8,
             lid: attributes.lid,
             needs_global_route: is_ethernet || attributes.flags & PORT_FLAG_GRH_REQUIRED != 0,
             max_message_bytes: attributes.max_msg_sz,
             gids: (0..entries).filter_map(|index| self.gid(number, index as u8)).collect(),
+            pkeys: (0..attributes.pkey_tbl_len).filter_map(|index| Some((index, self.pkey(number, index)?))).collect(),
         })
+    }
+
+    fn pkey(&self, port: u8, index: u16) -> Option<u16> {
+        let mut key = 0;
+        // SAFETY: the context is open, and `key` is writable.
+        done(unsafe { (self.api.query_pkey)(self.context.as_ptr(), port, index.into(), &mut key) }).ok()?;
+        Some(u16::from_be(key)).filter(|key| key & !FULL_MEMBER != 0)
+    }
+
+    /// Which of the device's interrupts serves the completion queues of the worker that has this number on its host.
+    pub(super) fn completion_vector(&self, spread: usize) -> i32 {
+        // SAFETY: the context is open, and the field never changes.
+        let vectors = unsafe { self.context.as_ref().num_comp_vectors };
+        (spread % vectors.max(1) as usize) as i32
     }
 
     fn gid(&self, port: u8, index: u8) -> Option<Gid> {
@@ -196,22 +220,13 @@ fn text(field: &[c_char]) -> String {
     CStr::from_bytes_until_nul(bytemuck::cast_slice(field)).unwrap_or_default().to_string_lossy().into_owned()
 }
 
-fn megabits_per_second(width: u8, speed: u8) -> u32 {
-    let lanes = match width {
-        2 => 4,
-        4 => 8,
-        8 => 12,
-        16 => 2,
-        _ => 1,
-    };
-    let per_lane = match speed {
-        2 => 5_000,
-        4 | 8 => 10_000,
-        16 => 14_000,
-        32 => 25_000,
-        64 => 50_000,
-        128 => 100_000,
-        _ => 2_500,
-    };
-    lanes * per_lane
+/// From the kernel's words, such as `2.5 Gb/sec (1X SDR)`. A port that is down may have none.
+fn megabits_per_second(rate: &str) -> u32 {
+    rate.split(' ').next().and_then(|number| number.parse::<f64>().ok()).map_or(0, |gigabits| (gigabits * 1e3) as u32)
+}
+
+#[test]
+fn rate_is_read_from_the_kernels_words() {
+    let rates = ["2.5 Gb/sec (1X SDR)\n", "400 Gb/sec (4X NDR)\n", "800 Gb/sec (4X XDR)\n", ""];
+    assert_eq!(rates.map(megabits_per_second), [2500, 400_000, 800_000, 0]);
 }

@@ -27,12 +27,19 @@ macro_rules! api {
         /// The library's functions, without their `ibv_` prefix.
         pub struct Api {
             $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
+            /// Since rdma-core 28. Only this way to register takes flags that the kernel or the device may not know.
+            pub reg_mr_iova2: Option<unsafe extern "C" fn(*mut ibv_pd, *mut c_void, usize, u64, c_uint) -> *mut ibv_mr>,
         }
 
         impl Api {
             fn resolve(library: &Library) -> Result<Api, libloading::Error> {
                 // SAFETY: each signature is that of <infiniband/verbs.h>, and `load` never unloads the library.
-                unsafe { Ok(Api { $($name: *library.get(concat!("ibv_", stringify!($name), "\0").as_bytes())?,)* }) }
+                unsafe {
+                    Ok(Api {
+                        $($name: *library.get(concat!("ibv_", stringify!($name), "\0").as_bytes())?,)*
+                        reg_mr_iova2: library.get(b"ibv_reg_mr_iova2\0").ok().map(|function| *function),
+                    })
+                }
             }
         }
     };
@@ -46,6 +53,7 @@ api! {
     fn query_device(*mut ibv_context, *mut ibv_device_attr) -> c_int;
     fn query_port(*mut ibv_context, u8, *mut ibv_port_attr) -> c_int;
     fn query_gid(*mut ibv_context, u8, c_int, *mut ibv_gid) -> c_int;
+    fn query_pkey(*mut ibv_context, u8, c_int, *mut u16) -> c_int;
     fn get_async_event(*mut ibv_context, *mut ibv_async_event) -> c_int;
     fn ack_async_event(*mut ibv_async_event);
     fn alloc_pd(*mut ibv_context) -> *mut ibv_pd;
@@ -55,7 +63,6 @@ api! {
     fn create_comp_channel(*mut ibv_context) -> *mut ibv_comp_channel;
     fn destroy_comp_channel(*mut ibv_comp_channel) -> c_int;
     fn create_cq(*mut ibv_context, c_int, *mut c_void, *mut ibv_comp_channel, c_int) -> *mut ibv_cq;
-    fn resize_cq(*mut ibv_cq, c_int) -> c_int;
     fn destroy_cq(*mut ibv_cq) -> c_int;
     fn get_cq_event(*mut ibv_comp_channel, *mut *mut ibv_cq, *mut *mut c_void) -> c_int;
     fn ack_cq_events(*mut ibv_cq, c_uint);

@@ -7,23 +7,26 @@ use std::{
     net::Ipv6Addr,
     ptr::{self, NonNull},
     sync::Arc,
+    time::Duration,
 };
 
 use sys::{ibv_access_flags as Access, ibv_qp_attr_mask as Mask, ibv_qp_state as State, ibv_wr_opcode as Opcode};
 
 use super::{
-    Queues, Slot, Transfer,
+    Direction, Queues, Slot, Transfer,
     ffi::{Blank, done, made, sys},
-    queues::Shared,
+    queues::CompletionQueue,
 };
+use crate::config::Config;
 
 /// The most requests on one send queue. One in every half of them asks for a completion.
 pub const SEND_DEPTH: usize = 128;
 /// No call tells how much a device sends inline, so these are tried in turn.
 const INLINE_BYTES: [u32; 4] = [220, 96, 32, 0];
-/// A packet is sent again after 4.096 µs × 2^18, about a second, so a peer that is gone shows after some eight.
-const ACK_TIMEOUT: u8 = 18;
+/// How often a packet is sent again. The field has three bits.
 const RETRIES: u8 = 7;
+/// The kernel waits a second for a peer's Ethernet address, which a busy network may not give in time.
+const ADDRESS_TRIES: usize = 2;
 /// Credits keep the receive queue from running dry. Should it do so even so, the sender waits 0.64 ms, without end.
 const NOT_READY_TIMER: u8 = 12;
 const NOT_READY_RETRIES_FOR_EVER: u8 = 7;
@@ -45,8 +48,10 @@ pub struct Path {
 
 /// The library's own queue pair, whose state any thread may change.
 pub struct Control {
-    raw: NonNull<sys::ibv_qp>,
-    shared: Arc<Shared>,
+    pub(super) raw: NonNull<sys::ibv_qp>,
+    /// For its sends, and for its receives.
+    completions: [Arc<CompletionQueue>; 2],
+    _seat: Arc<()>,
 }
 
 // SAFETY: libibverbs' objects belong to no thread.
@@ -67,14 +72,20 @@ pub struct QueuePair {
 }
 
 impl QueuePair {
-    pub fn new(queues: &Queues, port: u8) -> io::Result<QueuePair> {
-        let shared = queues.shared.clone();
+    /// `most_receives` is the depth of its own receive queue, if there is no shared one.
+    pub fn new(queues: &mut Queues, port: u8, pkey_index: u16, most_receives: u32) -> io::Result<QueuePair> {
+        let completions = queues.seat()?;
+        let shared = &completions[0].shared;
         let device = &shared.domain.device;
-        let depth = SEND_DEPTH.min(device.limits.send_depth) as u32;
+        let depth = SEND_DEPTH.min(device.limits.queue_depth) as u32;
         let mut outcome = Err(io::ErrorKind::Unsupported.into());
         for inline_bytes in INLINE_BYTES {
             let mut wish = sys::ibv_qp_init_attr::blank();
-            (wish.send_cq, wish.recv_cq, wish.srq) = (shared.completions, shared.completions, shared.receives);
+            (wish.send_cq, wish.recv_cq) = (completions[0].raw.as_ptr(), completions[1].raw.as_ptr());
+            wish.srq = shared.receives;
+            if wish.srq.is_null() {
+                (wish.cap.max_recv_wr, wish.cap.max_recv_sge) = (most_receives, 1);
+            }
             (wish.cap.max_send_wr, wish.cap.max_send_sge, wish.cap.max_inline_data) = (depth, 1, inline_bytes);
             wish.qp_type = sys::ibv_qp_type::IBV_QPT_RC;
             // SAFETY: the domain and the queues are live, and the pair keeps them so.
@@ -86,15 +97,15 @@ impl QueuePair {
         }
         let (raw, inline_bytes) = outcome?;
         let (depth, slots) = (depth.into(), VecDeque::new());
-        let control = Arc::new(Control { raw, shared });
+        let control = Arc::new(Control { raw, _seat: completions[0].seated.clone(), completions });
         let pair = QueuePair { control, depth, inline_bytes, posted: 0, signalled: 0, finished: 0, slots };
 
         let mut attributes = sys::ibv_qp_attr::blank();
-        attributes.port_num = port;
+        (attributes.port_num, attributes.pkey_index) = (port, pkey_index);
         // Writing is for the empty write of `ask_for_receipt`, and for windows. No other region can be written by a peer.
         attributes.qp_access_flags = Access::IBV_ACCESS_REMOTE_READ.0 | Access::IBV_ACCESS_REMOTE_WRITE.0;
         let mask = [Mask::IBV_QP_PKEY_INDEX, Mask::IBV_QP_PORT, Mask::IBV_QP_ACCESS_FLAGS];
-        pair.control.enter(State::IBV_QPS_INIT, attributes, &mask)?;
+        pair.control.enter(State::IBV_QPS_INIT, &mut attributes, &mask)?;
         Ok(pair)
     }
 
@@ -106,7 +117,7 @@ impl QueuePair {
     /// Stops all traffic for good, and hands back the slots, whose bytes no longer matter.
     pub fn stop(&mut self, free: &mut Vec<Slot>) {
         // Any state may go to this one, so it fails only on a device that has stopped by itself.
-        let _ = self.control.enter(State::IBV_QPS_ERR, sys::ibv_qp_attr::blank(), &[]);
+        let _ = self.control.enter(State::IBV_QPS_ERR, &mut sys::ibv_qp_attr::blank(), &[]);
         free.extend(self.slots.drain(..).map(|(_, slot)| slot));
     }
 
@@ -139,6 +150,11 @@ impl QueuePair {
         }
     }
 
+    /// Sends all of `slot`, which the caller keeps unchanged until the pair is idle or stopped.
+    pub fn send_shared(&mut self, slot: &Slot, note: u32) -> io::Result<()> {
+        self.post(noted(note), Some(slot.entry(slot.len())), true)
+    }
+
     /// Sends a message with no bytes.
     pub fn send_note(&mut self, note: u32) -> io::Result<()> {
         self.post(noted(note), None, false)
@@ -148,7 +164,10 @@ impl QueuePair {
     pub fn transfer(&mut self, transfer: &mut Transfer, most: u32) -> io::Result<()> {
         let (entry, remote) = transfer.next_piece(most);
         let mut request = sys::ibv_send_wr::blank();
-        request.opcode = if transfer.is_read() { Opcode::IBV_WR_RDMA_READ } else { Opcode::IBV_WR_RDMA_WRITE };
+        request.opcode = match transfer.direction {
+            Direction::Read => Opcode::IBV_WR_RDMA_READ,
+            Direction::Write => Opcode::IBV_WR_RDMA_WRITE,
+        };
         request.wr.rdma = remote;
         self.post(request, Some(entry), true)?;
         transfer.note_posted(entry.length, self.posted);
@@ -205,8 +224,8 @@ fn noted(note: u32) -> sys::ibv_send_wr {
 }
 
 impl Control {
-    /// Makes the pair ready to receive, and then to send. On RoCE this waits up to a second for the peer's address.
-    pub fn connect(&self, path: &Path) -> io::Result<()> {
+    /// Makes the pair ready to receive, and then to send. On RoCE this waits up to two seconds for the peer's address.
+    pub fn connect(&self, path: &Path, config: &Config) -> io::Result<()> {
         let mut receiving = sys::ibv_qp_attr::blank();
         receiving.path_mtu = path.mtu.into();
         receiving.dest_qp_num = path.pair;
@@ -214,11 +233,12 @@ impl Control {
         receiving.max_dest_rd_atomic = path.reads_in;
         receiving.min_rnr_timer = NOT_READY_TIMER;
         let address = &mut receiving.ah_attr;
-        (address.port_num, address.dlid) = (path.port, path.lid);
+        (address.port_num, address.dlid, address.sl) = (path.port, path.lid, config.rdma.service_level);
         if let Some((index, gid)) = path.global {
             address.is_global = 1;
             address.grh.dgid = sys::ibv_gid { raw: gid.octets() };
             (address.grh.sgid_index, address.grh.hop_limit) = (index, 64);
+            address.grh.traffic_class = config.rdma.traffic_class;
         }
         let mask = [
             Mask::IBV_QP_AV,
@@ -228,12 +248,13 @@ impl Control {
             Mask::IBV_QP_MAX_DEST_RD_ATOMIC,
             Mask::IBV_QP_MIN_RNR_TIMER,
         ];
-        self.enter(State::IBV_QPS_RTR, receiving, &mask)?;
+        again_after_timeout(|| self.enter(State::IBV_QPS_RTR, &mut receiving, &mask))?;
 
         let mut sending = sys::ibv_qp_attr::blank();
         sending.sq_psn = path.first_packet_out;
         sending.max_rd_atomic = path.reads_out;
-        (sending.timeout, sending.retry_cnt, sending.rnr_retry) = (ACK_TIMEOUT, RETRIES, NOT_READY_RETRIES_FOR_EVER);
+        sending.timeout = ack_timeout(config.peer_timeout);
+        (sending.retry_cnt, sending.rnr_retry) = (RETRIES, NOT_READY_RETRIES_FOR_EVER);
         let mask = [
             Mask::IBV_QP_SQ_PSN,
             Mask::IBV_QP_MAX_QP_RD_ATOMIC,
@@ -241,20 +262,54 @@ impl Control {
             Mask::IBV_QP_RETRY_CNT,
             Mask::IBV_QP_RNR_RETRY,
         ];
-        self.enter(State::IBV_QPS_RTS, sending, &mask)
+        self.enter(State::IBV_QPS_RTS, &mut sending, &mask)
     }
 
-    fn enter(&self, state: State::Type, mut attributes: sys::ibv_qp_attr, mask: &[Mask]) -> io::Result<()> {
+    fn enter(&self, state: State::Type, attributes: &mut sys::ibv_qp_attr, mask: &[Mask]) -> io::Result<()> {
         attributes.qp_state = state;
         let mask = mask.iter().fold(Mask::IBV_QP_STATE.0, |all, one| all | one.0) as c_int;
         // SAFETY: the pair is live, and the attributes hold no pointer.
-        done(unsafe { (self.shared.domain.device.api.modify_qp)(self.raw.as_ptr(), &mut attributes, mask) })
+        done(unsafe { (self.completions[0].shared.domain.device.api.modify_qp)(self.raw.as_ptr(), attributes, mask) })
     }
 }
 
 impl Drop for Control {
     fn drop(&mut self) {
         // SAFETY: the pair is live, and the call does not wait, since every event was acknowledged when it was read.
-        unsafe { (self.shared.domain.device.api.destroy_qp)(self.raw.as_ptr()) };
+        unsafe { (self.completions[0].shared.domain.device.api.destroy_qp)(self.raw.as_ptr()) };
+    }
+}
+
+fn again_after_timeout(mut attempt: impl FnMut() -> io::Result<()>) -> io::Result<()> {
+    let has_timed_out = |outcome: &io::Result<()>| matches!(outcome, Err(it) if it.kind() == io::ErrorKind::TimedOut);
+    (1..ADDRESS_TRIES).fold(attempt(), |outcome, _| if has_timed_out(&outcome) { attempt() } else { outcome })
+}
+
+/// A packet is sent again after 4.096 µs × 2 to the power of this, which is the least by which the last try comes after an
+/// outage of almost `patience`. Below 67 ms, congestion alone would cause repeats.
+fn ack_timeout(patience: Duration) -> u8 {
+    (14..31).find(|power| Duration::from_nanos((4096 * u64::from(RETRIES)) << power) >= patience).unwrap_or(31)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn retries_outlast_the_peer_timeout() {
+        let seconds = [0, 1, 8, 30, 60, 1 << 30];
+        assert_eq!(seconds.map(|seconds| ack_timeout(Duration::from_secs(seconds))), [14, 16, 19, 20, 21, 31]);
+    }
+
+    #[test]
+    fn only_a_late_address_is_asked_for_again() {
+        let run = |codes: &[i32]| {
+            let mut left = codes.iter();
+            let outcome = again_after_timeout(|| done(*left.next().unwrap()));
+            (outcome.err().and_then(|error| error.raw_os_error()), left.len())
+        };
+        assert_eq!(run(&[libc::ETIMEDOUT, 0]), (None, 0));
+        assert_eq!(run(&[libc::ETIMEDOUT; 3]), (Some(libc::ETIMEDOUT), 1));
+        assert_eq!(run(&[libc::EINVAL, 0]), (Some(libc::EINVAL), 1));
     }
 }

@@ -1,54 +1,110 @@
-//! Registered memory.
+//! Protection domains, and the memory that is registered in them.
 
 use std::{
-    ffi::c_int,
+    ffi::{c_int, c_uint},
     io,
-    ops::{Deref, DerefMut},
-    ptr::{self, NonNull},
-    slice,
+    ptr::NonNull,
     sync::Arc,
 };
 
-use rustix::{
-    mm::{self, MapFlags, ProtFlags},
-    process::{Resource, getrlimit},
-    thread::{CapabilitySet, capabilities},
-};
+use sys::ibv_access_flags as Flags;
 
 use super::{
-    Domain,
+    Device, Memory,
     ffi::{made, sys},
 };
-use crate::{
-    memory::{Payload, Storage, WindowMemory, pool},
-    proto::wire::Remote,
-};
+use crate::verbs::stats::Counts;
 
-/// The size of every send and receive buffer, and so of the largest message on a queue pair. Both ends must agree.
-pub const SLOT_BYTES: usize = 8 << 10;
+/// `IBV_ACCESS_RELAXED_ORDERING`, which older headers lack.
+const RELAXED_ORDERING: c_uint = 1 << 20;
 
-/// How many bytes this process may register.
-pub fn lockable_bytes() -> usize {
-    let is_exempt = capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
-    if is_exempt { usize::MAX } else { locked_memory_limit() }
+/// A protection domain.
+pub struct Domain {
+    pub(super) raw: NonNull<sys::ibv_pd>,
+    pub device: Device,
+    pub counts: Arc<Counts>,
+    relaxes_ordering: bool,
 }
 
-/// `ulimit -l`, in bytes.
-pub(super) fn locked_memory_limit() -> usize {
-    getrlimit(Resource::Memlock).current.map_or(usize::MAX, |bytes| bytes.try_into().unwrap_or(usize::MAX))
+// SAFETY: libibverbs' objects belong to no thread, and its calls do their own locking.
+unsafe impl Send for Domain {}
+// SAFETY: as above.
+unsafe impl Sync for Domain {}
+
+impl Domain {
+    pub fn new(device: Device, relaxes_ordering: bool, counts: Arc<Counts>) -> io::Result<Arc<Domain>> {
+        // SAFETY: the context is open.
+        let raw = made(unsafe { (device.api.alloc_pd)(device.context.as_ptr()) })?;
+        Ok(Arc::new(Domain { raw, device, counts, relaxes_ordering }))
+    }
 }
 
-struct Registration {
+impl Drop for Domain {
+    fn drop(&mut self) {
+        // SAFETY: whatever was made in the domain shared it, and so is gone.
+        unsafe { (self.device.api.dealloc_pd)(self.raw.as_ptr()) };
+    }
+}
+
+/// What peers that know a region's key may do with it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Access {
+    None,
+    Read,
+    ReadAndWrite,
+}
+
+/// Memory that is lent to an adapter. Its keys end when this is dropped.
+pub struct Region {
     raw: NonNull<sys::ibv_mr>,
-    domain: Arc<Domain>,
+    pub access: Access,
+    pub domain: Arc<Domain>,
+    pub memory: Arc<dyn Memory>,
 }
 
 // SAFETY: libibverbs' objects belong to no thread, and a registration is only read.
-unsafe impl Send for Registration {}
+unsafe impl Send for Region {}
 // SAFETY: as above.
-unsafe impl Sync for Registration {}
+unsafe impl Sync for Region {}
 
-impl Drop for Registration {
+impl Region {
+    /// This takes time for each page.
+    pub fn new(domain: &Arc<Domain>, memory: Arc<dyn Memory>, access: Access) -> io::Result<Arc<Region>> {
+        let (api, start, len) = (domain.device.api, memory.bytes().as_ptr().cast(), memory.bytes().len());
+        if len == 0 || len as u64 > domain.device.limits.region_bytes {
+            return Err(io::ErrorKind::InvalidInput.into());
+        }
+        let flags = flags(memory.is_writable(), access, domain.relaxes_ordering && api.reg_mr_iova2.is_some());
+        Counts::add(&domain.counts.registrations, 1);
+        // SAFETY: the region keeps `memory`, which keeps its bytes allocated, until the registration has ended.
+        let raw = made(unsafe {
+            match api.reg_mr_iova2 {
+                Some(register) => register(domain.raw.as_ptr(), start, len, start as u64, flags),
+                None => (api.reg_mr)(domain.raw.as_ptr(), start, len, flags as c_int),
+            }
+        })?;
+        Ok(Arc::new(Region { raw, access, domain: domain.clone(), memory }))
+    }
+
+    fn raw(&self) -> &sys::ibv_mr {
+        // SAFETY: it is registered, and the library does not change it meanwhile.
+        unsafe { self.raw.as_ref() }
+    }
+
+    pub fn address(&self) -> u64 {
+        self.memory.bytes().addr().get() as u64
+    }
+
+    pub fn remote_key(&self) -> u32 {
+        self.raw().rkey
+    }
+
+    pub(super) fn local_key(&self) -> u32 {
+        self.raw().lkey
+    }
+}
+
+impl Drop for Region {
     fn drop(&mut self) {
         // SAFETY: it is registered. The call fails only with memory windows, which we never bind, or once the device
         // is gone, and then nothing touches the memory either.
@@ -56,171 +112,20 @@ impl Drop for Registration {
     }
 }
 
-/// The memory of an `Owner`, lent to the adapter. Its keys end when the owner is taken back or dropped.
-pub struct Region<Owner> {
-    // Dropped before the owner.
-    registration: Registration,
-    /// Boxed, so that bytes inside it stay where they were registered.
-    owner: Box<Owner>,
+/// With relaxed ordering the bus may reorder the adapter's writes, though not past their completion. A peer's writes have
+/// no completion at this end, so memory that takes them stays strict.
+fn flags(is_writable: bool, access: Access, may_relax: bool) -> c_uint {
+    let each = [
+        (is_writable, Flags::IBV_ACCESS_LOCAL_WRITE.0),
+        (access >= Access::Read, Flags::IBV_ACCESS_REMOTE_READ.0),
+        (access == Access::ReadAndWrite, Flags::IBV_ACCESS_REMOTE_WRITE.0),
+        (may_relax && access != Access::ReadAndWrite, RELAXED_ORDERING),
+    ];
+    each.iter().filter(|(is_set, _)| *is_set).map(|(_, flag)| flag).sum()
 }
 
-impl Region<Payload> {
-    /// Lets peers that are told the key read the payload's first run of bytes, and nothing else.
-    pub fn readable(domain: &Arc<Domain>, payload: Payload) -> Result<Region<Payload>, (Payload, io::Error)> {
-        let payload = Box::new(payload);
-        let bytes = ptr::from_ref(payload.run_at(0)).cast_mut();
-        Region::register(domain, payload, bytes, sys::ibv_access_flags::IBV_ACCESS_REMOTE_READ)
-    }
-
-    /// Lets our own adapter, and no peer, read that run.
-    pub(super) fn source(domain: &Arc<Domain>, payload: Payload) -> Result<Region<Payload>, (Payload, io::Error)> {
-        let payload = Box::new(payload);
-        let bytes = ptr::from_ref(payload.run_at(0)).cast_mut();
-        Region::register(domain, payload, bytes, sys::ibv_access_flags(0))
-    }
-}
-
-impl Region<Arc<WindowMemory>> {
-    /// Lets peers that are told the key read and write the window.
-    pub fn of_window(domain: &Arc<Domain>, memory: &Arc<WindowMemory>) -> io::Result<Self> {
-        use sys::ibv_access_flags as Flags;
-        let access =
-            Flags::IBV_ACCESS_LOCAL_WRITE.0 | Flags::IBV_ACCESS_REMOTE_READ.0 | Flags::IBV_ACCESS_REMOTE_WRITE.0;
-        Region::register(domain, Box::new(memory.clone()), memory.as_raw().as_ptr(), Flags(access))
-            .map_err(|(_, error)| error)
-    }
-}
-
-impl Region<Arc<pool::Region>> {
-    /// Lets peers that are told the key read the lease's bytes, and whatever is put there after it.
-    pub fn of_block(domain: &Arc<Domain>, lease: &pool::Lease) -> io::Result<Self> {
-        let (owner, bytes) = (Box::new(lease.region().clone()), ptr::from_ref(lease.as_slice()).cast_mut());
-        Region::register(domain, owner, bytes, sys::ibv_access_flags::IBV_ACCESS_REMOTE_READ)
-            .map_err(|(_, error)| error)
-    }
-
-    pub fn pool_region(&self) -> &pool::Region {
-        &self.owner
-    }
-}
-
-impl Region<Storage> {
-    /// Lets our own adapter, and no peer, write the first `len` spare bytes of the storage.
-    pub(super) fn writable(
-        domain: &Arc<Domain>,
-        storage: Storage,
-        len: usize,
-    ) -> Result<Region<Storage>, (Storage, io::Error)> {
-        let mut storage = Box::new(storage);
-        let bytes = ptr::from_mut(storage.spare().get_mut(..len).unwrap_or_default()) as *mut [u8];
-        Region::register(domain, storage, bytes, sys::ibv_access_flags::IBV_ACCESS_LOCAL_WRITE)
-    }
-}
-
-impl<Owner> Region<Owner> {
-    fn register(
-        domain: &Arc<Domain>,
-        owner: Box<Owner>,
-        bytes: *mut [u8],
-        access: sys::ibv_access_flags,
-    ) -> Result<Region<Owner>, (Owner, io::Error)> {
-        if bytes.is_empty() || bytes.len() as u64 > domain.device.limits.region_bytes {
-            return Err((*owner, io::ErrorKind::InvalidInput.into()));
-        }
-        let register = domain.device.api.reg_mr;
-        // SAFETY: `owner` keeps `bytes` allocated until the registration has ended. If they may be written, nobody has
-        // a reference to them before that.
-        match made(unsafe { register(domain.raw.as_ptr(), bytes.cast(), bytes.len(), access.0 as c_int) }) {
-            Ok(raw) => Ok(Region { registration: Registration { raw, domain: domain.clone() }, owner }),
-            Err(error) => Err((*owner, error)),
-        }
-    }
-
-    fn raw(&self) -> &sys::ibv_mr {
-        // SAFETY: it is registered, and the library does not change it meanwhile.
-        unsafe { self.registration.raw.as_ref() }
-    }
-
-    pub(super) fn address(&self) -> u64 {
-        self.raw().addr as u64
-    }
-
-    pub fn len(&self) -> usize {
-        self.raw().length
-    }
-
-    pub fn remote(&self) -> Remote {
-        Remote { address: self.address(), key: self.raw().rkey.into() }
-    }
-
-    pub(super) fn local_key(&self) -> u32 {
-        self.raw().lkey
-    }
-
-    /// Ends the registration.
-    pub fn release(self) -> Owner {
-        drop(self.registration);
-        *self.owner
-    }
-}
-
-/// Whole pages of their own, since the limit on locked memory counts every page that a region touches.
-struct Pages(NonNull<[u8]>);
-
-// SAFETY: it only unmaps; the bytes are reached through slots.
-unsafe impl Send for Pages {}
-// SAFETY: as above.
-unsafe impl Sync for Pages {}
-
-impl Drop for Pages {
-    fn drop(&mut self) {
-        // SAFETY: the mapping is ours, and its slots and its registration are gone.
-        let _ = unsafe { mm::munmap(self.0.as_ptr().cast(), self.0.len()) };
-    }
-}
-
-/// A registered buffer of [`SLOT_BYTES`]. Posting one takes it by value, so whoever holds it has it alone.
-pub struct Slot {
-    start: NonNull<u8>,
-    block: Arc<Region<Pages>>,
-}
-
-// SAFETY: a slot owns its bytes as a `Box` does.
-unsafe impl Send for Slot {}
-
-impl Slot {
-    /// Registers `count` slots as one region.
-    pub fn allocate(domain: &Arc<Domain>, count: usize) -> io::Result<Vec<Slot>> {
-        let (len, protection) = (count * SLOT_BYTES, ProtFlags::READ | ProtFlags::WRITE);
-        // SAFETY: a new mapping, at an address of the kernel's choice.
-        let start = made(unsafe { mm::mmap_anonymous(ptr::null_mut(), len, protection, MapFlags::PRIVATE) }?)?.cast();
-        let bytes = NonNull::slice_from_raw_parts(start, len);
-        let access = sys::ibv_access_flags::IBV_ACCESS_LOCAL_WRITE;
-        let block = Region::register(domain, Box::new(Pages(bytes)), bytes.as_ptr(), access);
-        let block = Arc::new(block.map_err(|(_, error)| error)?);
-        // SAFETY: each offset is inside the mapping.
-        let slot = |index| Slot { start: unsafe { start.add(index * SLOT_BYTES) }, block: block.clone() };
-        Ok((0..count).map(slot).collect())
-    }
-
-    pub(super) fn entry(&self, len: usize) -> sys::ibv_sge {
-        let length = len.min(SLOT_BYTES) as u32;
-        sys::ibv_sge { addr: self.start.as_ptr() as u64, length, lkey: self.block.local_key() }
-    }
-}
-
-impl Deref for Slot {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        // SAFETY: the bytes are mapped, initialised and this slot's alone, and it is not posted.
-        unsafe { slice::from_raw_parts(self.start.as_ptr(), SLOT_BYTES) }
-    }
-}
-
-impl DerefMut for Slot {
-    fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as above.
-        unsafe { slice::from_raw_parts_mut(self.start.as_ptr(), SLOT_BYTES) }
-    }
+#[test]
+fn ordering_is_relaxed_unless_it_is_off_or_peers_write_the_memory() {
+    assert_eq!([flags(true, Access::None, true), flags(false, Access::Read, true)], [1 << 20 | 1, 1 << 20 | 4]);
+    assert_eq!([flags(true, Access::Read, false), flags(true, Access::ReadAndWrite, true)], [5, 7]);
 }

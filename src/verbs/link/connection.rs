@@ -1,6 +1,6 @@
 //! One queue pair as a stream of bytes, with the transfers that go beside the stream.
 
-use std::{collections::VecDeque, io, sync::Arc};
+use std::{collections::VecDeque, io, ops::Range, sync::Arc};
 
 use foldhash::HashMap;
 use tokio::sync::oneshot;
@@ -8,15 +8,13 @@ use tokio::sync::oneshot;
 use super::{
     buffers::SendSlots,
     credit::{Credits, PROBE},
+    rails::ChannelId,
     route::LocalEnd,
+    windows::Operation,
 };
 use crate::{
-    memory::{Payload, WindowMemory},
-    proto::{AccessToken, Accessed, ConnId},
-    verbs::{
-        Event,
-        adapter::{QueuePair, Region, SLOT_BYTES, Slot, Transfer},
-    },
+    proto::AccessToken,
+    verbs::adapter::{QueuePair, Region, SLOT_BYTES, Slot, Transfer},
 };
 
 pub enum Stage {
@@ -28,34 +26,23 @@ pub enum Stage {
         is_sent: bool,
     },
     Waiting,
-    Attached(ConnId),
+    Attached(ChannelId),
 }
-
-/// A payload that the peer may be reading.
-pub enum Registered {
-    /// Registered for this transfer.
-    Once(Region<Payload>),
-    /// In a block with a cached registration.
-    Pooled(Payload),
-}
-
-impl Registered {
-    pub fn release(self) -> Payload {
-        match self {
-            Registered::Once(region) => region.release(),
-            Registered::Pooled(payload) => payload,
-        }
-    }
-}
-
-pub type WindowRegion = Region<Arc<WindowMemory>>;
 
 /// What a transfer is for.
-#[derive(Clone, Copy)]
 pub enum Purpose {
-    /// The message with this id of its offer.
-    Fetch(u64),
-    Access(AccessToken),
+    /// These bytes of the message whose offer has this id.
+    Part(u64, Range<usize>),
+    Access(AccessToken, Box<Operation>),
+}
+
+/// What has happened on an attached queue pair.
+pub enum PairEvent<'a> {
+    Bytes(&'a [u8]),
+    /// The transfer is complete.
+    Moved(Purpose, Transfer),
+    Room,
+    Lost(&'a str),
 }
 
 pub struct Connection {
@@ -72,9 +59,8 @@ pub struct Connection {
     pub can_read: bool,
     /// The stopped pair has let go of the receive queue.
     pub is_drained: bool,
-    pub registered: HashMap<u64, Registered>,
     /// The windows that the peer may reach, by their context.
-    pub windows: HashMap<u64, Arc<WindowRegion>>,
+    pub windows: HashMap<u64, Arc<Region>>,
     /// Oldest first, which is the order in which they are posted and end.
     pub transfers: VecDeque<(Purpose, Transfer)>,
 }
@@ -91,7 +77,6 @@ impl Connection {
             is_blocked: false,
             can_read: false,
             is_drained: false,
-            registered: HashMap::default(),
             windows: HashMap::default(),
             transfers: VecDeque::new(),
         }
@@ -136,13 +121,11 @@ impl Connection {
         }
         self.flush(slots)?;
         if let Stage::Proving { is_sent: is_sent @ false, .. } = &mut self.stage
-            && let Some(mut slot) = slots.free.pop()
+            && let Some(zeros) = slots.zeros()
         {
-            // Full packets, which a switch with a smaller MTU than the ports' would drop. The slot's old bytes were
-            // another peer's.
-            slot.fill(0);
+            // Full packets, which a switch with a smaller MTU than the ports' would drop.
             *is_sent = true;
-            self.pair.send(slot, SLOT_BYTES, PROBE, true, &mut slots.free)?;
+            self.pair.send_shared(zeros, PROBE)?;
         }
         if self.pair.room() > 0
             && let Some(note) = self.credits.take_due()
@@ -164,19 +147,8 @@ impl Connection {
         Ok(())
     }
 
-    /// The end of the oldest transfer, if it is complete.
-    pub fn take_transfer(&mut self, slots: &mut SendSlots) -> Option<Event<'static>> {
-        let (purpose, transfer) = self.transfers.pop_front_if(|(_, transfer)| transfer.is_complete(&self.pair))?;
-        Some(match (purpose, transfer.end(&self.pair, &mut slots.free)) {
-            (Purpose::Fetch(id), Accessed::Read(storage)) => Event::Fetched(id, storage),
-            (Purpose::Access(token), accessed) => Event::Accessed(token, accessed),
-            (Purpose::Fetch(_), _) => unreachable!("a message is read"),
-        })
-    }
-
-    /// Ends the transfers of a pair that has been stopped, and returns their payloads.
-    pub fn drop_transfers(&mut self, slots: &mut SendSlots) -> Vec<Payload> {
-        let ended = self.transfers.drain(..).map(|(_, transfer)| transfer.end(&self.pair, &mut slots.free));
-        ended.filter_map(|ended| if let Accessed::Written(payload) = ended { Some(payload) } else { None }).collect()
+    /// The oldest transfer, if it is complete.
+    pub fn take_transfer(&mut self) -> Option<(Purpose, Transfer)> {
+        self.transfers.pop_front_if(|(_, transfer)| transfer.is_complete(&self.pair))
     }
 }

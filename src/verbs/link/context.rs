@@ -1,10 +1,10 @@
-//! The device context: a worker's RDMA port with all its connections. It opens and closes them, and posts their sends.
+//! The device context: one RDMA port with all its queue pairs. It opens and closes them, and posts their sends.
 
 use std::{
     collections::VecDeque,
     fmt, io,
-    net::IpAddr,
-    sync::Weak,
+    os::fd::BorrowedFd,
+    sync::{Arc, Weak},
     time::{Duration, Instant},
 };
 
@@ -13,17 +13,18 @@ use tokio::sync::oneshot;
 
 use super::{
     buffers::Buffers,
-    connection::{Connection, Stage, WindowRegion},
+    connection::{Connection, Purpose, Stage},
     credit::LEAST_WINDOW,
-    registration_cache::RegistrationCache,
-    route::{LocalEnd, PairAddress},
+    rails::ChannelId,
+    route::{LocalEnd, PairAddress, pkey_index},
     survey,
 };
 use crate::{
-    proto::ConnId,
+    config::Config,
     verbs::{
-        Wishes,
-        adapter::{Completion, Port, QueuePair, SLOT_BYTES},
+        Choice, Routing,
+        adapter::{Completion, Domain, Port, QueuePair, Region, SLOT_BYTES, Transfer},
+        stats::Counts,
     },
 };
 
@@ -50,9 +51,8 @@ pub struct DeviceContext {
     pub(super) connections: HashMap<Key, Connection>,
     pub(super) retired: Vec<Retired>,
     pub(super) buffers: Buffers,
-    pub(super) registrations: RegistrationCache,
     /// By context. All connections share one registration of each.
-    pub(super) windows: HashMap<u64, Weak<WindowRegion>>,
+    pub(super) windows: HashMap<u64, Weak<Region>>,
     pub(super) port: Port,
     pub(super) is_port_stale: bool,
     pub(super) read_bytes: u32,
@@ -76,16 +76,16 @@ pub struct DeviceContext {
 }
 
 impl DeviceContext {
-    pub fn open(wishes: &Wishes) -> Result<DeviceContext, String> {
-        let (device, port) = survey::choose(wishes)?;
-        let name = device.name.clone();
-        let buffers =
-            Buffers::new(device).map_err(|error| explain(format_args!("cannot make queues on {name}"), error))?;
+    /// `name` is as on the port's card.
+    pub fn open(config: &Config, name: &str, spread: usize, counts: Arc<Counts>) -> Result<DeviceContext, String> {
+        let (device, port) = survey::open(config, name)?;
+        let buffers = Domain::new(device, config.rdma.relaxed_ordering, counts)
+            .and_then(|domain| Buffers::new(domain, config.rdma.shared_receive_queue, spread))
+            .map_err(|error| explain(format_args!("cannot make queues on {name}"), error))?;
         Ok(DeviceContext {
             connections: HashMap::default(),
             retired: Vec::new(),
             buffers,
-            registrations: RegistrationCache::new(),
             windows: HashMap::default(),
             read_bytes: port.max_message_bytes.clamp(1, MOST_READ_BYTES),
             port,
@@ -101,37 +101,41 @@ impl DeviceContext {
         })
     }
 
-    /// As `TAGWIRE_DEVICES` would name the port.
-    pub fn port_name(&self) -> String {
-        format!("{}:{}", self.buffers.queues.domain().device.name, self.port.number)
+    pub fn domain(&self) -> &Arc<Domain> {
+        self.buffers.queues.domain()
     }
 
-    pub fn begin(&mut self, reached_at: Option<IpAddr>) -> Result<(Key, PairAddress), String> {
+    pub fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
+        self.buffers.queues.descriptors()
+    }
+
+    fn port_name(&self) -> String {
+        survey::name(&self.domain().device, self.port.number)
+    }
+
+    pub fn begin(&mut self, config: &Config, choice: &Choice) -> Result<(Key, PairAddress), String> {
         if let Some(failure) = &self.failure {
             return Err(failure.clone());
         }
         self.destroy_retired();
-        let name = self.port_name();
-        let cannot = |error| explain(format_args!("cannot make a queue pair on {name}"), error);
-        let device = &self.buffers.queues.domain().device;
-        let limits = device.limits;
+        let (name, limits) = (self.port_name(), self.domain().device.limits);
         if self.is_port_stale {
-            self.port = device.port(self.port.number).map_err(cannot)?;
+            self.port = survey::usable_port(config, &self.domain().device, self.port.number)?;
             self.is_port_stale = false;
         }
-        if let Some(obstacle) = survey::obstacle(&limits, &self.port) {
-            return Err(format!("{name}: {obstacle}"));
-        }
-        let pair = QueuePair::new(&self.buffers.queues, self.port.number).map_err(cannot)?;
-        self.buffers.admit().map_err(cannot)?;
-        let end = LocalEnd::new(&self.port, &limits, reached_at, pair.number(), getrandom::u32().unwrap_or(0));
+        let pkey = pkey_index(&self.port, choice.partition).ok_or_else(|| format!("{name} has lost its partition"))?;
+        let pair = self.buffers.admit(self.port.number, pkey);
+        let pair = pair.map_err(|error| explain(format_args!("cannot make a queue pair on {name}"), error))?;
+        // It may have come with a completion queue.
+        self.is_armed = false;
+        let end = LocalEnd::new(&self.port, &limits, choice, pair.number(), getrandom::u32().unwrap_or(0));
         let (key, address) = (Key(pair.number()), end.address);
         self.connections.insert(key, Connection::new(pair, end));
         Ok((key, address))
     }
 
     /// Returns the step that points our queue pair at the peer's. It may block, so it runs without the device context.
-    pub fn route(&mut self, key: Key, theirs: &PairAddress) -> Result<impl FnOnce() -> io::Result<()> + use<>, String> {
+    pub fn route(&mut self, key: Key, theirs: &PairAddress, config: Arc<Config>) -> Result<Routing, String> {
         let Some(Connection { stage: Stage::Connecting(end), pair, can_read, .. }) = self.connections.get_mut(&key)
         else {
             return Err("the queue pair is gone".into());
@@ -139,7 +143,18 @@ impl DeviceContext {
         let path = end.path_to(theirs)?;
         *can_read = path.reads_out > 0;
         let control = pair.control.clone();
-        Ok(move || control.connect(&path))
+        let no_path = |error| format!("the queue pair finds no path to the peer's port: {error}");
+        Ok(Box::new(move || control.connect(&path, &config).map_err(no_path)))
+    }
+
+    pub fn can_read(&self, key: Key) -> bool {
+        self.connections.get(&key).is_some_and(|connection| connection.can_read)
+    }
+
+    pub fn start_transfer(&mut self, key: Key, purpose: Purpose, transfer: Transfer) {
+        Counts::add(&self.domain().counts.round_trips, 1);
+        self.connections.get_mut(&key).expect("the pair is open").transfers.push_back((purpose, transfer));
+        self.advance(key);
     }
 
     pub fn prove(&mut self, key: Key) -> oneshot::Receiver<Result<(), String>> {
@@ -151,10 +166,11 @@ impl DeviceContext {
         receiver
     }
 
-    pub fn attach(&mut self, key: Key, conn: ConnId) {
+    /// Events are reported for `id`. The peer may send only to a pair that has a stream.
+    pub fn attach(&mut self, key: Key, id: ChannelId, has_stream: bool) {
         let Some(connection) = self.connections.get_mut(&key) else { return };
-        connection.stage = Stage::Attached(conn);
-        connection.credits.widen(LEAST_WINDOW);
+        connection.stage = Stage::Attached(id);
+        connection.credits.widen(if has_stream { LEAST_WINDOW } else { 0 });
         if connection.failure.is_some() {
             self.failed.push_back((key, 0));
         }
@@ -167,6 +183,7 @@ impl DeviceContext {
         let written = connection
             .write(head, slots)
             .and_then(|written| Ok(written + if written == head.len() { connection.write(body, slots)? } else { 0 }));
+        Counts::add(&self.buffers.queues.domain().counts.sent_bytes, *written.as_ref().unwrap_or(&0));
         match written {
             Ok(written) if written == head.len() + body.len() => written,
             Ok(written) => {
@@ -189,6 +206,12 @@ impl DeviceContext {
             Ok(()) => {}
             Err(error) => self.fail(key, format_args!("cannot post a request: {error}")),
         }
+    }
+
+    pub(super) fn free_probe_slot(&mut self) {
+        let is_probing = |it: &Connection| it.failure.is_none() && matches!(it.stage, Stage::Proving { .. });
+        let send = &mut self.buffers.send;
+        send.free.extend(send.probe.take_if(|_| !self.connections.values().any(is_probing)));
     }
 
     pub(super) fn wait_for_slot(&mut self, key: Key) {
@@ -214,13 +237,10 @@ impl DeviceContext {
         bytes
     }
 
-    /// Whether the port is of no more use. Not every device announces its removal, and the kernel holds that up while
-    /// the device is open; so a port is also given up once it has lost a connection and has none left.
-    pub fn is_broken(&mut self) -> bool {
-        if self.has_lost_one && self.connections.is_empty() {
-            self.failure.get_or_insert_with(|| "the port was closed after its last connection failed".into());
-        }
-        self.failure.is_some()
+    /// Whether the port should be closed. Not every device announces its removal, and the kernel holds that up while the
+    /// device is open; so it is enough that the port has lost a connection and has none left.
+    pub fn is_spent(&self) -> bool {
+        self.connections.is_empty() && (self.has_lost_one || self.failure.is_some())
     }
 
     pub fn fail(&mut self, key: Key, why: impl fmt::Display) {
@@ -239,16 +259,19 @@ impl DeviceContext {
         self.failed.push_back((key, horizon));
     }
 
-    pub fn close(&mut self, key: Key) {
+    /// Returns what its unfinished transfers were for.
+    pub fn close(&mut self, key: Key) -> Vec<Purpose> {
         self.destroy_retired();
         self.stop(key, String::new());
         self.failed.retain(|(failed, _)| *failed != key);
-        let Some(mut connection) = self.connections.remove(&key) else { return };
-        connection.drop_transfers(&mut self.buffers.send);
-        let Connection { pair, credits, open, is_drained, .. } = connection;
-        self.buffers.send.free.extend(open.map(|(slot, _)| slot));
+        let Some(connection) = self.connections.remove(&key) else { return Vec::new() };
+        let Connection { pair, credits, open, is_drained, transfers, .. } = connection;
+        let (purposes, slots): (Vec<_>, Vec<_>) = transfers.into_iter().map(|(it, how)| (it, how.into_slot())).unzip();
+        self.buffers.send.free.extend(slots.into_iter().flatten().chain(open.map(|(slot, _)| slot)));
         let horizon = is_drained.then(|| self.horizon());
         self.retired.push(Retired { pair, window: credits.window(), since: Instant::now(), horizon });
+        self.free_probe_slot();
+        purposes
     }
 
     /// The value of `polled` by which every completion that is queued now has been taken. Waiting for an empty queue

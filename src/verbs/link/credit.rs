@@ -1,6 +1,6 @@
 //! Credits, which keep every sender from meeting an empty receive queue. No I/O.
 //!
-//! Each connection has a window of the shared queue's buffers. A message with bytes costs one credit, and every
+//! Each connection has a window of its port's receive buffers. A message with bytes costs one credit, and every
 //! message carries back, in its 32-bit note, the credits owed to its receiver.
 //!
 //! A message that is only a note costs nothing, or two ends could wait for each other's credit. It is sent only when
@@ -9,7 +9,7 @@
 
 /// Buffers that a connection has beside its window.
 pub const RESERVE: u32 = 2;
-/// What an idle connection holds of the shared queue. With the reserve and two send buffers, it makes 64 KiB.
+/// What an idle connection holds. With the reserve and two send buffers, it makes 64 KiB.
 pub const LEAST_WINDOW: u32 = 4;
 pub const LARGEST_WINDOW: u32 = 128;
 

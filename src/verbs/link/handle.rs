@@ -1,158 +1,230 @@
-//! The device context as the reactor and the set-up thread share it.
+//! The rails as the reactor and the set-up thread share them.
 
 use std::{
+    any::Any,
     fmt, io,
-    net::IpAddr,
-    os::fd::BorrowedFd,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::{Duration, Instant},
 };
 
 use tokio::sync::oneshot;
 
-use super::context::{DeviceContext, Key};
+use super::{
+    context::DeviceContext,
+    rails::{ChannelId, Rails},
+    survey,
+};
 use crate::{
-    memory::{Payload, Storage, WindowMemory},
+    config::Config,
+    memory::{Payload, Storage, WindowMemory, pool::Pool},
     proto::{AccessToken, ConnId, OneSided, wire::Remote},
-    verbs::{Channel, Event, Fabric, Wishes},
+    transport::Poller,
+    verbs::{Channel, Choice, Event, Fabric, PortStats, Routing, pairing::PortCard},
 };
 
-/// Opens the best port that `wishes` allow, or says why there is none.
-pub fn open(wishes: &Wishes) -> Result<Arc<dyn Fabric>, String> {
-    check_spare_descriptors()?;
-    Ok(Arc::new(Shared(Mutex::new(DeviceContext::open(wishes)?))))
+/// Asking the devices for their ports takes milliseconds, so the answer is kept for this long.
+const SURVEY_LIFE: Duration = Duration::from_secs(5);
+
+/// The ports that the settings allow, or why there is none.
+pub fn open(config: &Config) -> Result<Arc<dyn Fabric>, String> {
+    let ports = Mutex::new((Instant::now(), survey::usable(config)?));
+    let rails = Rails::new().map_err(|error| crate::Error::io("cannot open an RDMA device", error).to_string())?;
+    Ok(Arc::new(Shared { rails: Mutex::new(rails), ports, config: Arc::new(config.clone()) }))
 }
 
-/// Short of descriptors, libibverbs prints warnings and gives up on its providers for the life of the process. So it is
-/// not asked unless there are enough for a device, its events and its completion channel.
-fn check_spare_descriptors() -> Result<(), String> {
-    match (0..4).map(|_| std::fs::File::open("/")).collect::<io::Result<Vec<_>>>() {
-        Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {
-            Err(crate::Error::io("cannot open an RDMA device", error).to_string())
-        }
-        _ => Ok(()),
+/// Why no port can be opened, if so.
+pub fn obstacle(config: &Config) -> Option<String> {
+    let why_not = |port: &PortCard| DeviceContext::open(config, &port.name, 0, Arc::default()).err();
+    match survey::usable(config) {
+        Ok(ports) => ports.iter().map(why_not).collect::<Option<Vec<_>>>().map(|reasons| reasons.join("; ")),
+        Err(why) => Some(why),
     }
 }
 
-/// The lock is taken under the reactor's, never the other way round. It lets a connection that is given up half-way
-/// be closed from anywhere.
-struct Shared(Mutex<DeviceContext>);
+struct Shared {
+    /// Taken under the reactor's lock, never the other way round. It lets a connection that is given up half-way be
+    /// closed from anywhere.
+    rails: Mutex<Rails>,
+    /// With the time of the survey. Only the set-up thread uses it.
+    ports: Mutex<(Instant, Vec<PortCard>)>,
+    config: Arc<Config>,
+}
 
 impl Shared {
-    fn context(&self) -> MutexGuard<'_, DeviceContext> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    fn rails(&self) -> MutexGuard<'_, Rails> {
+        self.rails.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 impl fmt::Debug for Shared {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("DeviceContext")
+        f.write_str("Rails")
     }
 }
 
 impl Fabric for Shared {
-    fn begin(self: Arc<Self>, reached_at: Option<IpAddr>) -> Result<(Box<dyn Channel>, Vec<u8>), String> {
-        let (key, address) = self.context().begin(reached_at)?;
-        Ok((Box::new(Handle { shared: self, key }), bytemuck::bytes_of(&address).to_vec()))
+    fn ports(&self, spread: usize) -> Result<Vec<PortCard>, String> {
+        let mut ports = self.ports.lock().unwrap_or_else(PoisonError::into_inner);
+        if ports.0.elapsed() > SURVEY_LIFE {
+            *ports = (Instant::now(), survey::usable(&self.config)?);
+        }
+        Ok(survey::by_preference(ports.1.clone(), spread))
+    }
+
+    fn begin(self: Arc<Self>, choice: &Choice) -> Result<(Box<dyn Channel>, Vec<u8>), String> {
+        let mut rails = self.rails();
+        let rail = rails.place_of(&choice.port);
+        if rails.rails[rail].context.is_none() {
+            // This takes long, and no other thread does it.
+            let counts = rails.rails[rail].counts.clone();
+            drop(rails);
+            let context = DeviceContext::open(&self.config, &choice.port, choice.spread, counts)?;
+            rails = self.rails();
+            rails.rails[rail].context = Some(context);
+        }
+        let (key, address) = rails.context(rail).begin(&self.config, choice)?;
+        let id = rails.add(rail, key);
+        drop(rails);
+        Ok((Box::new(Handle { shared: self, id }), bytemuck::bytes_of(&address).to_vec()))
+    }
+
+    fn watch(&self, poller: &Poller) -> io::Result<()> {
+        self.rails().watch(poller)
+    }
+
+    fn unwatch(&self, poller: &Poller) {
+        self.rails().unwatch(poller);
     }
 
     fn poll(&self, report: &mut dyn FnMut(ConnId, Event<'_>)) -> bool {
-        self.context().poll(report)
-    }
-
-    fn descriptors(&self, visit: &mut dyn FnMut(u64, BorrowedFd<'_>) -> io::Result<()>) -> io::Result<()> {
-        (0..).zip(self.context().buffers.queues.descriptors()).try_for_each(|(number, fd)| visit(number, fd))
+        self.rails().poll(report)
     }
 
     fn arm(&self) {
-        self.context().arm();
+        self.rails().contexts().for_each(DeviceContext::arm);
     }
 
     fn wake(&self, descriptor: u64) {
-        if descriptor == 0 { self.context().take_notice() } else { self.context().take_device_events() }
+        self.rails().wake(descriptor);
+    }
+
+    fn close_broken(&self, poller: &Poller) {
+        self.rails().close_broken(poller);
+    }
+
+    fn is_oversized(&self) -> bool {
+        self.rails().lasting.is_oversized()
     }
 
     fn trim(&self) {
-        self.context().registrations.trim();
+        let mut rails = self.rails();
+        rails.lasting.trim(Instant::now());
+        rails.drop_evicted();
     }
 
-    fn is_broken(&self) -> bool {
-        self.context().is_broken()
+    fn stats(&self) -> Vec<PortStats> {
+        self.rails().stats()
     }
 }
 
 #[derive(Debug)]
 struct Handle {
     shared: Arc<Shared>,
-    key: Key,
+    id: ChannelId,
+}
+
+/// Calls a method of the port that carries the connection's stream, with that queue pair's key first.
+macro_rules! on_stream {
+    ($handle:ident.$method:ident($($argument:expr),*)) => {{
+        let mut rails = $handle.shared.rails();
+        let (context, key) = rails.stream($handle.id);
+        context.$method(key, $($argument),*)
+    }};
 }
 
 impl Channel for Handle {
-    fn connect(&self, address: &[u8]) -> Result<(), String> {
+    fn route(&self, address: &[u8]) -> Result<Routing, String> {
         let address =
             bytemuck::try_from_bytes(address).map_err(|_| "the peer describes its queue pair in an unknown way")?;
-        let connect = self.shared.context().route(self.key, address)?;
-        connect().map_err(|error| format!("the queue pair finds no path to the peer's port: {error}"))
+        on_stream!(self.route(address, self.shared.config.clone()))
     }
 
     fn prove(&self) -> oneshot::Receiver<Result<(), String>> {
-        self.shared.context().prove(self.key)
+        on_stream!(self.prove())
+    }
+
+    fn add_rail(&self, other: Box<dyn Channel>) {
+        let other = (other as Box<dyn Any>).downcast::<Handle>().expect("there is one kind of channel");
+        self.shared.rails().merge(self.id, other.id);
+    }
+
+    fn trust(&self, pool: &Pool) {
+        self.shared.rails().ends[self.id].pool = Some(pool.clone());
     }
 
     fn attach(&self, conn: ConnId) {
-        self.shared.context().attach(self.key, conn);
+        self.shared.rails().attach(self.id, conn);
     }
 
     fn write(&self, head: &[u8], body: &[u8]) -> usize {
-        self.shared.context().write(self.key, head, body)
+        on_stream!(self.write(head, body))
     }
 
     fn flush(&self) {
-        self.shared.context().advance(self.key);
+        on_stream!(self.advance())
     }
 
     fn backlog(&self) -> usize {
-        self.shared.context().backlog(self.key)
+        on_stream!(self.backlog())
     }
 
     fn undelivered(&self) -> usize {
-        self.shared.context().undelivered(self.key)
+        on_stream!(self.undelivered())
     }
 
-    fn register(&self, id: u64, payload: Payload, is_trusted: bool) -> Result<Remote, Payload> {
-        self.shared.context().register(self.key, id, payload, is_trusted)
+    fn is_worth_reading(&self, payload: &Payload) -> bool {
+        self.shared.rails().is_worth_reading(self.id, payload)
     }
 
-    fn deregister(&self, id: u64) -> Option<Payload> {
-        self.shared.context().deregister(self.key, id)
+    fn is_registered(&self, payload: &Payload) -> bool {
+        self.shared.rails().is_registered(self.id, payload)
+    }
+
+    fn stage(&self, bytes: &[u8]) -> Option<Payload> {
+        self.shared.rails().stage(self.id, bytes)
+    }
+
+    fn register(&self, id: u64, payload: Payload) -> Result<Option<Remote>, Payload> {
+        self.shared.rails().register(self.id, id, payload)
+    }
+
+    fn deregister(&self, id: u64, taken: bool) -> Option<Payload> {
+        self.shared.rails().deregister(self.id, id, taken)
     }
 
     fn fetch(&self, id: u64, at: Remote, len: usize, storage: Storage) -> Result<(), Storage> {
-        self.shared.context().fetch(self.key, id, at, len, storage)
+        self.shared.rails().fetch(self.id, id, at, len, storage)
     }
 
     fn register_window(&self, context: u64, memory: &Arc<WindowMemory>) -> Option<Remote> {
-        self.shared.context().register_window(self.key, context, memory)
+        self.shared.rails().register_window(self.id, context, memory)
     }
 
     fn deregister_window(&self, context: u64) {
-        self.shared.context().deregister_window(self.key, context);
+        self.shared.rails().deregister_window(self.id, context);
     }
 
     fn access(&self, token: AccessToken, at: Remote, what: OneSided) -> Result<(), OneSided> {
-        self.shared.context().access(self.key, token, at, what)
-    }
-
-    fn deregister_all(&self) -> Vec<Payload> {
-        self.shared.context().deregister_all(self.key)
+        self.shared.rails().access(self.id, token, at, what)
     }
 
     fn stop(&self, why: &str) {
-        self.shared.context().stop(self.key, why.to_owned());
+        on_stream!(self.stop(why.to_owned()))
     }
 }
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        self.shared.context().close(self.key);
+        self.shared.rails().close(self.id);
     }
 }

@@ -1,31 +1,26 @@
-//! Turns a device context's completions and device events into events for the reactor, and readies it for sleep.
+//! Turns a device context's completions and device events into its queue pairs' events, and readies it for sleep.
 
 use std::{fmt, mem};
 
 use super::{
-    connection::Stage,
+    connection::{PairEvent, Stage},
     context::{DeviceContext, Key},
     credit::Arrival,
+    rails::ChannelId,
 };
-use crate::{
-    proto::ConnId,
-    verbs::{
-        Event,
-        adapter::{Completion, DeviceEvent, Slot},
-    },
+use crate::verbs::{
+    adapter::{Completion, DeviceEvent, Direction, Slot},
+    stats::Counts,
 };
 
-type Report<'a> = &'a mut dyn FnMut(ConnId, Event<'_>);
+type Report<'a> = &'a mut dyn FnMut(ChannelId, PairEvent<'_>);
 
 impl DeviceContext {
     /// Handles one batch of completions, and says whether there was anything to do.
     pub fn poll(&mut self, report: Report<'_>) -> bool {
-        let emptied = self.failure.is_some()
-            || self.buffers.queues.poll(&mut self.completions).unwrap_or_else(|error| {
-                self.fail_device(error);
-                true
-            });
-        self.polled += if emptied { self.buffers.most_completions() } else { self.completions.len() } as u64;
+        let polled = if self.failure.is_none() { self.buffers.queues.poll(&mut self.completions) } else { Ok(None) };
+        let batch = polled.map_err(|error| self.fail_device(error)).ok().flatten();
+        self.polled += batch.unwrap_or(self.buffers.most_completions()) as u64;
         let has_work = !self.completions.is_empty() || !self.failed.is_empty() || self.has_slot_to_give();
         if has_work {
             self.work(report);
@@ -59,15 +54,17 @@ impl DeviceContext {
         while let Some((key, _)) = self.failed.pop_front_if(|(_, horizon)| *horizon <= self.polled) {
             self.report_failure(key, report);
         }
+        self.free_probe_slot();
     }
 
     fn complete(&mut self, completion: Completion, report: Report<'_>) -> Key {
         match completion {
             Completion::Received { pair, slot, len, note } => {
-                if let Err(fault) = self.receive(Key(pair), &slot[..len], note, report) {
+                let is_kept = self.receive(Key(pair), &slot[..len], note, report).unwrap_or_else(|fault| {
                     self.fail(Key(pair), format_args!("the peer broke the protocol: {fault}"));
-                }
-                self.repost(slot);
+                    false
+                });
+                self.recycle(slot, is_kept.then_some(Key(pair)));
                 Key(pair)
             }
             Completion::Finished { pair, sequence } => {
@@ -77,26 +74,30 @@ impl DeviceContext {
                 Key(pair)
             }
             Completion::Failed { pair, why, slot } => {
-                slot.into_iter().for_each(|slot| self.repost(slot));
+                slot.into_iter().for_each(|slot| self.recycle(slot, None));
                 self.fail(Key(pair), format_args!("a transfer failed ({why})"));
                 Key(pair)
             }
         }
     }
 
-    fn receive(&mut self, key: Key, bytes: &[u8], note: Option<u32>, report: Report<'_>) -> Result<(), &'static str> {
-        let Some(connection) = self.connections.get_mut(&key) else { return Ok(()) };
+    /// Says whether the message's buffer stays promised to the pair.
+    fn receive(&mut self, key: Key, bytes: &[u8], note: Option<u32>, report: Report<'_>) -> Result<bool, &'static str> {
+        let Some(connection) = self.connections.get_mut(&key) else { return Ok(false) };
         let arrival = connection.credits.arrive(note.ok_or("it sent a message with no note")?)?;
-        if let (Arrival::Stream { starved }, Stage::Attached(conn)) = (arrival, &connection.stage) {
-            report(*conn, Event::Bytes(bytes));
-            self.buffers.adapt(&mut connection.credits, starved);
-        }
-        Ok(())
+        let (Arrival::Stream { starved }, Stage::Attached(id)) = (arrival, &connection.stage) else { return Ok(true) };
+        Counts::add(&self.buffers.queues.domain().counts.received_bytes, bytes.len());
+        report(*id, PairEvent::Bytes(bytes));
+        Ok(connection.failure.is_some() || self.buffers.adapt(&mut connection.credits, starved, &connection.pair))
     }
 
-    fn repost(&mut self, slot: Slot) {
-        if let Err(error) = self.buffers.queues.post_receive(slot) {
-            self.fail_device(format_args!("cannot post a receive: {error}"));
+    fn recycle(&mut self, slot: Slot, keeper: Option<Key>) {
+        let connection = keeper.and_then(|key| self.connections.get(&key)).filter(|it| it.failure.is_none());
+        let Err(error) = self.buffers.recycle(slot, connection.map(|connection| &connection.pair)) else { return };
+        match keeper.filter(|_| !self.buffers.queues.shares_receives()) {
+            // Some providers refuse this for a pair that has just failed.
+            Some(key) => self.fail(key, format_args!("cannot post a receive: {error}")),
+            None => self.fail_device(format_args!("cannot post a receive: {error}")),
         }
     }
 
@@ -104,13 +105,18 @@ impl DeviceContext {
     fn attend(&mut self, key: Key, report: Report<'_>) {
         self.advance(key);
         let Some(connection) = self.connections.get_mut(&key) else { return };
-        if let Stage::Attached(conn) = connection.stage {
-            while let Some(event) = connection.take_transfer(&mut self.buffers.send) {
-                report(conn, event);
+        if let Stage::Attached(id) = connection.stage {
+            while let Some((purpose, transfer)) = connection.take_transfer() {
+                let Counts { received_bytes, sent_bytes, .. } = &*self.buffers.queues.domain().counts;
+                Counts::add(
+                    if transfer.direction == Direction::Read { received_bytes } else { sent_bytes },
+                    transfer.len,
+                );
+                report(id, PairEvent::Moved(purpose, transfer));
             }
             if connection.is_blocked && connection.has_room(&self.buffers.send) {
                 connection.is_blocked = false;
-                report(conn, Event::Room);
+                report(id, PairEvent::Room);
             } else if connection.is_blocked {
                 self.wait_for_slot(key);
             }
@@ -126,7 +132,7 @@ impl DeviceContext {
         let Some(connection) = self.connections.get_mut(&key) else { return };
         let failure = connection.failure.as_deref().unwrap_or_default();
         match mem::replace(&mut connection.stage, Stage::Waiting) {
-            Stage::Attached(conn) => report(conn, Event::Lost(failure)),
+            Stage::Attached(id) => report(id, PairEvent::Lost(failure)),
             Stage::Proving { verdict, .. } => drop(verdict.send(Err(failure.to_owned()))),
             Stage::Connecting(_) | Stage::Waiting => {}
         }
@@ -156,7 +162,7 @@ impl DeviceContext {
     }
 
     pub fn take_device_events(&mut self) {
-        while let Some(event) = self.buffers.queues.take_event() {
+        while let Some(event) = self.domain().device.take_event() {
             match event {
                 DeviceEvent::PairFailed(pair, why) => self.fail(Key(pair), why),
                 DeviceEvent::PairDrained(pair) => self.note_drained(pair),

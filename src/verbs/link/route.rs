@@ -4,7 +4,13 @@ use std::net::{IpAddr, Ipv6Addr};
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::verbs::adapter::{Gid, GidKind, Limits, LinkLayer, Path, Port};
+use crate::{
+    config::FULL_MEMBER,
+    verbs::{
+        Choice,
+        adapter::{Gid, GidKind, Limits, LinkLayer, Path, Port},
+    },
+};
 
 /// Queue pair and packet numbers have 24 bits.
 const NUMBER_MASK: u32 = 0xff_ffff;
@@ -28,6 +34,13 @@ pub fn best_gids(port: &Port, reached_at: Option<IpAddr>) -> [Option<Gid>; CLASS
         (Some(address) != reached_at.map(|address| address.to_canonical()), is_self_assigned, gid.index)
     };
     std::array::from_fn(|wanted| port.gids.iter().filter(|gid| class(gid) == wanted).min_by_key(demerit).copied())
+}
+
+/// The index of the port's key for `partition`, as a full member if it is one; without a partition, of its first key.
+pub fn pkey_index(port: &Port, partition: Option<u16>) -> Option<u16> {
+    let Some(partition) = partition else { return Some(port.pkeys.first()?.0) };
+    let fitting = port.pkeys.iter().filter(|(_, key)| key & !FULL_MEMBER == partition);
+    fitting.max_by_key(|(_, key)| *key).map(|(index, _)| *index)
 }
 
 /// One end's queue pair and port, as it goes over the handshake's socket. Numbers are little-endian.
@@ -55,8 +68,9 @@ pub struct LocalEnd {
 
 impl LocalEnd {
     /// `first_packet` should be random, so that packets of an earlier pair with the same number are refused.
-    pub fn new(port: &Port, limits: &Limits, reached_at: Option<IpAddr>, pair: u32, first_packet: u32) -> LocalEnd {
-        let gids = best_gids(port, reached_at);
+    pub fn new(port: &Port, limits: &Limits, choice: &Choice, pair: u32, first_packet: u32) -> LocalEnd {
+        let is_chosen = |gid: &Gid| choice.gid_class.is_none_or(|chosen| usize::from(chosen) == class(gid));
+        let gids = best_gids(port, choice.reached_at).map(|gid| gid.filter(is_chosen));
         let address = PairAddress {
             pair: pair.to_le_bytes(),
             first_packet: first_packet.to_le_bytes(),
@@ -108,12 +122,12 @@ impl LocalEnd {
 }
 
 #[cfg(test)]
-mod tests {
+pub mod tests {
     use GidKind::{Plain, RoceV2};
 
     use super::*;
 
-    fn port(lid: u16, mtu: u8, gids: &[(GidKind, &str)]) -> Port {
+    pub fn port(lid: u16, mtu: u8, gids: &[(GidKind, &str)]) -> Port {
         let gid = |(index, &(kind, text)): (u8, &(GidKind, &str))| Gid { index, kind, address: text.parse().unwrap() };
         Port {
             number: 1,
@@ -126,11 +140,12 @@ mod tests {
             needs_global_route: lid == 0,
             max_message_bytes: 1 << 30,
             gids: (0..).zip(gids).map(gid).collect(),
+            pkeys: vec![(0, 0x7fff), (1, 0x0001), (3, 0x8001)],
         }
     }
 
     fn path(from: &Port, to: &Port) -> Result<Path, &'static str> {
-        let end = |port| LocalEnd::new(port, &Limits::default(), None, 1, 2);
+        let end = |port| LocalEnd::new(port, &Limits::default(), &Choice::default(), 1, 2);
         end(from).path_to(&end(to).address)
     }
 
@@ -174,6 +189,19 @@ mod tests {
     }
 
     #[test]
+    fn chosen_kind_of_gid_is_the_only_one_offered() {
+        let port = port(0, 3, &[(RoceV2, "fe80::1"), (RoceV2, "::ffff:10.0.0.1")]);
+        let end = LocalEnd::new(&port, &Limits::default(), &Choice { gid_class: Some(2), ..Choice::default() }, 1, 2);
+        assert_eq!(end.path_to(&end.address).unwrap().global, global(0, "fe80::1"));
+    }
+
+    #[test]
+    fn partition_is_joined_as_a_full_member_where_the_port_is_one() {
+        let indices = [None, Some(1), Some(0x7fff), Some(2)].map(|partition| pkey_index(&port(7, 5, &[]), partition));
+        assert_eq!(indices, [Some(0), Some(3), Some(0), None]);
+    }
+
+    #[test]
     fn different_link_layers_are_refused_with_the_remedy() {
         let refusal = path(&port(7, 5, &[(Plain, "fe80::7")]), &port(0, 5, &[(Plain, "fe80::9")])).unwrap_err();
         assert!(refusal.contains("TAGWIRE_DEVICES"));
@@ -183,7 +211,13 @@ mod tests {
     fn no_end_starts_more_reads_than_the_other_answers() {
         let port = port(7, 5, &[(Plain, "fe80::7")]);
         let end = |reads_started, reads_answered| {
-            LocalEnd::new(&port, &Limits { reads_started, reads_answered, ..Limits::default() }, None, 1, 2)
+            LocalEnd::new(
+                &port,
+                &Limits { reads_started, reads_answered, ..Limits::default() },
+                &Choice::default(),
+                1,
+                2,
+            )
         };
         let path = end(16, 16).path_to(&end(8, 4).address).unwrap();
         assert_eq!((path.reads_out, path.reads_in), (4, 8));

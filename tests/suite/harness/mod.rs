@@ -21,6 +21,7 @@
 //! | `TEST_REQUIRE_ALL=1` | a test that cannot run on this machine fails, rather than saying that it was left out |
 //! | `TEST_PATIENCE=SECONDS` | the guard against hangs, 60 by default |
 //! | `TEST_EMULATED=1` | the processor is emulated, so bounds on processor time are wider |
+//! | `TEST_SHARED_RECEIVE_QUEUE=0` or `1` | the same kind of RDMA receive queue for both variants of verbs |
 //! | `TEST_RUNS=COUNT` | how many jobs the hunt for races at `close` runs on each variant, 3 by default |
 
 mod checks;

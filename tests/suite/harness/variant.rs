@@ -51,7 +51,12 @@ impl Variant {
             Link::Epoll => vec![("TAGWIRE_TRANSPORTS", "tcp"), ("TAGWIRE_IO", "epoll")],
             Link::Tls => vec![("TAGWIRE_TRANSPORTS", "tcp"), ("TAGWIRE_IO", "epoll"), ("TAGWIRE_ENCRYPT", "on")],
             #[cfg(any(feature = "verbs", feature = "verbs-bundled"))]
-            Link::Verbs => vec![("TAGWIRE_TRANSPORTS", "verbs")],
+            Link::Verbs => {
+                // By default the two variants differ in this too, so that every topic runs with either kind of queue.
+                let is_shared = std::env::var("TEST_SHARED_RECEIVE_QUEUE").map_or(!self.rendezvous, |it| it == "1");
+                let queue = if is_shared { "shared-receive-queue=on" } else { "shared-receive-queue=off" };
+                vec![("TAGWIRE_TRANSPORTS", "verbs"), ("TAGWIRE_RDMA", queue)]
+            }
         };
         if self.rendezvous {
             settings.push(("TAGWIRE_EAGER_LIMIT", "0"));

@@ -1,10 +1,10 @@
 //! Peers and devices that go away.
 
-use std::{path::Path, time::Duration};
+use std::time::Duration;
 
 use tagwire::{ErrorKind, Transport, Worker};
 
-use super::{exchange, have_disposable_device, run, start};
+use super::{devices::SpareDevice, exchange, have_disposable_device, run, start};
 use crate::harness::*;
 
 #[test]
@@ -30,35 +30,14 @@ fn peer_killed_amid_reads_fails_them_and_spares_the_other_connections() {
     });
 }
 
-/// A second device, `rxe1`, on an interface that leads nowhere.
-struct SpareDevice;
-
-impl SpareDevice {
-    fn add() -> SpareDevice {
-        run("ip link add spare0 up type dummy");
-        run("ip address add 198.51.100.1/24 dev spare0");
-        run("rdma link add rxe1 type rxe netdev spare0");
-        SpareDevice
-    }
-}
-
-impl Drop for SpareDevice {
-    fn drop(&mut self) {
-        // The device goes with its interface.
-        let _ = start("ip link delete spare0").wait();
-        while Path::new("/sys/class/infiniband/rxe1").exists() && !std::thread::panicking() {
-            std::thread::sleep(Duration::from_millis(20));
-        }
-    }
-}
-
 #[test]
 fn removed_device_gives_errors_and_is_let_go() {
     if !have_disposable_device() {
         return;
     }
     let _device = in_parent(SpareDevice::add);
-    Job::new(2).env("TAGWIRE_TRANSPORTS", "^shm").env("TAGWIRE_DEVICES", "rxe1").run(async |me| {
+    let job = Job::new(2).env("TAGWIRE_TRANSPORTS", "^shm").env("TAGWIRE_PEER_TIMEOUT", "7s");
+    job.env("TAGWIRE_DEVICES", "rxe1").run(async |me| {
         let worker = Worker::new().unwrap();
         let peer = me.connect_pair(&worker).await;
         assert_eq!(peer.transport(), Transport::Verbs);

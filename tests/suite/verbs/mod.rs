@@ -4,7 +4,11 @@
 //! `rxe0` is the tests' alone: they may read its counters and remove it.
 
 mod absence;
+mod costs;
+mod devices;
+mod fabrics;
 mod faults;
+mod ports;
 mod traffic;
 
 use std::{

@@ -1,6 +1,6 @@
 //! Verbs beside the other transports, under load and at rest.
 
-use std::{fs, time::Duration};
+use std::time::Duration;
 
 use tagwire::{Source, Transport};
 
@@ -108,10 +108,7 @@ fn flood_on_one_transport_starves_neither_of_the_others() {
 }
 
 fn counter(name: &str) -> u64 {
-    let folder = "/sys/class/infiniband/rxe0/ports/1/hw_counters";
-    // The kernel shows the same values again for some milliseconds.
-    fs::write(format!("{folder}/lifespan"), "0").unwrap();
-    fs::read_to_string(format!("{folder}/{name}")).unwrap().trim().parse().unwrap()
+    super::devices::counter("rxe0", name)
 }
 
 /// The receiver is stopped while the flood begins, so that nothing but credit holds the senders back.

@@ -63,6 +63,11 @@ async fn check(world: &Group) -> Outcome<()> {
     for line in routes.iter().filter(|line| !line.is_empty()) {
         say(String::from_utf8_lossy(line).into_owned())?;
     }
+    let fallback =
+        internals::rdma_fallback(world.worker()).map(|why| format!("warning: at rank {}, {why}", world.rank()));
+    if let Some(line) = world.all_gather(fallback.unwrap_or_default()).await?.iter().find(|line| !line.is_empty()) {
+        say(String::from_utf8_lossy(line).into_owned())?;
+    }
     let (pairs, largest) = (world.size() * (world.size() - 1) / 2, sizes[sizes.len() - 1]);
     say(format!("ok  messages of {} sizes from 0 to {largest} bytes, both ways; pairs: {pairs}", sizes.len()))?;
 
