@@ -1,5 +1,8 @@
-//! What the `tagwire` command and the tests need beyond the public interface. It promises nothing: any release may change it.
+//! What the `tagwire` command, the MPI layer and the tests need beyond the public interface. It promises nothing: any
+//! release may change it.
 
+pub use crate::api::transfer::{Ending, Loans, SendMode, Transfer};
+pub use crate::api::watch::{AnyOf, Watch, poll_links};
 pub use crate::bootstrap::supervisor::Supervisor;
 pub use crate::config::{SettingInForce, format_size, parse_size, parse_time};
 pub use crate::error::remedy;

@@ -17,8 +17,8 @@ use crate::{Peer, Result};
 #[derive(Debug)]
 #[must_use = "only awaiting a close makes sure of delivery"]
 pub struct CloseFuture {
-    handle: Arc<Handle>,
-    close: Awaited<Endpoint>,
+    pub(super) handle: Arc<Handle>,
+    pub(super) close: Awaited<Endpoint>,
 }
 
 impl CloseFuture {

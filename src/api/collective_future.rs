@@ -24,7 +24,7 @@ pub(super) struct Caller<'a> {
 /// group that it made counts this rank as lost. No buffer comes back on a drop or an error.
 #[must_use = "the collective has started, but only awaiting it gives its result"]
 pub struct CollectiveFuture<T> {
-    call: Pending<CallId>,
+    pub(super) call: Pending<CallId>,
     place: [u32; 2],
     finish: Finish<T>,
 }

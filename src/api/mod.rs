@@ -29,6 +29,8 @@ mod serve;
 mod shuffle;
 mod stall_report;
 mod stream;
+pub(crate) mod transfer;
+pub(crate) mod watch;
 mod window;
 mod worker;
 

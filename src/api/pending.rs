@@ -50,6 +50,12 @@ impl<O: GiveUp> Pending<O> {
         &self.handle
     }
 
+    /// The operation, unless it could not start or its result has been taken.
+    pub fn running(&mut self) -> Option<(&Handle, &mut O)> {
+        let State::Running(awaited) = &mut *self.state else { return None };
+        Some((&self.handle, &mut awaited.operation))
+    }
+
     /// Once the operation has ended, `collect` takes its result, under the lock.
     #[inline(always)]
     pub fn poll_with<T>(

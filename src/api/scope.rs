@@ -20,7 +20,7 @@ use crate::reactor::{Awaited, Core, Driven, Operation, Poisoned, block_on};
 use crate::{Error, Group, Result, Source, TagFilter};
 
 /// No link moves a shorter message straight from or to the caller's memory.
-const SHORTEST_DIRECT_BYTES: usize = 32 << 10;
+pub(super) const SHORTEST_DIRECT_BYTES: usize = 32 << 10;
 /// How many transfers are looked at after each pass over the links.
 const LOOKS: usize = 16;
 

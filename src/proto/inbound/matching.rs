@@ -7,10 +7,11 @@ use std::time::Duration;
 
 use slotmap::Key;
 
-use super::message::{Claim, Readiness};
+use super::message::{Claim, Message, Readiness};
 use super::posted::{Posted, older};
 use super::receive::{Filter, Matching, Receive, RecvState, RecvTarget};
 use super::state::{Inbound, Task};
+use super::unexpected::Entry;
 use crate::proto::connection::Connections;
 use crate::proto::ids::{ContextId, InboxId, MessageId, RecvId};
 use crate::proto::output::Owner;
@@ -45,7 +46,7 @@ impl Inbound {
             let (target, state, neighbours) = (target.into(), RecvState::Posted, Default::default());
             matching = match (&target, owner) {
                 (_, Owner::Collective(..)) => Matching::InOrder,
-                (RecvTarget::Probe(_), _) => Matching::Probe,
+                (RecvTarget::Probe(_) | RecvTarget::Retag(_), _) => Matching::Probe,
                 (RecvTarget::Fresh | RecvTarget::Exact(_), _) if inbox.is_null() => Matching::FirstWhole,
                 _ => Matching::ByTag,
             };
@@ -104,9 +105,16 @@ impl Inbound {
             let Some((order, message)) = found else { return self.fail_if_hopeless(conns, id) };
             let Receive { context, filter, matching, .. } = self.receives[id];
             let (taker, message) = self.first_in_call_order(id, message);
-            match self.receives[taker].matching {
-                Matching::Probe => self.answer_probe(conns, taker, message),
-                _ => self.bind(conns, message, taker),
+            match &mut self.receives[taker].target {
+                RecvTarget::Probe(_) => self.answer_probe(conns, taker, message),
+                &mut RecvTarget::Retag(tag) => {
+                    self.answer_probe(conns, taker, message);
+                    self.retag(message, tag);
+                }
+                target => {
+                    target.fit(self.messages[message].len);
+                    self.bind(conns, message, taker);
+                }
             }
             if taker == id {
                 if matching == Matching::FirstWhole {
@@ -115,6 +123,17 @@ impl Inbound {
                 return true;
             }
         }
+    }
+
+    /// Gives an unexpected message another tag, which no waiting receive or probe may fit.
+    #[cold]
+    fn retag(&mut self, id: MessageId, tag: u64) {
+        let Message { inbox, order, envelope, .. } = self.messages[id];
+        self.inboxes[inbox].unexpected.remove(order, envelope.tag);
+        self.refresh_heads_for(id);
+        self.messages[id].envelope.tag = tag;
+        self.inboxes[inbox].unexpected.insert(Entry { order, tag, id });
+        self.refresh_heads_for(id);
     }
 
     /// The order and id of the message that the receive would take.
@@ -216,9 +235,9 @@ impl Inbound {
     /// whether it waits.
     pub(super) fn file(&mut self, conns: &mut Connections, id: MessageId) -> bool {
         self.list_message(conns, id);
-        let (inbox, tag) = (self.messages[id].inbox, self.messages[id].envelope.tag);
-        let waits = |inbound: &Inbound| inbound.messages.get(id).is_some_and(|it| it.claim == Claim::Unexpected);
-        while waits(self) {
+        while let Some(&Message { claim: Claim::Unexpected, inbox, envelope: Envelope { tag, .. }, .. }) =
+            self.messages.get(id)
+        {
             let (inbox, receives) = (&self.inboxes[inbox], &self.receives);
             let context = &self.contexts[inbox.context.index()];
             let by_tag = older(inbox.posted.oldest(receives, tag), context.posted.oldest(receives, tag));

@@ -8,9 +8,11 @@
 //!   +--------------------------+----------> Done or Failed <-------------------+
 //! ```
 
+use std::sync::Arc;
+
 use slotmap::SlotMap;
 
-use crate::memory::{LoanMut, Storage};
+use crate::memory::{Lender, LoanMut, Storage};
 use crate::proto::ids::{ContextId, InboxId, MessageId, RecvId};
 use crate::proto::list::{Neighbours, linked_through};
 use crate::proto::output::Owner;
@@ -86,11 +88,31 @@ pub enum RecvTarget {
     Filling(Storage),
     ToCopy(Box<LongCopy>),
     Lent(Lent),
+    /// At the start of lent memory, which the message need not fill. A match turns it into another target: see
+    /// [`RecvTarget::fit`].
+    UpTo {
+        bytes: LoanMut,
+        /// The one that waits for the memory, if any does.
+        lender: Option<Arc<Lender>>,
+        /// Makes the loan of a part of `bytes` that takes their place.
+        lend: fn(&mut [u8], Option<&Lender>) -> LoanMut,
+    },
     /// Nowhere: a probe only learns the length.
     Probe(usize),
+    /// A probe that gives its message this new tag, so that only a receive for that tag can take it.
+    Retag(u64),
 }
 
 impl RecvTarget {
+    /// A message of `len` bytes has matched. [`RecvTarget::UpTo`] becomes a loan of just that length, or, if the message
+    /// is too long for it, has the library allocate.
+    #[inline]
+    pub fn fit(&mut self, len: usize) {
+        let RecvTarget::UpTo { bytes, lender, lend } = self else { return };
+        let lent = |start| RecvTarget::Lent(Lent { bytes: lend(start, lender.as_deref()), combine: None });
+        *self = bytes.get_mut(..len).map_or(RecvTarget::Fresh, lent);
+    }
+
     /// Takes a whole message; `false` without memory.
     #[inline(always)]
     pub fn fill(&mut self, bytes: &[u8]) -> bool {
@@ -102,6 +124,7 @@ impl RecvTarget {
 
     #[inline(never)]
     fn fill_other(&mut self, bytes: &[u8]) -> bool {
+        self.fit(bytes.len());
         match self {
             RecvTarget::Lent(lent) => {
                 lent.put(0, bytes);

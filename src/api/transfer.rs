@@ -1,0 +1,293 @@
+//! Sends and receives on memory that the caller lends with no scope around it, as MPI's do.
+
+use std::fmt;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use futures::future::{BoxFuture, FutureExt};
+
+use super::recv::wanted;
+use super::scope::SHORTEST_DIRECT_BYTES;
+use super::watch::Watch;
+use crate::memory::{Lender, Loan, LoanMut};
+use crate::proto::{Body, Delivery, Outgoing, RecvId, RecvTarget, SendTicket};
+use crate::reactor::{Awaited, Driven, Operation};
+use crate::{Envelope, Group, Payload, Result, Source, TagFilter};
+
+/// Keeps track of memory that links may be using.
+#[derive(Default)]
+pub struct Loans {
+    lender: Option<Arc<Lender>>,
+    returned: Option<BoxFuture<'static, ()>>,
+}
+
+impl Loans {
+    fn lender_for(&mut self, len: usize) -> Option<&Arc<Lender>> {
+        (len >= SHORTEST_DIRECT_BYTES).then(|| &*self.lender.get_or_insert_default())
+    }
+
+    /// A payload that reads straight from `bytes`, unless they are so few that a copy is cheaper.
+    ///
+    /// # Safety
+    /// `bytes` are initialised, and stay allocated and unchanged until [`Loans::poll_returned`] is ready.
+    pub unsafe fn lend(&mut self, bytes: NonNull<[u8]>) -> Payload {
+        // SAFETY: promised by the caller.
+        unsafe { self.lender_for(bytes.len()).map_or_else(|| bytes.as_ref().into(), |lender| lender.lend(bytes)) }
+    }
+
+    /// Ready once all that was lent has been dropped.
+    #[inline]
+    pub fn poll_returned(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        if let Some(lender) = self.lender.take().and_then(Arc::into_inner) {
+            self.returned = Some(lender.all_returned().boxed());
+        }
+        if let Some(returned) = &mut self.returned {
+            ready!(returned.poll_unpin(cx));
+            self.returned = None;
+        }
+        Poll::Ready(())
+    }
+}
+
+impl fmt::Debug for Loans {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Loans").finish_non_exhaustive()
+    }
+}
+
+/// When a send ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SendMode {
+    /// As for [`Group::send`].
+    Standard,
+    /// As for [`Group::send_sync`].
+    Synchronous,
+}
+
+/// How a [`Transfer`] has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// The message is on its way.
+    Sent,
+    /// The length is the message's. A receive with less room has got the start of it; the rest is lost.
+    Matched(Envelope),
+    /// It was cancelled before it had any effect.
+    Withdrawn,
+}
+
+/// A send, receive or probe that has started. To spare a count it holds no handle: each method takes the group that it
+/// was started on. It must be polled until it is ready.
+#[derive(Debug)]
+pub struct Transfer {
+    state: State,
+    loans: Loans,
+}
+
+#[derive(Debug)]
+enum State {
+    Send(Awaited<SendTicket>, SendMode),
+    /// With its memory, for a message that turns out to have arrived elsewhere. A probe has none.
+    Receive(Awaited<RecvId>, Option<LoanMut>),
+    Ended(Result<Ending>),
+}
+
+impl Transfer {
+    /// Sends straight from `bytes`. What can leave at once does so before this returns.
+    ///
+    /// # Safety
+    /// `bytes` are initialised, and stay allocated and unchanged until [`Transfer::poll`] is ready.
+    #[inline]
+    pub unsafe fn send(group: &Group, to: usize, tag: u64, bytes: NonNull<[u8]>, mode: SendMode) -> Transfer {
+        let mut loans = Loans::default();
+        let body = match loans.lender_for(bytes.len()) {
+            // SAFETY: `poll` waits for the lender.
+            Some(lender) => Body::Owned(unsafe { lender.lend(bytes) }),
+            // SAFETY: `poll` ends the send or has it copied.
+            None => Body::Lent(unsafe { Loan::new(bytes) }),
+        };
+        let mut message = Outgoing { tag, aux: 0, sync: mode == SendMode::Synchronous, body };
+        let started = group.handle.enter(|core| {
+            let mut ticket = core.send(group.route(to.into()), &mut message);
+            core.engine.mark_borrowed(&ticket);
+            core.push();
+            if !ticket.is_ready(core) {
+                return Ok(State::Send(Awaited::new(ticket), mode));
+            }
+            core.engine.collect_send(&ticket).map(|()| State::Ended(Ok(Ending::Sent)))
+        });
+        Transfer { state: started.unwrap_or_else(|error| State::Ended(Err(error))), loans }
+    }
+
+    /// Receives the oldest matching message, of any length, straight into the start of `room`.
+    ///
+    /// # Safety
+    /// `room` is initialised, and stays allocated and otherwise unused until [`Transfer::poll`] is ready.
+    #[inline]
+    pub unsafe fn recv(group: &Group, from: Source, tag: TagFilter, room: NonNull<[u8]>) -> Transfer {
+        let mut loans = Loans::default();
+        // SAFETY: `poll` ends the receive and waits for the lender. The second loan is used only after the receive.
+        let (first, second) = unsafe { (LoanMut::new(room), LoanMut::new(room)) };
+        let lend = |part: &mut [u8], lender: Option<&Lender>| match lender {
+            // SAFETY: as for the first loan, which this one replaces.
+            Some(lender) => unsafe { lender.lend_mut(part.into()) },
+            // SAFETY: likewise.
+            None => unsafe { LoanMut::new(part.into()) },
+        };
+        let target = RecvTarget::UpTo { bytes: first, lender: loans.lender_for(room.len()).cloned(), lend };
+        Transfer { state: post(group, from, tag, target, Some(second)), loans }
+    }
+
+    /// As [`Group::probe`]. With `new_tag` it reserves the message, which from then on has that tag. No receive or
+    /// probe but the one that is to take the message may fit that tag.
+    pub fn probe(group: &Group, from: Source, tag: TagFilter, new_tag: Option<u64>) -> Transfer {
+        let target = new_tag.map_or(RecvTarget::Probe(0), RecvTarget::Retag);
+        Transfer { state: post(group, from, tag, target, None), loans: Loans::default() }
+    }
+
+    /// Whether it is known to have ended, without a look at the worker.
+    #[inline]
+    pub fn has_ended(&self) -> bool {
+        matches!(self.state, State::Ended(_))
+    }
+
+    /// What it waits for, unless the worker has its result.
+    pub fn unfinished(&mut self, group: &Group) -> Option<Watch<'_>> {
+        match &mut self.state {
+            State::Send(send, _) => Watch::unless_ready(&group.handle, &mut send.operation),
+            State::Receive(receive, _) => Watch::unless_ready(&group.handle, &mut receive.operation),
+            State::Ended(_) => None,
+        }
+    }
+
+    /// Withdraws a receive or probe that no message has matched, or a standard send of which nothing has left. Any
+    /// other standard send goes on from a copy, and counts as sent. A synchronous one still waits for its receive.
+    pub fn cancel(&mut self, group: &Group) {
+        let ending = group.handle.enter(|core| {
+            Ok(match &mut self.state {
+                State::Send(send, SendMode::Standard) => (!send.operation.is_ready(core)).then(|| {
+                    let ticket = send.stop_waiting(core);
+                    core.engine.copy_send(ticket);
+                    if core.engine.cancel_send(ticket) { Ending::Withdrawn } else { Ending::Sent }
+                }),
+                State::Receive(receive, _) if core.engine.is_unmatched(receive.operation) => {
+                    let id = *receive.stop_waiting(core);
+                    core.engine.cancel_recv(id);
+                    Some(Ending::Withdrawn)
+                }
+                _ => None,
+            })
+        });
+        if let Ok(Some(ending)) = ending {
+            self.state = State::Ended(Ok(ending));
+        }
+    }
+
+    /// Polls as a future does. Once it is ready, nothing touches the memory any more.
+    #[inline]
+    pub fn poll(&mut self, group: &Group, cx: &mut Context<'_>) -> Poll<Result<Ending>> {
+        let reactor = &group.handle.reactor;
+        let result = match &mut self.state {
+            State::Send(send, _) => ready!(reactor.wait(cx, send, |send, core| {
+                let ticket = send.stop_waiting(core);
+                // A revocation fails a send that is still under way.
+                core.engine.copy_send(ticket);
+                core.engine.collect_send(ticket).map(|()| Ending::Sent)
+            }))?,
+            State::Receive(receive, room) => ready!(reactor.wait(cx, receive, |receive, core| {
+                let id = *receive.stop_waiting(core);
+                core.engine.collect_recv(id)
+            }))?
+            .map(|delivery| Ending::Matched(put_in_place(delivery, room.as_deref_mut().unwrap_or_default()))),
+            State::Ended(result) => result.clone(),
+        };
+        self.state = State::Ended(result.clone());
+        self.loans.poll_returned(cx).map(|()| result)
+    }
+}
+
+#[inline]
+fn post(group: &Group, from: Source, tag: TagFilter, target: RecvTarget, room: Option<LoanMut>) -> State {
+    let posted = group.handle.enter(|core| {
+        let id = core.engine.recv(group.route(from), wanted(tag), target)?;
+        if core.has_output() {
+            core.push();
+        }
+        Ok(id)
+    });
+    posted.map_or_else(|error| State::Ended(Err(error)), |id| State::Receive(Awaited::new(id), room))
+}
+
+/// Copies to `room` what fits of a message that has arrived elsewhere.
+#[inline]
+fn put_in_place(Delivery { tag, source, contents, .. }: Delivery, room: &mut [u8]) -> Envelope {
+    let len = match contents {
+        RecvTarget::Lent(lent) => lent.bytes.len(),
+        RecvTarget::Exact(len) | RecvTarget::Probe(len) => len,
+        elsewhere => {
+            let storage = elsewhere.into_storage();
+            let (message, kept) = (storage.as_slice(), storage.as_slice().len().min(room.len()));
+            room[..kept].copy_from_slice(&message[..kept]);
+            message.len()
+        }
+    };
+    Envelope { tag, source, len }
+}
+
+#[cfg(test)]
+pub(super) mod tests {
+    use std::future::poll_fn;
+
+    use super::*;
+    use crate::{block_on, local_job};
+
+    pub fn finish(mut transfer: Transfer, group: &Group) -> Ending {
+        block_on(poll_fn(|cx| transfer.poll(group, cx))).unwrap()
+    }
+
+    #[test]
+    fn a_receive_takes_a_message_of_any_length_whichever_comes_first() {
+        let ranks = block_on(local_job(2)).unwrap();
+        let lengths = [0, 5, 40_000, 3 << 20];
+        for (len, room_len) in lengths.into_iter().flat_map(|len| lengths.map(|room| (len, room))) {
+            for is_expected in [false, true] {
+                let (message, mut room) = (vec![7u8; len], vec![0u8; room_len]);
+                // SAFETY: both vectors are left alone until both transfers have been finished.
+                let (send, receive) = unsafe {
+                    let send = || Transfer::send(&ranks[0], 1, 3, message[..].into(), SendMode::Standard);
+                    let early = (!is_expected).then(|| (send(), block_on(ranks[1].probe(0, 3)).unwrap()).0);
+                    let receive = Transfer::recv(&ranks[1], Source::Any, TagFilter::ANY, (&mut room[..]).into());
+                    (early.unwrap_or_else(send), receive)
+                };
+                assert_eq!(finish(receive, &ranks[1]), Ending::Matched(Envelope { tag: 3, source: 0, len }));
+                assert_eq!(finish(send, &ranks[0]), Ending::Sent);
+                let (written, rest) = room.split_at(len.min(room_len));
+                assert!(*written == message[..written.len()] && !rest.contains(&7), "{len} into {room_len}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_reserved_message_goes_only_to_the_receive_for_its_new_tag() {
+        let world = block_on(local_job(1)).unwrap().remove(0);
+        let probes = [8, 9].map(|new_tag| Transfer::probe(&world, Source::Any, 1.into(), Some(new_tag)));
+        ["a", "bb", "ccc"].into_iter().for_each(|text| block_on(world.send(0, 1, text)).unwrap());
+        let seen = probes.map(|probe| finish(probe, &world));
+        assert_eq!(seen, [1, 2].map(|len| Ending::Matched(Envelope { tag: 1, source: 0, len })));
+        let texts = [1, 9, 8].map(|tag| block_on(world.recv(Source::Any, tag)).unwrap().into_payload());
+        assert_eq!(texts, ["ccc", "bb", "a"]);
+    }
+
+    #[test]
+    fn only_an_unmatched_receive_is_withdrawn() {
+        let world = block_on(local_job(1)).unwrap().remove(0);
+        block_on(world.send(0, 1, "")).unwrap();
+        let endings = [1, 1].map(|tag| {
+            // SAFETY: there is no memory.
+            let mut receive = unsafe { Transfer::recv(&world, 0.into(), tag.into(), (&mut [][..]).into()) };
+            receive.cancel(&world);
+            finish(receive, &world)
+        });
+        assert_eq!(endings, [Ending::Matched(Envelope { tag: 1, source: 0, len: 0 }), Ending::Withdrawn]);
+    }
+}
