@@ -1,6 +1,7 @@
 //! What the `tagwire` command, the MPI layer and the tests need beyond the public interface. It promises nothing: any
 //! release may change it.
 
+pub use crate::api::forming::{Forming, ranks_on_this_host};
 pub use crate::api::transfer::{Ending, Loans, SendMode, Transfer};
 pub use crate::api::watch::{AnyOf, Watch, poll_links};
 pub use crate::bootstrap::supervisor::Supervisor;

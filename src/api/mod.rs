@@ -11,6 +11,7 @@ mod close;
 mod collective_future;
 mod collectives;
 mod connect;
+pub(crate) mod forming;
 mod group;
 mod handle;
 mod inspect;

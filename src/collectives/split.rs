@@ -17,7 +17,7 @@ impl Member {
     }
 
     /// Opens the `group` that was begun, with these `ranks` of this one, and returns this rank's place in it.
-    pub(super) fn open_subgroup(&self, engine: &mut Engine, group: GroupId, ranks: &[usize]) -> Member {
+    pub fn open_subgroup(&self, engine: &mut Engine, group: GroupId, ranks: &[usize]) -> Member {
         engine.open_group(group, Some(ranks));
         Member { rank: engine.place_in(group).0, layout: self.layout.select(ranks).into(), tuning: self.tuning }
     }
