@@ -2,6 +2,7 @@
 //! release may change it.
 
 pub use crate::api::forming::{Forming, ranks_on_this_host};
+pub use crate::api::in_place::{BuiltIn, ReductionKind, broadcast_in_place, reduce_in_place};
 pub use crate::api::transfer::{Ending, Loans, SendMode, Transfer};
 pub use crate::api::watch::{AnyOf, Watch, poll_links};
 pub use crate::bootstrap::supervisor::Supervisor;

@@ -14,6 +14,7 @@ mod connect;
 pub(crate) mod forming;
 mod group;
 mod handle;
+pub(crate) mod in_place;
 mod inspect;
 mod join;
 mod listener;

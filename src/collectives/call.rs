@@ -11,7 +11,7 @@ use super::{
     Op, Reduction, kernels,
     parts::Parts,
     plan::{Algorithm, Layout, Span, Tuning},
-    reduction::Reducer,
+    reduction::{BuiltIn, Reducer},
     signature::{Kind, Operator, Signature},
     window::OwnPart,
 };
@@ -112,6 +112,26 @@ impl Member {
             record_bytes: (record_len * size_of::<T>()) as u32,
             ..call
         })
+    }
+
+    /// As [`Member::reduction`] with a built-in operator, on a vector of whole elements that is only lent.
+    pub fn lent_reduction(&self, kind: Kind, root: usize, vector: Storage, how: BuiltIn) -> Result<Call> {
+        self.check_root(kind, root)?;
+        let bytes = vector.as_slice().len();
+        let (call, len) = (self.call(kind, root, bytes, true), bytes / how.element_bytes as usize);
+        Ok(Call {
+            signature: call.signature.of_elements(how.element).reducing(len, Operator::BuiltIn(how.op)),
+            vector: Some(vector),
+            reducer: Some(Reducer::Kernel(how.kernel)),
+            element_bytes: how.element_bytes,
+            record_bytes: how.element_bytes,
+            ..call
+        })
+    }
+
+    /// As [`Member::broadcast`], of bytes that are only lent.
+    pub fn lent_broadcast(&self, root: usize, vector: Storage) -> Result<Call> {
+        Ok(Call { vector: Some(vector), ..self.broadcast::<u8>(root, Vec::new())? })
     }
 
     #[inline]
@@ -223,6 +243,11 @@ impl Call {
         self.vector.map_or_else(Vec::new, Storage::into_vec)
     }
 
+    /// What a broadcast into lent memory has received elsewhere, because the root's length was another.
+    pub fn into_misfit(self) -> Option<Bytes> {
+        self.vector?.into_loan().err().map(Storage::into_bytes)
+    }
+
     /// The vector, into which `operands` ranks' vectors have gone.
     #[inline]
     pub fn into_vector<T: Element>(self, operands: usize) -> Vec<T> {
@@ -260,4 +285,21 @@ impl Call {
     pub fn root(&self) -> usize {
         self.signature.root()
     }
+}
+
+/// Empties a broadcast's vector and makes room for the root's `len` bytes; `false` without memory. Lent memory stays the
+/// vector if it has just that length.
+#[inline]
+pub(super) fn make_room(vector: &mut Storage, len: usize) -> bool {
+    if vector.as_raw().is_none() && vector.as_slice().len() == len {
+        let held = std::mem::replace(vector, Storage::from_vec(Vec::<u8>::new()));
+        match held.into_loan() {
+            Ok(loan) => {
+                *vector = Storage::over(loan);
+                return true;
+            }
+            Err(owned) => *vector = owned,
+        }
+    }
+    vector.prepare(len)
 }

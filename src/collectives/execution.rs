@@ -3,7 +3,7 @@
 use std::{ops::Range, panic};
 
 use super::{
-    call::{Call, Member},
+    call::{Call, Member, make_room},
     kernels::Kernel,
     parts::Parts,
     plan::{Algorithm, Contents, Direction, Merge, Placement, Plan, Plans, Sharing, Step},
@@ -249,8 +249,8 @@ fn accept_announcement(call: &Call, member: &Member, vector: &mut Storage) -> Re
     if !len.is_multiple_of(call.element_bytes as usize) || inline.len() != if short { len } else { 0 } {
         return Err(malformed(call.root()));
     }
-    if short || vector.as_slice().len() != len {
-        if !vector.prepare(len) {
+    if member.rank != call.root() && (short || vector.as_slice().len() != len) {
+        if !make_room(vector, len) {
             let text = format!("broadcast: rank {} has no memory for the root's {len} bytes", member.rank);
             return Err(Error::new(ErrorKind::TooLarge, text).with_rank(member.rank));
         }

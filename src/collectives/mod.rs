@@ -31,7 +31,7 @@ pub(crate) use call::{Call, Member};
 pub(crate) use plan::Layout;
 #[cfg(test)]
 pub(crate) use plan::Tuning;
-pub use reduction::{Op, Reduction};
+pub use reduction::{BuiltIn, Op, Reduction};
 pub(crate) use runner::{CallId, Computed, DeferredWork, Purpose, Runner};
 pub(crate) use shuffle::ShuffleId;
 pub(crate) use signature::{Kind, Signature};

@@ -24,11 +24,12 @@ pub(super) struct EnginePort<'a, L> {
 
 impl<L> EnginePort<'_, L> {
     #[inline]
-    fn bytes(&self, range: Range<usize>) -> NonNull<[u8]> {
+    fn bytes(&mut self, range: Range<usize>) -> NonNull<[u8]> {
         if range.is_empty() {
             return NonNull::slice_from_raw_parts(NonNull::dangling(), 0);
         }
-        let all = self.vector.as_ref().and_then(Storage::as_raw).expect("a call with spans has a vector");
+        let vector = self.vector.as_mut().expect("a call with spans has a vector");
+        let all = vector.as_raw().unwrap_or_else(|| NonNull::from(vector.as_mut_slice()));
         assert!(range.end <= all.len(), "a span lies within its vector");
         // SAFETY: the range was just seen to lie within the allocation.
         NonNull::slice_from_raw_parts(unsafe { all.cast::<u8>().add(range.start) }, range.len())

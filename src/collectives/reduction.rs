@@ -7,7 +7,7 @@ use super::{
     plan::Merge,
     signature::{MAX_RECORD_LEN, Operator},
 };
-use crate::Element;
+use crate::{Element, memory::ElementType};
 
 /// A built-in way to combine elements. Every rank gets the same bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -127,6 +127,28 @@ impl<T> From<Op> for Reduction<T> {
 impl<T> fmt::Debug for Reduction<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Reduction").field(&self.operator).finish()
+    }
+}
+
+/// An [`Op`] on one type of element, for callers that learn the type only at run time.
+#[derive(Clone, Copy, Debug)]
+pub struct BuiltIn {
+    pub(super) op: Op,
+    pub(super) element: ElementType,
+    pub(super) element_bytes: u32,
+    pub(super) kernel: Kernel,
+}
+
+impl BuiltIn {
+    /// `None` if the operator does not apply to `T`, or is [`Op::Average`], which needs a last step of its own.
+    pub fn new<T: Element>(op: Op) -> Option<BuiltIn> {
+        let kernel = kernels::kernel(T::TYPE, op).filter(|_| op != Op::Average)?;
+        Some(BuiltIn { op, element: T::TYPE, element_bytes: size_of::<T>() as u32, kernel })
+    }
+
+    /// Combines `incoming` into `accumulator`, element by element. Neither need be aligned.
+    pub fn apply(&self, accumulator: &mut [u8], incoming: &[u8]) {
+        (self.kernel)(accumulator, incoming);
     }
 }
 

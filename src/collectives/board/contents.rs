@@ -7,7 +7,7 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use super::Board;
-use crate::collectives::call::{Call, Member};
+use crate::collectives::call::{Call, Member, make_room};
 use crate::collectives::execution::malformed;
 use crate::collectives::kernels::Kernel;
 use crate::collectives::parts::Parts;
@@ -103,13 +103,7 @@ impl Call {
             }
             (_, Some(vector), _) if rank != root => match board.contribution(root) {
                 bytes if !bytes.len().is_multiple_of(self.element_bytes as usize) => Err(malformed(root)),
-                bytes => {
-                    if vector.replace(bytes) {
-                        Ok(())
-                    } else {
-                        Err(no_memory(rank))
-                    }
-                }
+                bytes => make_room(vector, bytes.len()).then(|| vector.extend(bytes)).ok_or_else(|| no_memory(rank)),
             },
             (_, _, Some(parts)) => (1..size).try_for_each(|distance| {
                 let from = member.behind(distance);

@@ -11,7 +11,7 @@ use super::contents::no_memory;
 use super::staged_reduction::Cuts;
 use super::{Board, LONG, PIECE};
 use crate::Result;
-use crate::collectives::call::{Call, Member};
+use crate::collectives::call::{Call, Member, make_room};
 use crate::collectives::execution::malformed;
 use crate::collectives::signature::Kind;
 
@@ -84,7 +84,7 @@ impl Board {
             is_whole &= piece.len() == left;
             let result = match (&mut call.vector, &mut call.parts) {
                 _ if distance == 0 => continue,
-                (Some(vector), _) if self.pieces == 0 => vector.prepare(left).then_some(vector),
+                (Some(vector), _) if self.pieces == 0 => make_room(vector, left).then_some(vector),
                 (Some(vector), _) => Some(vector),
                 (_, parts) => parts.as_mut().and_then(|parts| parts.arriving(distance, left)),
             };
