@@ -23,8 +23,8 @@ use crate::config::Config;
 pub const SEND_DEPTH: usize = 128;
 /// No call tells how much a device sends inline, so these are tried in turn.
 const INLINE_BYTES: [u32; 4] = [220, 96, 32, 0];
-/// How often a packet is sent again. The field has three bits.
-const RETRIES: u8 = 7;
+/// How often a packet is sent again. The field has three bits, and Soft-RoCE takes 7 to mean without end.
+const RETRIES: u8 = 6;
 /// The kernel waits a second for a peer's Ethernet address, which a busy network may not give in time.
 const ADDRESS_TRIES: usize = 2;
 /// Credits keep the receive queue from running dry. Should it do so even so, the sender waits 0.64 ms, without end.
@@ -285,10 +285,10 @@ fn again_after_timeout(mut attempt: impl FnMut() -> io::Result<()>) -> io::Resul
     (1..ADDRESS_TRIES).fold(attempt(), |outcome, _| if has_timed_out(&outcome) { attempt() } else { outcome })
 }
 
-/// A packet is sent again after 4.096 µs × 2 to the power of this, which is the least by which the last try comes after an
-/// outage of almost `patience`. Below 67 ms, congestion alone would cause repeats.
+/// A packet is sent again after 4.096 µs × 2 to the power of this, which is the least by which all its tries take
+/// `patience`. Below half a second, a congested fabric or a busy software device could pass for a broken one.
 fn ack_timeout(patience: Duration) -> u8 {
-    (14..31).find(|power| Duration::from_nanos((4096 * u64::from(RETRIES)) << power) >= patience).unwrap_or(31)
+    (17..31).find(|power| Duration::from_nanos((4096 * u64::from(RETRIES + 1)) << power) >= patience).unwrap_or(31)
 }
 
 #[cfg(test)]
@@ -298,7 +298,7 @@ mod tests {
     #[test]
     fn retries_outlast_the_peer_timeout() {
         let seconds = [0, 1, 8, 30, 60, 1 << 30];
-        assert_eq!(seconds.map(|seconds| ack_timeout(Duration::from_secs(seconds))), [14, 16, 19, 20, 21, 31]);
+        assert_eq!(seconds.map(|seconds| ack_timeout(Duration::from_secs(seconds))), [17, 17, 19, 20, 21, 31]);
     }
 
     #[test]

@@ -99,6 +99,22 @@ fn outage_of_ten_seconds_is_survived() {
 }
 
 #[test]
+fn outage_beyond_the_peer_timeout_loses_the_peer() {
+    if !have_disposable_device() {
+        return;
+    }
+    let _network = in_parent(Switched::add);
+    switched_job().env("TAGWIRE_PEER_TIMEOUT", "3s").run(async |me| {
+        let world = tagwire::init().await.unwrap();
+        exchange(&world, 1 - me.rank, Transport::Verbs).await;
+        me.meet().await;
+        (me.rank == 0).then(Switched::cut);
+        me.meet().await;
+        assert_fails(world.send_sync(1 - me.rank, 1, "anybody there?").await, ErrorKind::PeerLost, &[]);
+    });
+}
+
+#[test]
 fn clients_of_an_unreachable_fabric_all_get_tcp_and_later_ones_without_a_try() {
     const CLIENTS: usize = 50;
     if !have_disposable_device() {

@@ -80,7 +80,7 @@ fn reads_of_a_second_port_that_fails_are_done_by_the_first() {
         return;
     }
     let _network = in_parent(Switched::add);
-    job_on_two_networks(2).env("TAGWIRE_PEER_TIMEOUT", "7s").run(async |me| {
+    job_on_two_networks(2).env("TAGWIRE_PEER_TIMEOUT", "3s").run(async |me| {
         let worker = Worker::new().unwrap();
         let bytes =
             |name: &str| worker.stats().rdma_ports.iter().find(|it| it.name.starts_with(name)).unwrap().received_bytes;
