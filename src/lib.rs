@@ -37,6 +37,7 @@ pub mod fuzzing;
 #[doc(hidden)]
 pub mod internals;
 mod memory;
+mod panics;
 mod proto;
 mod reactor;
 mod services;

@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::ptr::NonNull;
-use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use futures::future::{BoxFuture, FutureExt};
@@ -18,12 +17,12 @@ use crate::{Envelope, Group, Payload, Result, Source, TagFilter};
 /// Keeps track of memory that links may be using.
 #[derive(Default)]
 pub struct Loans {
-    lender: Option<Arc<Lender>>,
+    lender: Option<Lender>,
     returned: Option<BoxFuture<'static, ()>>,
 }
 
 impl Loans {
-    fn lender_for(&mut self, len: usize) -> Option<&Arc<Lender>> {
+    fn lender_for(&mut self, len: usize) -> Option<&Lender> {
         (len >= SHORTEST_DIRECT_BYTES).then(|| &*self.lender.get_or_insert_default())
     }
 
@@ -39,7 +38,7 @@ impl Loans {
     /// Ready once all that was lent has been dropped.
     #[inline]
     pub fn poll_returned(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        if let Some(lender) = self.lender.take().and_then(Arc::into_inner) {
+        if let Some(lender) = self.lender.take() {
             self.returned = Some(lender.all_returned().boxed());
         }
         if let Some(returned) = &mut self.returned {
@@ -127,15 +126,11 @@ impl Transfer {
     pub unsafe fn recv(group: &Group, from: Source, tag: TagFilter, room: NonNull<[u8]>) -> Transfer {
         let mut loans = Loans::default();
         // SAFETY: `poll` ends the receive and waits for the lender. The second loan is used only after the receive.
-        let (first, second) = unsafe { (LoanMut::new(room), LoanMut::new(room)) };
-        let lend = |part: &mut [u8], lender: Option<&Lender>| match lender {
-            // SAFETY: as for the first loan, which this one replaces.
-            Some(lender) => unsafe { lender.lend_mut(part.into()) },
-            // SAFETY: likewise.
-            None => unsafe { LoanMut::new(part.into()) },
+        let (first, second) = unsafe {
+            let awaited = loans.lender_for(room.len()).map(|lender| lender.lend_mut(room));
+            (awaited.unwrap_or_else(|| LoanMut::new(room)), LoanMut::new(room))
         };
-        let target = RecvTarget::UpTo { bytes: first, lender: loans.lender_for(room.len()).cloned(), lend };
-        Transfer { state: post(group, from, tag, target, Some(second)), loans }
+        Transfer { state: post(group, from, tag, RecvTarget::UpTo(first), Some(second)), loans }
     }
 
     /// As [`Group::probe`]. With `new_tag` it reserves the message, which from then on has that tag. No receive or

@@ -53,6 +53,12 @@ impl LoanMut {
         self.1.is_some()
     }
 
+    /// The same loan, of only the first `len` bytes; `None` if it has fewer.
+    #[inline]
+    pub fn shortened(self, len: usize) -> Option<LoanMut> {
+        (len <= self.0.len()).then(|| LoanMut(NonNull::slice_from_raw_parts(self.0.cast(), len), self.1))
+    }
+
     /// The first `len` bytes, with no reference to the rest, which a link may be writing.
     pub(super) fn start(&self, len: usize) -> &[u8] {
         assert!(len <= self.0.len());

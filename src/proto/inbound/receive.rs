@@ -8,11 +8,9 @@
 //!   +--------------------------+----------> Done or Failed <-------------------+
 //! ```
 
-use std::sync::Arc;
-
 use slotmap::SlotMap;
 
-use crate::memory::{Lender, LoanMut, Storage};
+use crate::memory::{LoanMut, Storage};
 use crate::proto::ids::{ContextId, InboxId, MessageId, RecvId};
 use crate::proto::list::{Neighbours, linked_through};
 use crate::proto::output::Owner;
@@ -90,13 +88,7 @@ pub enum RecvTarget {
     Lent(Lent),
     /// At the start of lent memory, which the message need not fill. A match turns it into another target: see
     /// [`RecvTarget::fit`].
-    UpTo {
-        bytes: LoanMut,
-        /// The one that waits for the memory, if any does.
-        lender: Option<Arc<Lender>>,
-        /// Makes the loan of a part of `bytes` that takes their place.
-        lend: fn(&mut [u8], Option<&Lender>) -> LoanMut,
-    },
+    UpTo(LoanMut),
     /// Nowhere: a probe only learns the length.
     Probe(usize),
     /// A probe that gives its message this new tag, so that only a receive for that tag can take it.
@@ -108,9 +100,12 @@ impl RecvTarget {
     /// is too long for it, has the library allocate.
     #[inline]
     pub fn fit(&mut self, len: usize) {
-        let RecvTarget::UpTo { bytes, lender, lend } = self else { return };
-        let lent = |start| RecvTarget::Lent(Lent { bytes: lend(start, lender.as_deref()), combine: None });
-        *self = bytes.get_mut(..len).map_or(RecvTarget::Fresh, lent);
+        if matches!(self, RecvTarget::UpTo(_))
+            && let RecvTarget::UpTo(room) = self.take()
+            && let Some(bytes) = room.shortened(len)
+        {
+            *self = RecvTarget::Lent(Lent { bytes, combine: None });
+        }
     }
 
     /// Takes a whole message; `false` without memory.

@@ -4,19 +4,12 @@
 pub use model::{Mutex, MutexGuard, contain_panic};
 
 #[cfg(not(loom))]
+pub use crate::panics::contain_panic;
+
+#[cfg(not(loom))]
 pub type Mutex<T> = lock_api::Mutex<super::raw_lock::RawLock, T>;
 #[cfg(not(loom))]
 pub type MutexGuard<'a, T> = lock_api::MutexGuard<'a, super::raw_lock::RawLock, T>;
-
-/// Runs `work`, and returns `None` if it panics. The panic hook has then told the user.
-#[cfg(not(loom))]
-pub fn contain_panic<T>(work: impl FnOnce() -> T) -> Option<T> {
-    use std::panic::{AssertUnwindSafe, catch_unwind};
-
-    // What a panic carries may itself panic when it is dropped. What that second panic carries is leaked.
-    let discard = |carried| catch_unwind(AssertUnwindSafe(|| drop(carried))).unwrap_or_else(std::mem::forget);
-    catch_unwind(AssertUnwindSafe(work)).map_err(discard).ok()
-}
 
 #[cfg(loom)]
 mod model {

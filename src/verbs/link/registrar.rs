@@ -8,13 +8,13 @@ use std::{
 
 use rustix::event::{EventfdFlags, eventfd};
 
-use crate::signals::spawn_without_signals;
+use crate::{panics::contain_panic, signals::spawn_without_signals};
 
 type Chore = Box<dyn FnOnce() + Send>;
 
 /// A payload's destructor may panic, which must not end the other chores.
 fn run(chore: Chore) {
-    let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(chore));
+    contain_panic(chore);
 }
 
 /// The thread starts with the first chore, and ends once this is dropped and none is left.

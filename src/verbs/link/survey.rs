@@ -147,9 +147,12 @@ pub fn by_preference(mut ports: Vec<PortCard>, spread: usize) -> Vec<PortCard> {
 
 /// What is wrong, if there would be a usable port but for the GID or the partition that `TAGWIRE_RDMA` names.
 pub fn lacking_setting(config: &Config) -> Option<String> {
+    if config.rdma.gid_index.is_none() && config.rdma.pkey.is_none() {
+        return None;
+    }
     let mut without = config.clone();
     (without.rdma.gid_index, without.rdma.pkey) = (None, None);
-    (without.rdma != config.rdma).then(|| usable(config).err().filter(|_| usable(&without).is_ok()))?
+    usable(config).err().filter(|_| usable(&without).is_ok())
 }
 
 /// Every port that can be queried.
