@@ -9,7 +9,7 @@ use futures::future::{BoxFuture, FutureExt};
 use super::recv::wanted;
 use super::scope::SHORTEST_DIRECT_BYTES;
 use super::watch::Watch;
-use crate::memory::{Lender, Loan, LoanMut};
+use crate::memory::{Lender, Loan, LoanMut, Storage};
 use crate::proto::{Body, Delivery, Outgoing, RecvId, RecvTarget, SendTicket};
 use crate::reactor::{Awaited, Driven, Operation};
 use crate::{Envelope, Group, Payload, Result, Source, TagFilter};
@@ -88,6 +88,8 @@ enum State {
     Send(Awaited<SendTicket>, SendMode),
     /// With its memory, for a message that turns out to have arrived elsewhere. A probe has none.
     Receive(Awaited<RecvId>, Option<LoanMut>),
+    /// The message is in memory of the library's, and is copied once no link can write to the caller's any more.
+    Elsewhere(Box<(Envelope, Storage, LoanMut)>),
     Ended(Result<Ending>),
 }
 
@@ -151,7 +153,7 @@ impl Transfer {
         match &mut self.state {
             State::Send(send, _) => Watch::unless_ready(&group.handle, &mut send.operation),
             State::Receive(receive, _) => Watch::unless_ready(&group.handle, &mut receive.operation),
-            State::Ended(_) => None,
+            State::Elsewhere(_) | State::Ended(_) => None,
         }
     }
 
@@ -189,11 +191,26 @@ impl Transfer {
                 core.engine.copy_send(ticket);
                 core.engine.collect_send(ticket).map(|()| Ending::Sent)
             }))?,
-            State::Receive(receive, room) => ready!(reactor.wait(cx, receive, |receive, core| {
-                let id = *receive.stop_waiting(core);
-                core.engine.collect_recv(id)
-            }))?
-            .map(|delivery| Ending::Matched(put_in_place(delivery, room.as_deref_mut().unwrap_or_default()))),
+            State::Receive(receive, room) => {
+                let collected = ready!(reactor.wait(cx, receive, |receive, core| {
+                    let id = *receive.stop_waiting(core);
+                    core.engine.collect_recv(id)
+                }))?;
+                match collected.map(open) {
+                    Ok((envelope, Some(message))) if let Some(room) = room.take() => {
+                        self.state = State::Elsewhere(Box::new((envelope, message, room)));
+                        return self.poll(group, cx);
+                    }
+                    opened => opened.map(|(envelope, _)| Ending::Matched(envelope)),
+                }
+            }
+            State::Elsewhere(arrived) => {
+                ready!(self.loans.poll_returned(cx));
+                let (envelope, message, room) = &mut **arrived;
+                let kept = envelope.len.min(room.len());
+                room[..kept].copy_from_slice(&message.as_slice()[..kept]);
+                Ok(Ending::Matched(*envelope))
+            }
             State::Ended(result) => result.clone(),
         };
         self.state = State::Ended(result.clone());
@@ -213,20 +230,18 @@ fn post(group: &Group, from: Source, tag: TagFilter, target: RecvTarget, room: O
     posted.map_or_else(|error| State::Ended(Err(error)), |id| State::Receive(Awaited::new(id), room))
 }
 
-/// Copies to `room` what fits of a message that has arrived elsewhere.
+/// The envelope, and the message unless that is in its place.
 #[inline]
-fn put_in_place(Delivery { tag, source, contents, .. }: Delivery, room: &mut [u8]) -> Envelope {
-    let len = match contents {
-        RecvTarget::Lent(lent) => lent.bytes.len(),
-        RecvTarget::Exact(len) | RecvTarget::Probe(len) => len,
+fn open(Delivery { tag, source, contents, .. }: Delivery) -> (Envelope, Option<Storage>) {
+    let (len, message) = match contents {
+        RecvTarget::Lent(lent) => (lent.bytes.len(), None),
+        RecvTarget::Exact(len) | RecvTarget::Probe(len) => (len, None),
         elsewhere => {
-            let storage = elsewhere.into_storage();
-            let (message, kept) = (storage.as_slice(), storage.as_slice().len().min(room.len()));
-            room[..kept].copy_from_slice(&message[..kept]);
-            message.len()
+            let message = elsewhere.into_storage();
+            (message.as_slice().len(), Some(message))
         }
     };
-    Envelope { tag, source, len }
+    (Envelope { tag, source, len }, message)
 }
 
 #[cfg(test)]

@@ -17,6 +17,7 @@ mod orderings;
 mod pair;
 mod random;
 mod rest;
+mod rooms;
 mod run;
 mod scale;
 mod script;
@@ -29,8 +30,8 @@ mod users;
 use run::Run;
 
 /// Each of these has shown a fault of the engine's.
-const ONCE_FAILED: [u64; 12] =
-    [3603, 20_081, 74_629, 216_246, 280_363, 510_099, 510_498, 658_056, 797_968, 2_159_937, 2_614_167, 2_998_465];
+const ONCE_FAILED: [u64; 13] =
+    [1270, 3603, 20_081, 74_629, 216_246, 280_363, 510_099, 510_498, 658_056, 797_968, 2_159_937, 2_614_167, 2_998_465];
 
 /// Plays the `usual` seeds, or those of `TEST_SEEDS`, and fails with the first few that break a promise.
 fn for_seeds(usual: impl Iterator<Item = u64>, play: fn(u64)) {

@@ -37,6 +37,9 @@ pub struct Run {
     pub overdrafts: Vec<usize>,
     pub largest_cost: usize,
     pub longest_bytes: usize,
+    /// Whether some receives are into lent memory. That is so for every tenth seed.
+    pub lends: bool,
+    pub rooms: super::rooms::Rooms,
     /// By node: the second group, from when it is begun until it is opened.
     forming: Vec<Option<GroupId>>,
     /// Nodes that end once their closes have.
@@ -84,6 +87,8 @@ impl Run {
             roles,
             shuffles,
             overdrafts,
+            lends: seed.is_multiple_of(10),
+            rooms: Default::default(),
             forming,
             largest_cost: 0,
             longest_bytes,
@@ -202,7 +207,9 @@ impl Run {
                 roll @ 20..50 if roll - 20 < receiving => self.receive_something(end),
                 roll @ 50..65 if roll - 50 < cancelling && !self.pending[end].is_empty() => {
                     let index = random.below(self.pending[end].len());
-                    self.give_up(end, index);
+                    if self.may_give_up(end, index) {
+                        self.give_up(end, index);
+                    }
                 }
                 65..80 => _ = self.poll(end),
                 80..88 => _ = self.call_collective(end),

@@ -104,6 +104,10 @@ impl Run {
             0 => RecvTarget::Probe(0),
             1 => RecvTarget::Buffer(Storage::from_vec(Vec::<u32>::with_capacity(random.some_of(4096)))),
             2 => RecvTarget::Buffer(Storage::from_vec(Vec::<u8>::with_capacity(random.some_of(self.longest_bytes)))),
+            3..6 if self.lends => {
+                let len = self.some_len();
+                self.rooms.lend(self.ledger.asked.len(), len)
+            }
             _ => RecvTarget::Fresh,
         };
         self.receive(end, from, filter, target);
@@ -156,7 +160,10 @@ impl Run {
             }
             Operation::Receive(receive, _) if !node.engine.is_received(*receive) => return false,
             Operation::Receive(receive, id) => match node.engine.collect_recv(*receive) {
-                Ok(delivery) => self.ledger.received(*id, delivery),
+                Ok(mut delivery) => {
+                    self.rooms.copy_out(*id, &mut delivery.contents);
+                    self.ledger.received(*id, delivery);
+                }
                 Err(error) => self.ledger.receive_failed(*id, &error),
             },
             Operation::Collective(call, _) if !node.runner.has_ended(*call) => return false,
@@ -176,6 +183,12 @@ impl Run {
             }
         }
         true
+    }
+
+    /// A receive into lent memory cannot give back a message that has matched it.
+    pub fn may_give_up(&self, end: usize, index: usize) -> bool {
+        let Operation::Receive(receive, id) = self.pending[end][index].operation else { return true };
+        !self.rooms.is_lent(id) || self.cluster.nodes[self.ledger.ends[end].node].engine.is_unmatched(receive)
     }
 
     /// Drops a future; a send may be cancelled instead.

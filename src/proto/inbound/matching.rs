@@ -50,7 +50,7 @@ impl Inbound {
                 (RecvTarget::Fresh | RecvTarget::Exact(_), _) if inbox.is_null() => Matching::FirstWhole,
                 _ => Matching::ByTag,
             };
-            Receive { filter, aux, order, context, inbox, matching, target, state, owner, neighbours }
+            Receive { filter, aux, order, context, inbox, matching, target, is_fitted: false, state, owner, neighbours }
         });
         let searched = if matching == Matching::InOrder { Filter::ANY } else { filter };
         // A receive for which there is nothing yet only joins the back of its queue.
@@ -112,7 +112,7 @@ impl Inbound {
                     self.retag(message, tag);
                 }
                 target => {
-                    target.fit(self.messages[message].len);
+                    self.receives[taker].is_fitted |= target.fit(self.messages[message].len);
                     self.bind(conns, message, taker);
                 }
             }

@@ -97,15 +97,17 @@ pub enum RecvTarget {
 
 impl RecvTarget {
     /// A message of `len` bytes has matched. [`RecvTarget::UpTo`] becomes a loan of just that length, or, if the message
-    /// is too long for it, has the library allocate.
+    /// is too long for it, has the library allocate. Says whether the target was such.
     #[inline]
-    pub fn fit(&mut self, len: usize) {
-        if matches!(self, RecvTarget::UpTo(_))
+    pub fn fit(&mut self, len: usize) -> bool {
+        let is_unfitted = matches!(self, RecvTarget::UpTo(_));
+        if is_unfitted
             && let RecvTarget::UpTo(room) = self.take()
             && let Some(bytes) = room.shortened(len)
         {
             *self = RecvTarget::Lent(Lent { bytes, combine: None });
         }
+        is_unfitted
     }
 
     /// Takes a whole message; `false` without memory.
@@ -231,6 +233,8 @@ pub struct Receive {
     pub inbox: InboxId,
     pub matching: Matching,
     pub target: RecvTarget,
+    /// The target was [`RecvTarget::UpTo`] until a message matched, and now suits only that one.
+    pub is_fitted: bool,
     pub state: RecvState,
     pub owner: Owner,
     pub neighbours: Neighbours<RecvId>,

@@ -287,6 +287,8 @@ impl Inbound {
         // A scope that has failed waits for the moment at which it can withdraw the receive.
         conns.out().wake(receive.owner);
         receive.target = match (receive.target.take(), place) {
+            // The next message may have another length. Its owner will copy it to the lent memory.
+            _ if receive.is_fitted => RecvTarget::Fresh,
             (_, Place::Lent(lent)) => RecvTarget::Lent(lent),
             (RecvTarget::Filling(empty), _) => RecvTarget::Buffer(empty),
             (target, _) => target,
