@@ -1,13 +1,14 @@
-//! Broadcasts and reductions that work in memory which the caller only lends.
+//! Collectives that work in memory which the caller only lends.
 
 use std::ptr::NonNull;
 
 use bytes::Bytes;
 
+use super::transfer::Room;
 pub use crate::collectives::BuiltIn;
 use crate::collectives::Kind;
 use crate::memory::{LoanMut, Storage};
-use crate::{CollectiveFuture, Group};
+use crate::{CollectiveFuture, Group, Payload};
 
 /// Which of a group's reductions to run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,6 +69,68 @@ pub unsafe fn reduce_in_place(
     // elsewhere.
     let call = group.member.lent_reduction(kind, root, unsafe { vector_in(bytes) }, how);
     CollectiveFuture::start(group, call, |_, _| Ok(()))
+}
+
+/// Which of a group's calls moves the parts, with that call's arguments.
+#[derive(Debug)]
+pub enum Exchange {
+    /// As [`Group::gather`].
+    Gather(usize, Payload),
+    /// As [`Group::scatter`].
+    Scatter(usize, Vec<Payload>),
+    /// As [`Group::all_gather`].
+    AllGather(Payload),
+    /// As [`Group::all_to_all`].
+    AllToAll(Vec<Payload>),
+}
+
+/// Gives the parts for this rank at the places of their senders; other places may hold anything. `rooms` come with the
+/// ranks whose parts may arrive at their start. A part that has done so is given as an empty one.
+#[inline]
+pub fn exchange(group: &Group, what: Exchange, rooms: Vec<(usize, Room)>) -> CollectiveFuture<Vec<Bytes>> {
+    let member = &group.member;
+    let mut call = match what {
+        Exchange::Gather(root, part) => member.gather(root, part),
+        Exchange::Scatter(root, parts) => member.scatter(root, parts),
+        Exchange::AllGather(part) => Ok(member.all_gather(Kind::AllGather, part)),
+        Exchange::AllToAll(parts) => member.all_to_all(parts),
+    };
+    if let Ok(call) = &mut call {
+        rooms.into_iter().for_each(|(from, room)| member.add_room(call, from, room.0));
+    }
+    CollectiveFuture::start(group, call, |call, me| Ok(call.into_parts(me.rank)))
+}
+
+#[test]
+fn long_parts_arrive_in_their_rooms_unless_they_are_too_long() {
+    use super::transfer::Loans;
+    use crate::block_on;
+    const ROOM: usize = 700_000;
+    let (ranks, lens) = (block_on(crate::local_job(3)).unwrap(), [ROOM, ROOM - 1, ROOM + 1]);
+    // The later all-gathers go through the group's shared segment.
+    for is_all_gather in [true, false].repeat(6) {
+        let (mut rooms, mut loans) = (vec![vec![vec![0u8; ROOM]; 3]; 3], Loans::default());
+        let start = |(rank, rooms): (usize, &mut Vec<Vec<u8>>)| {
+            let part = || Payload::from(vec![rank as u8 + 1; lens[rank]]);
+            let what = if is_all_gather {
+                Exchange::AllGather(part())
+            } else {
+                Exchange::AllToAll(vec![part(), part(), part()])
+            };
+            // SAFETY: the rooms are left alone until the loans have been returned.
+            let lent = rooms.iter_mut().map(|room| unsafe { loans.lend_room(room[..].as_mut().into()).unwrap() });
+            exchange(&ranks[rank], what, lent.enumerate().collect())
+        };
+        let results = block_on(futures::future::try_join_all(rooms.iter_mut().enumerate().map(start))).unwrap();
+        block_on(std::future::poll_fn(|cx| loans.poll_returned(cx)));
+        for (to, from) in (0..3).flat_map(|to| (0..3).map(move |from| (to, from))) {
+            let (sent, room) = (vec![from as u8 + 1; lens[from]], &rooms[to][from]);
+            let (given, placed) =
+                if from == to || sent.len() > ROOM { (&sent[..], &[][..]) } else { (&[][..], &sent[..]) };
+            assert!(results[to][from] == given && room.starts_with(placed), "from {from} to {to}");
+            assert!(room[placed.len()..] == vec![0; ROOM - placed.len()], "from {from} to {to}");
+        }
+    }
 }
 
 #[test]

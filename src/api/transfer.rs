@@ -35,6 +35,16 @@ impl Loans {
         unsafe { self.lender_for(bytes.len()).map_or_else(|| bytes.as_ref().into(), |lender| lender.lend(bytes)) }
     }
 
+    /// Room that a link may fill, unless `bytes` are so few that a copy is cheaper.
+    ///
+    /// # Safety
+    /// `bytes` are initialised, and stay allocated and otherwise unused until [`Loans::poll_returned`] is ready.
+    #[inline]
+    pub unsafe fn lend_room(&mut self, bytes: NonNull<[u8]>) -> Option<Room> {
+        // SAFETY: promised by the caller.
+        self.lender_for(bytes.len()).map(|lender| Room(unsafe { lender.lend_mut(bytes) }))
+    }
+
     /// Ready once all that was lent has been dropped.
     #[inline]
     pub fn poll_returned(&mut self, cx: &mut Context<'_>) -> Poll<()> {
@@ -54,6 +64,10 @@ impl fmt::Debug for Loans {
         f.debug_struct("Loans").finish_non_exhaustive()
     }
 }
+
+/// Lent memory that may be written.
+#[derive(Debug)]
+pub struct Room(pub(super) LoanMut);
 
 /// When a send ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -128,10 +142,8 @@ impl Transfer {
     pub unsafe fn recv(group: &Group, from: Source, tag: TagFilter, room: NonNull<[u8]>) -> Transfer {
         let mut loans = Loans::default();
         // SAFETY: `poll` ends the receive and waits for the lender. The second loan is used only after the receive.
-        let (first, second) = unsafe {
-            let awaited = loans.lender_for(room.len()).map(|lender| lender.lend_mut(room));
-            (awaited.unwrap_or_else(|| LoanMut::new(room)), LoanMut::new(room))
-        };
+        let (first, second) =
+            unsafe { (loans.lend_room(room).map_or_else(|| LoanMut::new(room), |it| it.0), LoanMut::new(room)) };
         Transfer { state: post(group, from, tag, RecvTarget::UpTo(first), Some(second)), loans }
     }
 

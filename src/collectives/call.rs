@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     Element, Error, ErrorKind, Result,
-    memory::{Payload, Storage},
+    memory::{LoanMut, Payload, Storage},
     proto::GroupId,
 };
 
@@ -181,6 +181,12 @@ impl Member {
             algorithm: Algorithm::choose(kind, root as u32, bytes, commutes, &self.layout, self.tuning),
             ..Call::placeholder()
         }
+    }
+
+    /// Lets the part that rank `from` has for this one arrive in `room`, if it fits and comes by itself.
+    pub fn add_room(&self, call: &mut Call, from: usize, room: LoanMut) {
+        let slot = (self.rank + self.size() - from) % self.size();
+        call.parts.as_mut().expect("the call moves parts").add_room(slot, room);
     }
 
     fn moving(&self, kind: Kind, root: usize, parts: Box<Parts>) -> Call {

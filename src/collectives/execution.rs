@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Result,
-    memory::{Payload, Storage},
+    memory::{LoanMut, Payload, Storage},
 };
 
 /// The messages of one call, and its vector. Between two ranks, sends and receives pair up in the order of posting.
@@ -36,6 +36,8 @@ pub(super) enum Incoming {
     Nothing,
     /// A new buffer, of whatever length arrives.
     Fresh,
+    /// The start of this memory, or a new buffer if the message is longer.
+    UpTo(LoanMut),
     Overwrite(Range<usize>),
     Combine {
         range: Range<usize>,
@@ -174,7 +176,7 @@ impl Execution {
         self.in_flight -= 1;
     }
 
-    /// `fresh` is the buffer of a receive into [`Incoming::Fresh`].
+    /// `fresh` is the new buffer, if the receive has got one.
     #[inline]
     pub fn received(&mut self, call: &mut Call, step: u32, fresh: Option<Storage>) -> Result<()> {
         // A step that fails stays in flight, so that the call cannot go on without it.
@@ -276,8 +278,10 @@ fn post_part(step: &Step, index: u32, plan: &Plan, parts: &mut Parts, port: &mut
         {
             None
         }
-        (Direction::Receive, _) => {
-            port.receive(step.peer, index, Incoming::Fresh);
+        (Direction::Receive, contents) => {
+            // Other contents are passed on, and so must be held.
+            let room = if let Contents::Part(slot) = contents { parts.take_room(slot as usize) } else { None };
+            port.receive(step.peer, index, room.map_or(Incoming::Fresh, Incoming::UpTo));
             return true;
         }
     };

@@ -5,7 +5,7 @@
 use bytes::Bytes;
 
 use super::plan::Tuning;
-use crate::memory::{Payload, Storage};
+use crate::memory::{LoanMut, Payload, Storage};
 
 /// In place of a length: the part is large, and follows by itself.
 const GAP: u64 = u64::MAX;
@@ -18,6 +18,8 @@ pub(crate) struct Parts {
     outgoing: Vec<Option<Payload>>,
     /// What is coming over a board's stage.
     arriving: Vec<Option<Storage>>,
+    /// The caller's memory for parts that are to come. A part that arrives there is not held.
+    rooms: Vec<Option<LoanMut>>,
     /// Parts below this length travel in bundles; zero in a group that does without.
     bundled_bytes: usize,
 }
@@ -26,7 +28,7 @@ impl Parts {
     fn new(size: usize, outgoing_count: usize, tuning: &Tuning) -> Box<Parts> {
         let bundled_bytes = if tuning.bundles(size) { tuning.bundled_bytes } else { 0 };
         let (held, outgoing) = ((0..size).map(|_| None).collect(), (0..outgoing_count).map(|_| None).collect());
-        Box::new(Parts { held, outgoing, arriving: Vec::new(), bundled_bytes })
+        Box::new(Parts { held, outgoing, arriving: Vec::new(), rooms: Vec::new(), bundled_bytes })
     }
 
     /// What the root of a broadcast says first: its vector's length, and the vector itself if that is short.
@@ -35,7 +37,13 @@ impl Parts {
             let inline = if bytes.len() <= tuning.short_bytes { bytes } else { &[] };
             Bytes::from([&(bytes.len() as u64).to_le_bytes(), inline].concat())
         });
-        Box::new(Parts { held: vec![text], outgoing: Vec::new(), arriving: Vec::new(), bundled_bytes: 0 })
+        Box::new(Parts {
+            held: vec![text],
+            outgoing: Vec::new(),
+            arriving: Vec::new(),
+            rooms: Vec::new(),
+            bundled_bytes: 0,
+        })
     }
 
     /// One part for all ranks.
@@ -84,11 +92,21 @@ impl Parts {
         self.outgoing.get_mut(slot as usize).map_or_else(|| self.held[0].clone().map(Payload::from), Option::take)
     }
 
+    pub fn add_room(&mut self, slot: usize, room: LoanMut) {
+        self.rooms.resize_with(self.held.len(), || None);
+        self.rooms[slot] = Some(room);
+    }
+
+    pub fn take_room(&mut self, slot: usize) -> Option<LoanMut> {
+        self.rooms.get_mut(slot)?.take()
+    }
+
     /// The buffer for a slot's pieces, which is made for `len` bytes at the first. `None` without memory.
     pub fn arriving(&mut self, slot: usize, len: usize) -> Option<&mut Storage> {
         self.arriving.resize_with(self.held.len(), || None);
         if self.arriving[slot].is_none() {
-            self.arriving[slot] = Storage::allocate(len);
+            let room = self.take_room(slot).and_then(|room| room.shortened(len));
+            self.arriving[slot] = room.map(Storage::over).or_else(|| Storage::allocate(len));
         }
         self.arriving[slot].as_mut()
     }
@@ -96,7 +114,7 @@ impl Parts {
     /// The last pieces have come.
     pub fn hold_arrived(&mut self) {
         for (slot, part) in (0..).zip(std::mem::take(&mut self.arriving)) {
-            part.into_iter().for_each(|part| self.hold(slot, part));
+            part.and_then(|part| part.into_loan().err()).into_iter().for_each(|part| self.hold(slot, part));
         }
     }
 

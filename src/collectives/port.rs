@@ -77,19 +77,22 @@ impl<L: Links> Port for EnginePort<'_, L> {
 
     #[inline]
     fn receive(&mut self, from: u32, step: u32, into: Incoming) {
-        let place = match into {
-            _ if self.is_halted => return,
-            Incoming::Fresh => None,
-            Incoming::Nothing => Some((0..0, None)),
-            Incoming::Overwrite(range) => Some((range, None)),
-            Incoming::Combine { range, element_bytes, kernel } => {
-                Some((range, Some(Combine { unit: element_bytes, apply: kernel })))
-            }
-        };
-        let target = place.map_or(RecvTarget::Fresh, |(range, combine)| {
+        if self.is_halted {
+            return;
+        }
+        let mut span = |range, combine| {
             // SAFETY: as in `send`. A span that anything else in its round uses is received into a fresh buffer.
             RecvTarget::Lent(Lent { bytes: unsafe { LoanMut::new(self.bytes(range)) }, combine })
-        });
+        };
+        let target = match into {
+            Incoming::Fresh => RecvTarget::Fresh,
+            Incoming::UpTo(room) => RecvTarget::UpTo(room),
+            Incoming::Nothing => span(0..0, None),
+            Incoming::Overwrite(range) => span(range, None),
+            Incoming::Combine { range, element_bytes, kernel } => {
+                span(range, Some(Combine { unit: element_bytes, apply: kernel }))
+            }
+        };
         let [tag, aux] = self.signature.0;
         let wanted = Wanted { filter: Filter::exact(tag), aux, owner: Owner::Collective(self.group, step) };
         if let Err(error) = self.engine.recv(self.route(from), wanted, target) {

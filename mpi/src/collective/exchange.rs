@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tagwire::internals::{Loans, SendMode};
+use tagwire::internals::{self, Exchange, Loans, SendMode};
 use tagwire::{Bytes, Payload};
 
 use super::blocks::Blocks;
@@ -38,28 +38,25 @@ fn run(form: Form, comm: Comm, pattern: Pattern, sends: Placed, rooms: Placed) -
             Pattern::AllToAllInPlace => buffer.packed().map(Payload::from),
             _ => buffer.payload(&mut loans),
         };
-        let deliver = move |parts: &[Bytes], index: fn(usize) -> usize| {
-            rooms.iter().try_for_each(|(place, room)| fill(room, place - first, &parts[index(*place)]))
-        };
-        if let Pattern::Gather(_) | Pattern::AllGather = pattern {
+        let what = if let Pattern::Gather(_) | Pattern::AllGather = pattern {
             let part = sends.first().map_or(Ok(Payload::default()), |send| payload(&send.1))?;
-            return Ok(match pattern {
-                Pattern::Gather(root) => then(comm, group.gather(root, part), loans, move |parts| {
-                    deliver(&parts.unwrap_or_default(), |it| it)
-                }),
-                _ => then(comm, group.all_gather(part), loans, move |parts| deliver(&parts, |it| it)),
-            });
-        }
-        let mut parts: Vec<_> = (0..group.size()).map(|_| Payload::default()).collect();
-        for (place, buffer) in &sends {
-            parts[*place] = payload(buffer)?;
-        }
-        Ok(match pattern {
-            Pattern::Scatter(root) => {
-                then(comm, group.scatter(root, parts), loans, move |part| deliver(&[part], |_| 0))
+            if let Pattern::Gather(root) = pattern { Exchange::Gather(root, part) } else { Exchange::AllGather(part) }
+        } else {
+            let mut parts: Vec<_> = (0..group.size()).map(|_| Payload::default()).collect();
+            for (place, buffer) in &sends {
+                parts[*place] = payload(buffer)?;
             }
-            _ => then(comm, group.all_to_all(parts), loans, move |parts| deliver(&parts, |it| it)),
-        })
+            if let Pattern::Scatter(root) = pattern {
+                Exchange::Scatter(root, parts)
+            } else {
+                Exchange::AllToAll(parts)
+            }
+        };
+        let others = rooms.iter().filter(|(place, _)| *place != group.rank());
+        let lent = others.filter_map(|(place, room)| Some((*place, room.lent_room(&mut loans)?))).collect();
+        Ok(then(comm, internals::exchange(group, what, lent), loans, move |parts| {
+            rooms.iter().try_for_each(|(place, room)| fill(room, place - first, &parts[*place]))
+        }))
     })
 }
 

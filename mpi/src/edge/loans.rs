@@ -4,7 +4,7 @@ use std::mem::{ManuallyDrop, replace};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use tagwire::internals::{self, BuiltIn, Ending, Loans, ReductionKind, SendMode, Transfer, Watch};
+use tagwire::internals::{self, BuiltIn, Ending, Loans, ReductionKind, Room, SendMode, Transfer, Watch};
 use tagwire::{Bytes, CollectiveFuture, Group, Payload, Source, TagFilter};
 
 use super::{Buffer, Memory};
@@ -93,5 +93,11 @@ impl Buffer {
         let Some(mut memory) = self.contiguous() else { return self.packed().map(Payload::from) };
         // SAFETY: the memory is the program's, which leaves it alone until the request has ended.
         Ok(unsafe { loans.lend(memory.raw()) })
+    }
+
+    /// The same, for a part to arrive in; `None` if it is better copied there.
+    pub fn lent_room(&self, loans: &mut Loans) -> Option<Room> {
+        // SAFETY: as above.
+        unsafe { loans.lend_room(self.contiguous()?.raw()) }
     }
 }

@@ -158,6 +158,7 @@ pub fn try_run(members: &[Member], seed: u64, mut call_of: impl FnMut(&Member) -
         let mut fresh = None;
         match into {
             Incoming::Nothing => assert!(bytes.is_empty()),
+            Incoming::UpTo(_) => unreachable!("these calls have no rooms"),
             Incoming::Fresh => fresh.insert(Storage::allocate(bytes.len()).unwrap()).extend(&bytes),
             Incoming::Overwrite(range) => receiver.vector.as_mut_slice()[range].copy_from_slice(&bytes),
             Incoming::Combine { range, element_bytes, kernel } => {
