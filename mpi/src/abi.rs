@@ -9,6 +9,8 @@ mod constants {
 
 pub const IN_PLACE: usize = usize::MAX;
 pub const BUFFER_AUTOMATIC: usize = usize::MAX - 1;
+/// It is of MPI 4.1, and so not in the header that the other constants are tested against.
+pub const COMM_TYPE_RESOURCE_GUIDED: i32 = 4;
 pub const STATUS_IGNORE: usize = 1;
 /// The one request that stands for every send which ended within its call.
 pub const REQUEST_ENDED: i32 = 0x6c00_0001;

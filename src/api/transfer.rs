@@ -122,14 +122,20 @@ impl Transfer {
             None => Body::Lent(unsafe { Loan::new(bytes) }),
         };
         let mut message = Outgoing { tag, aux: 0, sync: mode == SendMode::Synchronous, body };
-        let started = group.handle.enter(|core| {
+        let reactor = &group.handle.reactor;
+        let started = reactor.lock().map_err(Into::into).and_then(|mut core| {
             let mut ticket = core.send(group.route(to.into()), &mut message);
-            core.engine.mark_borrowed(&ticket);
-            core.push();
-            if !ticket.is_ready(core) {
-                return Ok(State::Send(Awaited::new(ticket), mode));
+            let is_in_ring = matches!(ticket, SendTicket::Written { conn, .. } if core.links.flush_if_cheap(conn));
+            if !(is_in_ring && core.needs_no_poll()) {
+                core.engine.mark_borrowed(&ticket);
+                core.push();
             }
-            core.engine.collect_send(&ticket).map(|()| State::Ended(Ok(Ending::Sent)))
+            let state = match is_in_ring || ticket.is_ready(&mut core) {
+                true => core.engine.collect_send(&ticket).map(|()| State::Ended(Ok(Ending::Sent))),
+                false => Ok(State::Send(Awaited::new(ticket), mode)),
+            };
+            reactor.leave(core);
+            state
         });
         Transfer { state: started.unwrap_or_else(|error| State::Ended(Err(error))), loans }
     }

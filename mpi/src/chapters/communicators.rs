@@ -113,7 +113,9 @@ pub fn comm_split_type(
 ) -> Result<()> {
     let by_host = match split_type {
         abi::COMM_TYPE_SHARED => true,
-        abi::COMM_TYPE_HW_GUIDED => info.hint("mpi_hw_resource_type")?.is_some_and(|it| it == "mpi_shared_memory"),
+        abi::COMM_TYPE_HW_GUIDED | abi::COMM_TYPE_RESOURCE_GUIDED => {
+            info.hint("mpi_hw_resource_type")?.is_some_and(|it| it == "mpi_shared_memory")
+        }
         abi::COMM_TYPE_HW_UNGUIDED => ranks_on_this_host(comm.group()?).len() < comm.group()?.size(),
         abi::UNDEFINED => false,
         _ => return Err(error!(ERR_ARG, "{split_type} is no type of split")),

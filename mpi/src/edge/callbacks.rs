@@ -92,8 +92,8 @@ impl Handler {
         }
     }
 
-    /// `word` is the same handle as C passes it in a register.
-    pub fn call<H>(self, mut handle: H, word: usize, mut code: i32) {
+    /// `word` is the same handle as C passes it in a register. Returns the code, which the handler may have changed.
+    pub fn call<H>(self, mut handle: H, word: usize, mut code: i32) -> i32 {
         // SAFETY: a handler is set only on objects of the kind that it was made for.
         unsafe {
             match self {
@@ -102,6 +102,7 @@ impl Handler {
                 _ => unreachable!("no handler is made of a null pointer"),
             }
         }
+        code
     }
 }
 

@@ -112,9 +112,8 @@ pub fn report(function: &str, subject: Subject, error: &Error) -> i32 {
     match (find(handler), subject) {
         (Ok(Some((made, _))), Subject::Comm(comm)) => made.call(comm, comm as usize, code),
         (Ok(Some((made, _))), Subject::File(file)) => made.call(file, file, code),
-        _ => {}
+        _ => code,
     }
-    code
 }
 
 /// Ends this process. The launcher then ends the job, and so does any rank that needs this one.

@@ -96,6 +96,18 @@ static void some_ranks_make_a_communicator_without_the_others(void) {
     CHECK(got[0] == 2 && got[1] == 0);
 }
 
+static void a_split_by_resource_needs_a_hint(void) {
+    MPI_Comm none, host;
+    MPI_Info info;
+    int ranks;
+    MPI_Info_create(&info);
+    MPI_Comm_split_type(WORLD, MPI_COMM_TYPE_RESOURCE_GUIDED, 0, info, &none);
+    MPI_Info_set(info, "mpi_hw_resource_type", "mpi_shared_memory");
+    MPI_Comm_split_type(WORLD, MPI_COMM_TYPE_RESOURCE_GUIDED, 0, info, &host);
+    MPI_Comm_size(host, &ranks);
+    CHECK(none == MPI_COMM_NULL && ranks == size);
+}
+
 static void an_intercommunicator_splits_and_merges(void) {
     int side = rank % 2, theirs = 0, sum, place, remote;
     MPI_Comm half, inter, firsts, merged;
@@ -145,5 +157,5 @@ int main(int argc, char **argv) {
         CASE(a_user_operator_runs_in_rank_order_on_the_callers_thread), CASE(persistent_collectives_start_in_any_order),
         CASE(long_collectives_only_read_what_is_sent), CASE(some_ranks_make_a_communicator_without_the_others),
         CASE(an_intercommunicator_splits_and_merges), CASE(neighbour_blocks_keep_their_direction),
-        CASE(the_shared_file_pointer_gives_each_write_its_own_place), {0}});
+        CASE(the_shared_file_pointer_gives_each_write_its_own_place), CASE(a_split_by_resource_needs_a_hint), {0}});
 }

@@ -82,6 +82,15 @@ static void an_unsupported_function_names_itself(void) {
     CHECK(text_has(last_code, "MPI_Win_create"));
 }
 
+static void forgive(MPI_Comm *comm, int *code, ...) { *code = MPI_SUCCESS; }
+
+static void a_call_returns_the_code_that_its_handler_leaves(void) {
+    MPI_Errhandler handler;
+    MPI_Comm_create_errhandler(forgive, &handler);
+    MPI_Comm_set_errhandler(WORLD, handler);
+    CHECK(MPI_Send(NULL, 0, MPI_INT, size, 0, WORLD) == MPI_SUCCESS);
+}
+
 static void mismatched_collectives_are_reported(void) {
     int data[2] = {0};
     MPI_Comm comms[2];
@@ -113,5 +122,6 @@ int main(int argc, char **argv) {
     return run_case(argc, argv, (struct test_case[]){
         CASE(bad_arguments_give_their_classes), CASE(a_truncated_message_is_used_up),
         CASE(an_unsupported_function_names_itself), CASE(mismatched_collectives_are_reported),
+        CASE(a_call_returns_the_code_that_its_handler_leaves),
         CASE(fatal_dead_rank), CASE(fatal_bad_rank), CASE(fatal_abort), {0}});
 }
