@@ -30,8 +30,10 @@ mod users;
 use run::Run;
 
 /// Each of these has shown a fault of the engine's.
-const ONCE_FAILED: [u64; 13] =
-    [1270, 3603, 20_081, 74_629, 216_246, 280_363, 510_099, 510_498, 658_056, 797_968, 2_159_937, 2_614_167, 2_998_465];
+const ONCE_FAILED: [u64; 14] = [
+    1270, 3603, 20_081, 74_629, 216_246, 280_363, 510_099, 510_498, 658_056, 797_968, 2_159_937, 2_614_167, 2_998_465,
+    11_630_114,
+];
 
 /// Plays the `usual` seeds, or those of `TEST_SEEDS`, and fails with the first few that break a promise.
 fn for_seeds(usual: impl Iterator<Item = u64>, play: fn(u64)) {

@@ -51,6 +51,7 @@ impl Inbound {
         self.release_allocation(id);
         let message = &mut self.messages[id];
         message.charged_bytes = message.cost();
+        message.is_overdraft = self.budget.room(message.conn, message.charged_bytes) < message.charged_bytes;
         self.budget.forget(message.conn, message.order);
         self.budget.charge(message.conn, message.charged_bytes);
     }
@@ -63,8 +64,10 @@ impl Inbound {
             return;
         }
         let window = conns[conn].window(lane);
-        // What the buffer was rounded up by never took credit, and so must give none back.
-        let in_window = window.release(bytes.min(message.len + OVERHEAD_BYTES));
+        // What the buffer was rounded up by never took credit, and so must give none back. Nor must an overdraft, or the
+        // messages in the window would inherit it, and the sender could add as many again.
+        let credit = if std::mem::take(&mut message.is_overdraft) { 0 } else { message.len + OVERHEAD_BYTES };
+        let in_window = window.release(bytes.min(credit));
         if lane == Lane::Messages {
             self.budget.set_holds_window(conn, window.held_bytes() > 0);
             self.budget.release(conn, bytes - in_window);

@@ -77,11 +77,12 @@ impl Inbound {
         let [limit, used, allocated] = self.budget.totals();
         // The cache rounds a buffer up by an eighth at most, which the window does not count.
         let rounding = WINDOW_BYTES / 8;
-        let mut sums = vec![(0, 0, 0); conns.iter().last().map_or(0, |(id, _)| id.index() + 1)];
+        let mut sums = vec![(0, 0, 0, 0); conns.iter().last().map_or(0, |(id, _)| id.index() + 1)];
         let mut counted = 0;
         for (id, message) in &self.messages {
-            let (charged, offers, exempt) = &mut sums[message.conn.index()];
+            let (charged, overdrawn, offers, exempt) = &mut sums[message.conn.index()];
             *charged += message.charged_bytes;
+            *overdrawn += if message.is_overdraft { message.charged_bytes } else { 0 };
             *offers += usize::from(message.offer.is_some());
             *exempt += usize::from(message.allocation == Allocation::Exempt);
             counted += if message.allocation == Allocation::Counted { message.len } else { 0 };
@@ -98,10 +99,11 @@ impl Inbound {
             }
         }
         for (id, conn) in conns.iter() {
-            let ((charged, offers, exempt), own) = (sums[id.index()], self.budget.used_by(id));
+            let ((charged, overdrawn, offers, exempt), own) = (sums[id.index()], self.budget.used_by(id));
             let held = conn.held_bytes(Lane::Messages) + conn.held_bytes(Lane::Collectives);
             assert_eq!((charged, offers), (held + own, conn.offers.len()), "charges or offers are miscounted");
             assert!(exempt <= 1, "a sender has {exempt} messages beyond the cap");
+            assert!(own - overdrawn <= limit / 4 + rounding, "an overdraft has outlived its message: {own} bytes");
             // The first connection stands for all the peers that are gone.
             assert!(id.index() == 0 || own <= limit / 4 + rounding + overdraft_bytes, "one sender has {own} bytes");
         }

@@ -101,6 +101,8 @@ pub struct Message {
     pub is_withdrawn: bool,
     /// What it takes of the window or the budget while it is unexpected.
     pub charged_bytes: usize,
+    /// It was charged to a budget that had no room for it.
+    pub is_overdraft: bool,
     pub allocation: Allocation,
     pub was_probed: bool,
     pub is_overdue: bool,
@@ -133,6 +135,7 @@ impl Message {
             kept: false,
             is_withdrawn: false,
             charged_bytes: 0,
+            is_overdraft: false,
             allocation: Allocation::None,
             was_probed: false,
             is_overdue: false,
