@@ -1,7 +1,8 @@
 //! Whether long messages come faster through the ring or straight from their sender's memory.
 //!
 //! The ring copies twice, but on two cores at once and with the fastest instructions. The kernel copies once, but on
-//! some processors at less than half the speed. So the receiver now and then times a few messages in each way.
+//! some processors at less than half the speed. So the receiver now and then times a few messages in each way. Both
+//! clocks start when it takes a message up, so the ring's time includes the sender's copy.
 //!
 //! ```text
 //!  settled ── many bytes have come ──► timing direct copies ──► timing the ring ──► settled
@@ -34,15 +35,29 @@ enum Way {
 enum Phase {
     Settled { bytes_left: usize },
     TimingDirect { samples_left: u8 },
-    TimingRing { samples_left: u8, declined_bytes: usize, message_bytes: usize, run: Option<Run> },
+    TimingRing { samples_left: u8, declined_bytes: usize, run: Option<Run> },
 }
 
-/// The records of one message so far. The clock starts when the first has been read.
+/// The declined message that is being timed.
 #[derive(Clone, Copy, Debug)]
 struct Run {
     start: Instant,
-    first_bytes: usize,
-    later_bytes: usize,
+    message_bytes: usize,
+    arrived_bytes: usize,
+    /// Of those that were declined behind it.
+    queued_bytes: usize,
+}
+
+impl Run {
+    fn new(start: Instant, message_bytes: usize, queued_bytes: usize) -> Run {
+        Run { start, message_bytes, arrived_bytes: 0, queued_bytes }
+    }
+
+    /// The next is taken to be as long, and starts as this one ends.
+    fn next(self, now: Instant) -> Option<Run> {
+        let len = self.queued_bytes.min(self.message_bytes);
+        (len > 0).then(|| Run::new(now, len, self.queued_bytes - len))
+    }
 }
 
 #[derive(Debug)]
@@ -72,9 +87,13 @@ impl Choice {
     }
 
     /// Whether to copy a message of `len` bytes directly. If not, it comes through the ring.
-    pub fn accepts(&mut self, len: usize) -> bool {
-        if let Phase::TimingRing { declined_bytes, message_bytes, .. } = &mut self.phase {
-            (*declined_bytes, *message_bytes) = (declined_bytes.saturating_add(len), len);
+    pub fn accepts(&mut self, len: usize, now: Instant) -> bool {
+        if let Phase::TimingRing { declined_bytes, run, .. } = &mut self.phase {
+            *declined_bytes = declined_bytes.saturating_add(len);
+            match run {
+                Some(run) => run.queued_bytes = run.queued_bytes.saturating_add(len),
+                None => *run = Some(Run::new(now, len, 0)),
+            }
             return false;
         }
         self.wants_offers()
@@ -86,8 +105,7 @@ impl Choice {
             Phase::Settled { .. } => self.count(len),
             Phase::TimingDirect { samples_left: left @ 2.. } => *left -= 1,
             Phase::TimingDirect { .. } => {
-                self.phase =
-                    Phase::TimingRing { samples_left: SAMPLES, declined_bytes: 0, message_bytes: 0, run: None };
+                self.phase = Phase::TimingRing { samples_left: SAMPLES, declined_bytes: 0, run: None };
             }
             Phase::TimingRing { .. } => {}
         }
@@ -97,16 +115,15 @@ impl Choice {
     pub fn handle_record(&mut self, len: usize, now: impl FnOnce() -> Instant) {
         match &mut self.phase {
             Phase::Settled { .. } if self.way == Way::Ring => self.count(len),
-            Phase::TimingRing { declined_bytes: 1.., run: run @ None, .. } => {
-                *run = Some(Run { start: now(), first_bytes: len, later_bytes: 0 });
-            }
-            Phase::TimingRing { samples_left, declined_bytes, message_bytes, run: slot @ Some(_) } => {
+            Phase::TimingRing { samples_left, declined_bytes, run: slot } => {
                 let is_whole = |run: &mut Run| {
-                    run.later_bytes += len;
-                    run.first_bytes + run.later_bytes + LONG_RECORD_BYTES >= *message_bytes
+                    run.arrived_bytes += len;
+                    run.arrived_bytes + LONG_RECORD_BYTES >= run.message_bytes
                 };
                 let Some(run) = slot.take_if(is_whole) else { return };
-                self.ring_rate = self.ring_rate.max(run.later_bytes as f64 / (now() - run.start).as_secs_f64());
+                let now = now();
+                *slot = run.next(now);
+                self.ring_rate = self.ring_rate.max(run.arrived_bytes as f64 / (now - run.start).as_secs_f64());
                 *samples_left -= u8::from(*declined_bytes > RING_WARM_UP_BYTES);
                 if let (0, trial_bytes) = (*samples_left, *declined_bytes) {
                     self.decide(trial_bytes);
@@ -126,7 +143,7 @@ impl Choice {
     }
 
     fn decide(&mut self, trial_bytes: usize) {
-        // The ring keeps both processors busy, and its time here leaves out its start, so it has to win clearly.
+        // The ring keeps both processors busy, so it has to win clearly.
         let ring_wins = self.ring_rate > 1.1 * self.direct_rate;
         let (way, period) = match (ring_wins, self.way) {
             (false, _) => (Way::Direct, PERIOD),
@@ -148,7 +165,7 @@ mod tests {
         let mut now = Instant::now();
         let mut takes_ring = || {
             now += Duration::from_millis(5);
-            if choice.wants_offers() && choice.accepts(MIB) {
+            if choice.wants_offers() && choice.accepts(MIB, now) {
                 choice.handle_direct_copy(MIB, Duration::from_micros(direct_micros));
                 return false;
             }
@@ -174,6 +191,24 @@ mod tests {
         let mut choice = Choice::default();
         assert_eq!(through_ring(&mut choice, 30, [900, 200]), 5);
         assert_eq!(through_ring(&mut choice, 300, [100, 200]), 5);
+    }
+
+    #[test]
+    fn the_rings_time_includes_the_senders_copy() {
+        let (mut choice, mut now, micros) = (Choice::default(), Instant::now(), Duration::from_micros);
+        for _ in 0..1000 {
+            assert!(choice.wants_offers());
+            if choice.accepts(MIB, now) {
+                choice.handle_direct_copy(MIB, micros(100));
+            } else {
+                // All of it is in the ring before the receiver, busy with a send of its own, looks again.
+                now += micros(80);
+                for _ in 0..16 {
+                    now += micros(5);
+                    choice.handle_record(MIB / 16, || now);
+                }
+            }
+        }
     }
 
     #[test]

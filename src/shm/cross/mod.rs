@@ -177,7 +177,8 @@ impl Cross {
         let Some(fetch) = self.fetches.front_mut() else { return Step::default() };
         let (request, pieces) = (&Notices::of(&self.segment, self.side).request, Pieces::of(fetch.len));
         if self.stage == Stage::Unposted {
-            if !(self.may_read && self.choice.accepts(fetch.len)) {
+            let since = Instant::now();
+            if !(self.may_read && self.choice.accepts(fetch.len, since)) {
                 return Step { copied_bytes: 0, fetched: self.take_first() };
             }
             request.post(
@@ -185,7 +186,7 @@ impl Cross {
                 fetch.storage.spare()[..fetch.len].as_mut_ptr().expose_provenance() as u64,
                 pieces,
             );
-            self.stage = Stage::Reading { since: Instant::now() };
+            self.stage = Stage::Reading { since };
             wake();
         }
         // A sender that has a message of ours to read will hardly help.
