@@ -12,8 +12,10 @@ use crate::memory::stream;
 pub const LONG_RUN_BYTES: usize = 8 << 10;
 /// Runs that are timed in each way; the fastest counts, since any one may be interrupted.
 const TRIALS: u32 = 3;
-/// Runs from one comparison to the next.
-const PERIOD: u32 = 4096;
+/// Runs from one comparison to the next, while streaming.
+const STREAMING_PERIOD: u32 = 4096;
+/// The same otherwise. Where streaming loses, it can take five times as long, and a comparison costs as much more.
+const ORDINARY_PERIOD: u32 = 8 * STREAMING_PERIOD;
 /// Untimed runs before the other way's trials: a lap of the ring, so that they meet the cache as that way leaves it.
 const LAP: u32 = 65;
 
@@ -31,7 +33,7 @@ impl Copier {
     /// `to` is valid for writing `from.len()` bytes, apart from `from`.
     #[inline(never)]
     pub unsafe fn copy(&mut self, from: &[u8], to: *mut u8) {
-        self.run = (self.run + 1) % PERIOD;
+        self.run = (self.run + 1) % if self.streaming { STREAMING_PERIOD } else { ORDINARY_PERIOD };
         // The comparison comes a lap in, so that the first one meets no page faults.
         let trial = self.run.wrapping_sub(LAP + 8);
         let streaming = self.streaming ^ (TRIALS..2 * TRIALS + LAP).contains(&trial);

@@ -103,7 +103,15 @@ impl Link {
     #[inline]
     pub fn write_prefix(&mut self, head: &[u8], body: &[u8], hot_links: &HotLinks) -> usize {
         self.writer.share_cache(hot_links.0 > RINGS_IN_CACHE);
-        self.writer.write(head, body)
+        let mut taken = self.writer.write(head, body);
+        // The ring takes a piece at a time. A message that it takes whole here need not be kept by the engine.
+        while (head.len()..TURN_BYTES.min(head.len() + body.len())).contains(&taken) {
+            match self.writer.write(&[], &body[taken - head.len()..]) {
+                0 => break,
+                more => taken += more,
+            }
+        }
+        taken
     }
 
     /// Writes a frame with a short body whole, or says that [`Link::write_prefix`] is needed.
