@@ -11,6 +11,10 @@ use super::record_bytes;
 
 /// On x86-64, and on ARM with pages of 4 KiB.
 const HUGE_PAGE_BYTES: usize = 2 << 20;
+const PAGE_BYTES: u32 = 4 << 10;
+/// From here on, a dense block starts on a page. An allocator puts a long vector a few bytes into a page, and some
+/// processors copy at half the speed to a place that is just a few bytes further into one.
+const WHOLE_PAGES_BYTES: usize = 64 << 10;
 
 /// A `Vec<T>` seen as bytes, or bytes allocated with a chosen alignment.
 pub struct Block {
@@ -47,7 +51,7 @@ impl Block {
     /// fault in, and for the kernel to copy to and from.
     pub fn allocate_dense(capacity: usize, align: u32) -> Option<Block> {
         if capacity < HUGE_PAGE_BYTES {
-            return Block::allocate(capacity, align, 1);
+            return Block::allocate(capacity, if capacity < WHOLE_PAGES_BYTES { align } else { PAGE_BYTES }, 1);
         }
         let block = Block::allocate(capacity, HUGE_PAGE_BYTES as u32, 1)?;
         let whole_pages = capacity - capacity % HUGE_PAGE_BYTES;
