@@ -114,7 +114,12 @@ impl Parts {
     /// The last pieces have come.
     pub fn hold_arrived(&mut self) {
         for (slot, part) in (0..).zip(std::mem::take(&mut self.arriving)) {
-            part.and_then(|part| part.into_loan().err()).into_iter().for_each(|part| self.hold(slot, part));
+            match part.map(Storage::into_loan) {
+                Some(Err(part)) => self.hold(slot, part),
+                // The slot may still hold the part that this rank has sent.
+                Some(Ok(_)) => self.held[slot as usize] = None,
+                None => {}
+            }
         }
     }
 

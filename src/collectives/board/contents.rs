@@ -29,20 +29,35 @@ fn put(room: &mut Room, bytes: &[u8]) -> Option<usize> {
     Some(bytes.len())
 }
 
-fn put_each(room: &mut Room, parts: &Parts, size: usize) -> Option<usize> {
-    let mut end = (size - 1) * OFFSET_BYTES;
+/// Writes the table alone, and returns where the last part ends.
+pub(super) fn put_table(room: &mut Room, parts: &Parts, size: usize) -> Option<usize> {
+    let mut end = table_bytes(size);
     for distance in 1..size {
-        end += put(room.get_mut(end..)?, parts.own(distance)?)?;
-        put(&mut room[(distance - 1) * OFFSET_BYTES..], &(end as u32).to_ne_bytes());
+        end += parts.own(distance)?.len();
+        put(room.get_mut((distance - 1) * OFFSET_BYTES..)?, &u32::try_from(end).ok()?.to_ne_bytes())?;
     }
     Some(end)
 }
 
-/// The part that [`put_each`] put there for the rank `distance` ahead.
-fn part_among(all: &[u8], distance: usize, size: usize) -> Option<&[u8]> {
-    let (ends, _) = all.get(..(size - 1) * OFFSET_BYTES)?.as_chunks();
+fn put_each(room: &mut Room, parts: &Parts, size: usize) -> Option<usize> {
+    put_table(room, parts, size).filter(|&end| end <= room.len())?;
+    (1..size).try_fold(table_bytes(size), |end, distance| Some(end + put(&mut room[end..], parts.own(distance)?)?))
+}
+
+pub(super) fn table_bytes(size: usize) -> usize {
+    (size - 1) * OFFSET_BYTES
+}
+
+/// Where the table at the start of `all` has the part for the rank `distance` ahead.
+pub(super) fn place_among(all: &[u8], distance: usize, size: usize) -> Option<Range<usize>> {
+    let (ends, _) = all.get(..table_bytes(size))?.as_chunks();
     let end = |distance: usize| u32::from_ne_bytes(ends[distance - 1]) as usize;
-    all.get(if distance == 1 { ends.len() * OFFSET_BYTES } else { end(distance - 1) }..end(distance))
+    Some(if distance == 1 { table_bytes(size) } else { end(distance - 1) }..end(distance))
+}
+
+/// The part that [`put_each`] put there for the rank `distance` ahead.
+pub(super) fn part_among(all: &[u8], distance: usize, size: usize) -> Option<&[u8]> {
+    all.get(place_among(all, distance, size)?)
 }
 
 impl Call {
@@ -79,6 +94,11 @@ impl Call {
             (None, None, Some(parts)) if matches!(Routing::of(self), Routing::ToAll) => parts.own(0),
             _ => None,
         }
+    }
+
+    /// This rank's parts, if every rank has one for each other.
+    pub(super) fn parts_for_each(&self) -> Option<&Parts> {
+        self.parts.as_deref().filter(|_| matches!(Routing::of(self), Routing::Pairwise))
     }
 
     /// Takes this rank's result from a board on which the call is complete.

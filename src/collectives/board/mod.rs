@@ -2,8 +2,8 @@
 //!
 //! Each rank *posts* every call in a slot of its own: the signature, and its contribution if that is short. When all
 //! have, each rank works out its result from the slots, so the call takes one round and no message. A long broadcast,
-//! all-gather or all-reduce goes over the board's `stage`, in several rounds. In any other call a rank posts only that its
-//! contribution is long, and all go on to the call's plan.
+//! all-gather, all-to-all or all-reduce goes over the board's `stage`, in several rounds. In any other call a rank posts
+//! only that its contribution is long, and all go on to the call's plan.
 //!
 //! Invariants:
 //! - No round ends before every rank has begun it. So no rank is more than one round ahead of another, and a rank's
@@ -193,7 +193,7 @@ impl Board {
         Signature(self.slot(rank).0.signature.each_ref().map(|word| word.load(Relaxed)))
     }
 
-    /// Of any rank, once the call is [`Sight::Complete`].
+    /// Of any rank, once all have posted. After a post of `PIECE`, the whole slot.
     #[inline(always)]
     fn contribution(&self, rank: usize) -> &[u8] {
         let (header, bytes) = self.slot(rank);

@@ -1,22 +1,40 @@
 //! The stage: where long contributions go piece by piece, so that each is written once and read by all who want it.
 //!
 //! It has two halves, which rounds use in turn, and in each a share for every rank. In a broadcast or an all-gather, a
-//! rank that posts a piece says in its slot how many bytes it has left, those of the piece included.
+//! rank that posts a piece says in its slot how many bytes it has left, those of the piece included. In an all-to-all its
+//! slot has the table of its parts, and its pieces are cut from those parts laid end to end.
 
 use std::mem::MaybeUninit;
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::contents::no_memory;
+use super::contents::{no_memory, part_among, place_among, put_table, table_bytes};
 use super::staged_reduction::Cuts;
 use super::{Board, LONG, PIECE};
 use crate::Result;
 use crate::collectives::call::{Call, Member, make_room};
 use crate::collectives::execution::malformed;
+use crate::collectives::parts::Parts;
 use crate::collectives::signature::Kind;
 
 /// A broadcast's root fills so many shares at most, since the others wait for its first piece.
 const BROADCAST_SHARES: usize = 4;
+/// An all-to-all with a part of more shares than this goes by messages, which are copied only once from about there on.
+const MOST_SHARES_IN_PART: usize = 2;
+
+/// What a round has for this rank from one other.
+struct Piece<'a> {
+    bytes: &'a [u8],
+    /// Of all that is still to come from there, these bytes included.
+    left: usize,
+    /// That rank has nothing more for anybody.
+    is_last: bool,
+}
+
+fn overlap(a: &Range<usize>, b: &Range<usize>) -> Range<usize> {
+    a.start.max(b.start)..a.end.min(b.end)
+}
 
 impl Board {
     /// In this round's half: `len` bytes, which lie `offset` behind the start of the share of `rank`.
@@ -28,18 +46,19 @@ impl Board {
         NonNull::slice_from_raw_parts(unsafe { self.segment.start().add(offset) }, len)
     }
 
-    /// Where `rank` puts its piece of a broadcast or an all-gather.
+    /// Where `rank` puts its piece of any call but a reduction.
     fn place_of(&self, rank: usize, call: &Call, member: &Member) -> NonNull<[u8]> {
         let (first, shares) =
             if call.signature.is(Kind::Broadcast) { (0, member.size().min(BROADCAST_SHARES)) } else { (rank, 1) };
         self.on_stage(member, first, 0, shares * member.tuning.share_bytes)
     }
 
-    /// Returns `PIECE`, or `LONG` if the call has no use for the stage. Between two ranks a message is as good.
+    /// Returns `PIECE`, or `LONG` if the call has no use for the stage. Between two ranks a message is as good,
+    /// except in a reduction of few pieces.
     #[inline(never)]
     pub(super) fn put_piece(&self, call: &Call, member: &Member, slot: &mut [MaybeUninit<u8>]) -> usize {
         match (Cuts::of(call, member), call.bytes_for_all(member)) {
-            _ if member.size() == 2 => return LONG,
+            (cuts, _) if member.size() == 2 && cuts.as_ref().is_none_or(|it| it.piece_count() > 2) => return LONG,
             (Some(cuts), _) => self.put_operands(&cuts, call, member),
             (None, Some(all)) => {
                 let place = self.place_of(self.rank, call, member);
@@ -49,9 +68,37 @@ impl Board {
                 // SAFETY: in this round only this rank has bytes for the place.
                 unsafe { put(place, &all[posted..][..left.min(place.len())]) };
             }
-            (None, None) => return LONG,
+            (None, None) => {
+                return call.parts_for_each().and_then(|it| self.put_parts(it, member, slot)).map_or(LONG, |()| PIECE);
+            }
         }
         PIECE
+    }
+
+    /// The bytes that this round has of a table and its parts, which end at `end`. Those that fit the slot came there.
+    fn window(&self, end: usize, member: &Member) -> Range<usize> {
+        let edge = |round: usize| end.min(table_bytes(member.size()) + round * member.tuning.share_bytes);
+        if end <= self.capacity_bytes { end..end } else { edge(self.pieces)..edge(self.pieces + 1) }
+    }
+
+    /// `None` if the parts do not suit the stage.
+    fn put_parts(&self, parts: &Parts, member: &Member, slot: &mut [MaybeUninit<u8>]) -> Option<()> {
+        let window = self.window(put_table(slot, parts, member.size())?, member);
+        let each = (1..member.size()).flat_map(|distance| parts.own(distance));
+        if each.clone().any(|part| part.len() > MOST_SHARES_IN_PART * member.tuning.share_bytes) {
+            return None;
+        }
+        let mut start = table_bytes(member.size());
+        for part in each {
+            let here = overlap(&window, &(start..start + part.len()));
+            if !here.is_empty() {
+                let place = self.on_stage(member, self.rank, here.start - window.start, here.len());
+                // SAFETY: the place lies in this rank's share.
+                unsafe { put(place, &part[here.start - start..here.end - start]) };
+            }
+            start += part.len();
+        }
+        Some(())
     }
 
     /// After [`Sight::Pieces`](super::Sight::Pieces): brings them into the call's result, and says whether that is whole.
@@ -65,23 +112,33 @@ impl Board {
         Ok(is_whole)
     }
 
-    /// The bytes that `rank` has left, and those of them that are here. A short contribution is here in full.
-    fn piece(&self, rank: usize, call: &Call, member: &Member) -> (usize, &[u8]) {
-        let (header, bytes) = self.slot(rank);
-        if header.stamp.load(Relaxed) as usize & LONG != PIECE {
-            return (self.contribution(rank).len(), self.contribution(rank));
+    /// Of the rank `distance` behind. A short contribution is here in full. `None` if the post is malformed.
+    fn piece(&self, distance: usize, call: &Call, member: &Member) -> Option<Piece<'_>> {
+        let (rank, size, has_table) = (member.behind(distance), member.size(), call.parts_for_each().is_some());
+        let slot = self.contribution(rank);
+        if self.slot(rank).0.stamp.load(Relaxed) as usize & LONG != PIECE {
+            let bytes = if has_table && distance > 0 { part_among(slot, distance, size)? } else { slot };
+            return Some(Piece { bytes, left: bytes.len(), is_last: true });
         }
-        // SAFETY: both lie within the segment, aligned, and their rank leaves them alone until this one has posted again.
-        let (left, place) = unsafe { (bytes.cast::<usize>().read(), self.place_of(rank, call, member).as_ref()) };
-        (left, &place[..left.min(place.len())])
+        // SAFETY: its rank leaves it alone until this one has posted again.
+        let place = unsafe { self.place_of(rank, call, member).as_ref() };
+        if !has_table {
+            let left = usize::from_ne_bytes(*slot.first_chunk()?);
+            return Some(Piece { bytes: &place[..left.min(place.len())], left, is_last: left <= place.len() });
+        }
+        let end = place_among(slot, size - 1, size)?.end;
+        let (window, part) = (self.window(end, member), place_among(slot, distance.max(1), size)?);
+        let here = overlap(&window, &part);
+        let bytes = if here.is_empty() { &[] } else { &place[here.start - window.start..here.end - window.start] };
+        Some(Piece { bytes, left: part.end.saturating_sub(here.start), is_last: window.end == end })
     }
 
     fn take_copies(&self, call: &mut Call, member: &Member) -> Result<bool> {
         let (root, is_broadcast, mut is_whole) = (call.root(), call.signature.is(Kind::Broadcast), true);
         for distance in (0..member.size()).filter(|&distance| !is_broadcast || member.behind(distance) == root) {
             let from = member.behind(distance);
-            let (left, piece) = self.piece(from, call, member);
-            is_whole &= piece.len() == left;
+            let Piece { bytes, left, is_last } = self.piece(distance, call, member).ok_or_else(|| malformed(from))?;
+            is_whole &= is_last;
             let result = match (&mut call.vector, &mut call.parts) {
                 _ if distance == 0 => continue,
                 (Some(vector), _) if self.pieces == 0 => make_room(vector, left).then_some(vector),
@@ -92,7 +149,7 @@ impl Board {
             if result.spare().len() < left || !(result.as_slice().len() + left).is_multiple_of(result.unit()) {
                 return Err(malformed(from));
             }
-            result.extend(piece);
+            result.extend(bytes);
         }
         call.parts.iter_mut().filter(|_| is_whole).for_each(|parts| parts.hold_arrived());
         Ok(is_whole)

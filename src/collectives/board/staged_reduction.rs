@@ -4,6 +4,7 @@
 //! other block into that block's cell, and the finished piece `k - 1` of its own into its own. The blocks, and the order
 //! of their operands, are those of [`Algorithm::Ring`], so a sum has the same bits either way.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use super::{Board, stage};
@@ -42,7 +43,7 @@ impl Cuts {
         ((bytes / self.element_bytes).div_ceil(self.size) * self.element_bytes).div_ceil(self.cell_bytes)
     }
 
-    fn piece_count(&self) -> usize {
+    pub fn piece_count(&self) -> usize {
         let (whole, rest) = (self.vector_bytes / self.segment_bytes, self.vector_bytes % self.segment_bytes);
         whole * self.pieces_in(self.segment_bytes) + self.pieces_in(rest)
     }
@@ -84,8 +85,8 @@ impl Board {
         let own = &mut vector[cuts.piece(self.rank, Some(self.pieces))];
         if !own.is_empty() {
             let mut operands = others.map(|rank| cell(rank, self.rank, own.len()));
-            let mut sum = operands.next().expect("there are other ranks").to_vec();
-            operands.for_each(|operand| (cuts.kernel)(&mut sum, operand));
+            let mut sum = Cow::from(operands.next().expect("there are other ranks"));
+            operands.for_each(|operand| (cuts.kernel)(sum.to_mut(), operand));
             (cuts.kernel)(own, &sum);
         }
         self.pieces == cuts.piece_count()

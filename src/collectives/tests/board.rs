@@ -117,3 +117,19 @@ fn long_broadcasts_and_all_gathers_go_over_the_stage() {
         }
     }
 }
+
+#[test]
+fn long_all_to_alls_go_over_the_stage_beside_short_ones() {
+    const TUNING: Tuning = Tuning { short_bytes: 160, share_bytes: 64, ..TINY };
+    for (size, seed) in [3, 4, 7, 32].into_iter().flat_map(|size| (0..40).map(move |seed| (size, seed))) {
+        let part = |from: usize, to: usize| {
+            let longest = [0, 3, 40, 128][(from + seed) % 4];
+            let len = Random((seed * 1024 + from * 32 + to) as u64).below(longest + 1);
+            Vec::from_iter((0..len).map(|at| (at * 7 + from * 32 + to) as u8))
+        };
+        let call_of = |me: &Member| me.all_to_all((0..size).map(|to| part(me.rank, to)).collect()).unwrap();
+        for (rank, call) in on_board(&members(&vec![0; size], false, &TUNING), call_of).into_iter().enumerate() {
+            assert_eq!(call.into_parts(rank), Vec::from_iter((0..size).map(|from| part(from, rank))), "seed {seed}");
+        }
+    }
+}
