@@ -13,10 +13,34 @@ use super::drive::{Adopted, Turns};
 type Workers = Vec<Arc<dyn Adopted>>;
 
 thread_local! {
-    /// The workers that this thread is to drive; `None` unless it is within [`block_on`].
-    static ADOPTED: RefCell<Option<Workers>> = const { RefCell::new(None) };
+    static WAITING: Cell<Waiting> = const { Cell::new(Waiting::No) };
+    /// The workers that this thread is to drive.
+    static ADOPTED: RefCell<Workers> = const { RefCell::new(Vec::new()) };
     /// Kept between calls. A worker lets a future spin only if it has the same waker as the last that waited.
-    static SIGNAL: Cell<Option<(Arc<Signal>, Waker)>> = const { Cell::new(None) };
+    static ALARM: Alarm = Alarm::new();
+}
+
+/// How far this thread is within [`block_on`].
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Waiting {
+    No,
+    /// It polls the future, and has adopted nothing.
+    Polling,
+    HasAdopted,
+    /// It gives a worker a turn. That runs destructors, whose futures nobody here would drive.
+    Driving,
+}
+
+struct Alarm {
+    signal: Arc<Signal>,
+    waker: Waker,
+}
+
+impl Alarm {
+    fn new() -> Alarm {
+        let signal = Arc::new(Signal { thread: thread::current(), is_woken: AtomicBool::new(false) });
+        Alarm { waker: signal.clone().into(), signal }
+    }
 }
 
 struct Signal {
@@ -45,61 +69,73 @@ impl Wake for Signal {
 ///
 /// It brings no timers or sockets of its own. It may be called within a runtime, whose other tasks then cannot have this
 /// thread.
+#[inline(always)]
 pub fn block_on<F: Future>(future: F) -> F::Output {
-    let _blocked = Blocked::begin();
-    let (signal, waker) = SIGNAL.try_with(Cell::take).ok().flatten().unwrap_or_else(|| {
-        let signal = Arc::new(Signal { thread: thread::current(), is_woken: AtomicBool::new(false) });
-        (signal.clone(), signal.into())
-    });
+    let blocked = Blocked { outer: WAITING.replace(Waiting::Polling) };
+    // A call within another must not take that one's wake-ups.
+    let kept = (blocked.outer == Waiting::No).then(|| ALARM.try_with(std::ptr::from_ref).ok()).flatten();
+    let own;
+    let alarm = match kept {
+        // SAFETY: a thread's values are destroyed one at a time, so this one outlives any call that has found it alive.
+        Some(kept) => unsafe { &*kept },
+        None => {
+            own = Alarm::new();
+            &own
+        }
+    };
     // A task whose budget is spent is woken only once it has given its thread back.
     let mut future = pin!(tokio::task::coop::unconstrained(future));
     loop {
-        if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
-            let _ = SIGNAL.try_with(|kept| kept.set(Some((signal, waker))));
+        if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&alarm.waker)) {
             return output;
         }
-        // Taken out, since a turn runs destructors, which may wait for futures of their own.
-        let mut workers = swap_adopted(None).unwrap_or_default();
-        while !(signal.is_woken.load(Relaxed) && signal.is_woken.swap(false, Acquire)) {
-            if workers.is_empty() {
-                thread::park();
-            }
-            workers.retain(|worker| worker.take_turn() == Turns::GoOn);
+        drive_until(&alarm.signal);
+    }
+}
+
+#[inline(never)]
+fn drive_until(signal: &Signal) {
+    WAITING.set(Waiting::Driving);
+    let mut workers = take_adopted();
+    while !(signal.is_woken.load(Relaxed) && signal.is_woken.swap(false, Acquire)) {
+        if workers.is_empty() {
+            thread::park();
         }
-        swap_adopted(Some(workers));
+        workers.retain(|worker| worker.take_turn() == Turns::GoOn);
     }
+    let _ = ADOPTED.try_with(|adopted| adopted.replace(workers));
+    WAITING.set(Waiting::HasAdopted);
 }
 
-#[inline(always)]
-fn swap_adopted(workers: Option<Workers>) -> Option<Workers> {
-    ADOPTED.try_with(|adopted| adopted.replace(workers)).ok().flatten()
+fn take_adopted() -> Workers {
+    ADOPTED.try_with(RefCell::take).unwrap_or_default()
 }
 
-/// Holds what an outer call had adopted.
-struct Blocked(Option<Workers>);
-
-impl Blocked {
-    #[inline(always)]
-    fn begin() -> Blocked {
-        Blocked(swap_adopted(Some(Vec::new())))
-    }
+/// Ends a call. If it has driven workers, it gives back all that the thread has adopted, an outer call's too.
+struct Blocked {
+    outer: Waiting,
 }
 
 impl Drop for Blocked {
     #[inline(always)]
     fn drop(&mut self) {
-        if let Some(workers) = swap_adopted(self.0.take()).filter(|workers| !workers.is_empty()) {
-            workers.into_iter().for_each(Adopted::give_back);
+        if WAITING.replace(self.outer) != Waiting::Polling {
+            take_adopted().into_iter().for_each(Adopted::give_back);
         }
     }
 }
 
 /// See [`Executor::adopt`](super::drive::Executor::adopt).
 pub fn adopt<W: Adopted + 'static>(worker: &Arc<W>) -> bool {
-    let add = |workers: &mut Workers| {
+    let add = |workers: &RefCell<Workers>| {
+        let mut workers = workers.borrow_mut();
         if !workers.iter().any(|known| std::ptr::addr_eq(Arc::as_ptr(known), Arc::as_ptr(worker))) {
             workers.push(worker.clone());
         }
     };
-    ADOPTED.try_with(|adopted| adopted.borrow_mut().as_mut().map(add).is_some()).unwrap_or(false)
+    let adopts = matches!(WAITING.get(), Waiting::Polling | Waiting::HasAdopted) && ADOPTED.try_with(add).is_ok();
+    if adopts {
+        WAITING.set(Waiting::HasAdopted);
+    }
+    adopts
 }
