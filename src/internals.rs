@@ -3,11 +3,12 @@
 
 pub use crate::api::forming::{Forming, ranks_on_this_host};
 pub use crate::api::in_place::{BuiltIn, Exchange, ReductionKind, broadcast_in_place, exchange, reduce_in_place};
-pub use crate::api::transfer::{Ending, Loans, Room, SendMode, Transfer};
+pub use crate::api::transfer::{Ending, Loans, Room, SendMode, Transfer, flush};
 pub use crate::api::watch::{AnyOf, Watch, poll_links};
 pub use crate::bootstrap::supervisor::Supervisor;
 pub use crate::config::{SettingInForce, format_size, parse_size, parse_time};
 pub use crate::error::remedy;
+pub use crate::reactor::Mutex;
 pub use crate::verbs::PortReport;
 use crate::{Builder, IoDriver, Result, Transport, Worker, availability, tcp, verbs};
 

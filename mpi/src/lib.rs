@@ -8,12 +8,13 @@
 //! | `objects` | what handles stand for |
 //! | `datatype` | where a datatype's bytes lie |
 //! | `operation`, `collective` | communication that has started |
-//! | `job`, `progress` | this process's place in the job, and waiting |
+//! | `job`, `progress`, `burst` | this process's place in the job, waiting, and when sends leave |
 
 #[macro_use]
 mod error;
 
 mod abi;
+mod burst;
 mod chapters;
 mod collective;
 mod datatype;

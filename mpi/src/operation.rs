@@ -1,7 +1,10 @@
 //! Communication that has started, and how it ends.
+//!
+//! Much of a short message's way, here and in the callers, is always inlined. An operation that a call returned would be
+//! copied just after it was written, in pieces of another size, which stalls the processor.
 
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker, ready};
+use std::task::{Context, Poll, ready};
 
 use tagwire::internals::{Ending, SendMode, Watch};
 use tagwire::{Source, TagFilter};
@@ -54,8 +57,8 @@ pub trait Collective: Send {
 pub enum Operation {
     Ended(Result<Status>),
     Send(Comm, LentTransfer),
-    /// With the tag to report, if that is not the one which it matches.
-    Receive(Comm, LentTransfer, Buffer, Option<i32>),
+    /// With the buffer, if it has gaps; and the tag to report, if that is not the one which it matches.
+    Receive(Comm, LentTransfer, Option<Box<Buffer>>, Option<i32>),
     Collective(Comm, Box<dyn Collective>),
     /// It ends when all of them have, with the first error, or else the status of the first.
     All(Vec<Operation>),
@@ -66,24 +69,22 @@ impl Operation {
     pub const EMPTY: Operation = Operation::Ended(Ok(Status::EMPTY));
 
     /// `to` is a rank in the communicator's group of tagwire's, or `None` for `MPI_PROC_NULL`.
-    #[inline]
+    #[inline(always)]
     pub fn send(comm: &Comm, to: Option<usize>, tag: u64, memory: Memory, mode: SendMode) -> Result<Operation> {
         let Some(to) = to else { return Ok(Operation::EMPTY) };
         let transfer = LentTransfer::send(comm.group()?, to, tag, memory, mode);
-        let has_ended = transfer.has_ended();
-        let mut send = Operation::Send(comm.clone(), transfer);
-        if has_ended {
-            let _ = send.poll(&mut Context::from_waker(Waker::noop()));
-        }
-        Ok(send)
+        Ok(transfer.map_or(Operation::EMPTY, |transfer| Operation::Send(comm.clone(), transfer)))
     }
 
     /// `from` is `None` for `MPI_PROC_NULL`.
-    #[inline]
+    #[inline(always)]
     pub fn receive(comm: &Comm, from: Option<Source>, tag: TagFilter, buffer: &Buffer) -> Result<Operation> {
         let Some(from) = from else { return Ok(Operation::Ended(Ok(Status::NO_PROCESS))) };
-        let transfer = LentTransfer::recv(comm.group()?, from, tag, buffer.room()?);
-        Ok(Operation::Receive(comm.clone(), transfer, buffer.clone(), None))
+        let (room, with_gaps) = match buffer.contiguous() {
+            Some(room) => (room, None),
+            None => (buffer.room()?, Some(Box::new(buffer.clone()))),
+        };
+        Ok(Operation::Receive(comm.clone(), LentTransfer::recv(comm.group()?, from, tag, room), with_gaps, None))
     }
 
     /// Starts each in turn. If one cannot start, those before it are cancelled.
@@ -137,9 +138,35 @@ impl Operation {
 
     /// Once it is ready, later polls give the same result.
     pub fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<Status>> {
+        let result = ready!(self.poll_last(cx));
+        if !matches!(self, Operation::Generalized(_)) {
+            *self = Operation::Ended(result.clone());
+        }
+        Poll::Ready(result)
+    }
+
+    /// Once it is ready, it may only be dropped.
+    #[inline(always)]
+    pub fn poll_last(&mut self, cx: &mut Context<'_>) -> Poll<Result<Status>> {
         let (result, comm) = match self {
-            Operation::Ended(result) => return Poll::Ready(result.clone()),
-            Operation::Generalized(request) => return request.poll(),
+            Operation::Receive(comm, transfer, with_gaps, tag) => {
+                let (ending, room) = ready!(transfer.poll(comm.group()?, cx));
+                let received = match ending {
+                    Ok(ending) => received(comm, ending, with_gaps.as_deref(), &room, *tag),
+                    Err(error) => Err(error.into()),
+                };
+                (received, comm)
+            }
+            Operation::Collective(comm, collective) => (ready!(collective.poll(cx)).map(|()| Status::EMPTY), comm),
+            _ => return self.poll_other(cx),
+        };
+        Poll::Ready(result.map_err(|error| error.reported_by(Some(comm.reporter()))))
+    }
+
+    fn poll_other(&mut self, cx: &mut Context<'_>) -> Poll<Result<Status>> {
+        match self {
+            Operation::Ended(result) => Poll::Ready(result.clone()),
+            Operation::Generalized(request) => request.poll(),
             Operation::All(parts) => {
                 for part in parts.iter_mut() {
                     let _ = ready!(part.poll(cx));
@@ -147,38 +174,45 @@ impl Operation {
                 let mut results = parts.iter_mut().map(|part| part.poll(cx));
                 let first = results.next().unwrap_or(Poll::Ready(Ok(Status::EMPTY)));
                 let is_failure = |result: &Poll<Result<Status>>| matches!(result, Poll::Ready(Err(_)));
-                return if is_failure(&first) { first } else { results.find(is_failure).unwrap_or(first) };
+                if is_failure(&first) { first } else { results.find(is_failure).unwrap_or(first) }
             }
             Operation::Send(comm, transfer) => {
                 let status = |ending| if ending == Ending::Withdrawn { Status::CANCELLED } else { Status::EMPTY };
-                (ready!(transfer.poll(comm.group()?, cx)).0.map(status).map_err(Into::into), comm)
+                let result: Result<_> = ready!(transfer.poll(comm.group()?, cx)).0.map(status).map_err(Into::into);
+                Poll::Ready(result.map_err(|error| error.reported_by(Some(comm.reporter()))))
             }
-            Operation::Receive(comm, transfer, buffer, tag) => {
-                let (ending, room) = ready!(transfer.poll(comm.group()?, cx));
-                (ending.map_err(Into::into).and_then(|ending| received(comm, ending, buffer, &room, *tag)), comm)
-            }
-            Operation::Collective(comm, collective) => (ready!(collective.poll(cx)).map(|()| Status::EMPTY), comm),
-        };
-        let result = result.map_err(|error| error.reported_by(Some(comm.reporter())));
-        *self = Operation::Ended(result.clone());
-        Poll::Ready(result)
+            Operation::Receive(..) | Operation::Collective(..) => unreachable!("`poll_last` has these"),
+        }
     }
 
-    #[inline]
     pub fn wait(&mut self) -> Result<Status> {
+        progress::wait(|cx| self.poll(cx))
+    }
+
+    #[inline(always)]
+    pub fn finish(mut self) -> Result<Status> {
         match self {
-            Operation::Ended(result) => result.clone(),
-            _ => progress::wait(|cx| self.poll(cx)),
+            Operation::Ended(result) => result,
+            _ => progress::wait(
+                #[inline(always)]
+                |cx| self.poll_last(cx),
+            ),
         }
     }
 }
 
-#[inline]
-fn received(comm: &Comm, ending: Ending, buffer: &Buffer, room: &Memory, tag: Option<i32>) -> Result<Status> {
+#[inline(always)]
+fn received(
+    comm: &Comm,
+    ending: Ending,
+    with_gaps: Option<&Buffer>,
+    room: &Memory,
+    tag: Option<i32>,
+) -> Result<Status> {
     let Ending::Matched(envelope) = ending else { return Ok(Status::CANCELLED) };
-    let (len, mut status) = (envelope.len().min(buffer.len()), comm.status_of(envelope));
+    let (len, mut status) = (envelope.len().min(room.len()), comm.status_of(envelope));
     status.tag = tag.unwrap_or(status.tag);
-    buffer.take(room, len);
+    with_gaps.into_iter().for_each(|buffer| buffer.take(room, len));
     if len < envelope.len() {
         return Err(truncated(status.source as usize, envelope.len(), len).with_status(status.with_bytes(len as u64)));
     }

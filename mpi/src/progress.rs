@@ -53,17 +53,20 @@ fn run_tasks() {
 }
 
 /// Polls until the result is there: whenever tagwire asks for that, and after each signal.
-#[inline]
+#[inline(always)]
 pub fn wait<T>(mut poll: impl FnMut(&mut Context<'_>) -> Poll<T>) -> T {
-    tagwire::block_on(poll_fn(|cx| {
-        let seen = signals();
-        run_tasks();
-        let polled = poll(cx);
-        if polled.is_pending() {
-            wake_on_signal(seen, cx.waker());
-        }
-        polled
-    }))
+    tagwire::block_on(poll_fn(
+        #[inline(always)]
+        |cx| {
+            let seen = signals();
+            run_tasks();
+            let polled = poll(cx);
+            if polled.is_pending() {
+                wake_on_signal(seen, cx.waker());
+            }
+            polled
+        },
+    ))
 }
 
 #[cold]

@@ -27,6 +27,7 @@ pub enum ReductionKind {
 
 /// # Safety
 /// As for [`LoanMut::new`].
+#[inline(always)]
 unsafe fn vector_in(bytes: NonNull<[u8]>) -> Storage {
     // SAFETY: promised by the caller; a loan's bytes are initialised.
     unsafe {
@@ -52,6 +53,7 @@ pub unsafe fn broadcast_in_place(group: &Group, root: usize, bytes: NonNull<[u8]
 ///
 /// # Safety
 /// `bytes` are initialised, and stay allocated and otherwise unused until the future has resolved.
+#[inline(always)]
 pub unsafe fn reduce_in_place(
     group: &Group,
     kind: ReductionKind,

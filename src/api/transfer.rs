@@ -16,14 +16,24 @@ use crate::{Envelope, Group, Payload, Result, Source, TagFilter};
 
 /// Keeps track of memory that links may be using.
 #[derive(Default)]
-pub struct Loans {
-    lender: Option<Lender>,
-    returned: Option<BoxFuture<'static, ()>>,
+pub struct Loans(Option<Box<Lending>>);
+
+enum Lending {
+    Open(Lender),
+    Ending(BoxFuture<'static, ()>),
 }
 
 impl Loans {
+    #[inline(always)]
     fn lender_for(&mut self, len: usize) -> Option<&Lender> {
-        (len >= SHORTEST_DIRECT_BYTES).then(|| &*self.lender.get_or_insert_default())
+        (len >= SHORTEST_DIRECT_BYTES).then(|| self.lender())
+    }
+
+    fn lender(&mut self) -> &Lender {
+        match &**self.0.get_or_insert_with(|| Box::new(Lending::Open(Lender::default()))) {
+            Lending::Open(lender) => lender,
+            Lending::Ending(_) => panic!("nothing may be lent while the loans are being waited for"),
+        }
     }
 
     /// A payload that reads straight from `bytes`, unless they are so few that a copy is cheaper.
@@ -39,23 +49,32 @@ impl Loans {
     ///
     /// # Safety
     /// `bytes` are initialised, and stay allocated and otherwise unused until [`Loans::poll_returned`] is ready.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn lend_room(&mut self, bytes: NonNull<[u8]>) -> Option<Room> {
         // SAFETY: promised by the caller.
         self.lender_for(bytes.len()).map(|lender| Room(unsafe { lender.lend_mut(bytes) }))
     }
 
     /// Ready once all that was lent has been dropped.
-    #[inline]
+    #[inline(always)]
     pub fn poll_returned(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        if let Some(lender) = self.lender.take() {
-            self.returned = Some(lender.all_returned().boxed());
-        }
-        if let Some(returned) = &mut self.returned {
-            ready!(returned.poll_unpin(cx));
-            self.returned = None;
-        }
-        Poll::Ready(())
+        self.0.take().map_or(Poll::Ready(()), |lending| {
+            self.0 = lending.poll(cx);
+            if self.0.is_some() { Poll::Pending } else { Poll::Ready(()) }
+        })
+    }
+}
+
+impl Lending {
+    /// `None` once all has been returned.
+    fn poll(mut self: Box<Self>, cx: &mut Context<'_>) -> Option<Box<Lending>> {
+        let mut returned = match *self {
+            Lending::Open(lender) => lender.all_returned().boxed(),
+            Lending::Ending(returned) => returned,
+        };
+        let is_pending = returned.poll_unpin(cx).is_pending();
+        *self = Lending::Ending(returned);
+        is_pending.then_some(self)
     }
 }
 
@@ -74,6 +93,9 @@ pub struct Room(pub(super) LoanMut);
 pub enum SendMode {
     /// As for [`Group::send`].
     Standard,
+    /// The same, but a short message ends as soon as the link has a copy. It leaves, with others, at the next wait or
+    /// [`flush`], or else when the driver thread looks.
+    Gathered,
     /// As for [`Group::send_sync`].
     Synchronous,
 }
@@ -108,12 +130,19 @@ enum State {
 }
 
 impl Transfer {
-    /// Sends straight from `bytes`. What can leave at once does so before this returns.
+    /// Sends straight from `bytes`. What can leave at once does so before this returns. `None` if the send has succeeded
+    /// already. Otherwise it is rare or long enough not to mind a box.
     ///
     /// # Safety
     /// `bytes` are initialised, and stay allocated and unchanged until [`Transfer::poll`] is ready.
-    #[inline]
-    pub unsafe fn send(group: &Group, to: usize, tag: u64, bytes: NonNull<[u8]>, mode: SendMode) -> Transfer {
+    #[inline(never)]
+    pub unsafe fn send(
+        group: &Group,
+        to: usize,
+        tag: u64,
+        bytes: NonNull<[u8]>,
+        mode: SendMode,
+    ) -> Option<Box<Transfer>> {
         let mut loans = Loans::default();
         let body = match loans.lender_for(bytes.len()) {
             // SAFETY: `poll` waits for the lender.
@@ -123,28 +152,43 @@ impl Transfer {
         };
         let mut message = Outgoing { tag, aux: 0, sync: mode == SendMode::Synchronous, body };
         let reactor = &group.handle.reactor;
-        let started = reactor.lock().map_err(Into::into).and_then(|mut core| {
-            let mut ticket = core.send(group.route(to.into()), &mut message);
-            let is_in_ring = matches!(ticket, SendTicket::Written { conn, .. } if core.links.flush_if_cheap(conn));
-            if !(is_in_ring && core.needs_no_poll()) {
+        let mut core = match reactor.lock() {
+            Ok(core) => core,
+            Err(poisoned) => return Some(Box::new(Transfer { state: State::Ended(Err(poisoned.into())), loans })),
+        };
+        let mut ticket = core.send(group.route(to.into()), &mut message);
+        // A link that has taken all of a message has copied it.
+        let is_sent = match ticket {
+            SendTicket::Written { .. } if mode == SendMode::Gathered => true,
+            SendTicket::Written { conn, .. } if core.links.flush_if_cheap(conn) => {
+                if !core.needs_no_poll() {
+                    core.push();
+                }
+                true
+            }
+            _ => {
                 core.engine.mark_borrowed(&ticket);
                 core.push();
+                false
             }
-            let state = match is_in_ring || ticket.is_ready(&mut core) {
-                true => core.engine.collect_send(&ticket).map(|()| State::Ended(Ok(Ending::Sent))),
-                false => Ok(State::Send(Awaited::new(ticket), mode)),
-            };
-            reactor.leave(core);
-            state
-        });
-        Transfer { state: started.unwrap_or_else(|error| State::Ended(Err(error))), loans }
+        };
+        let state = match is_sent {
+            true => None,
+            false if ticket.is_ready(&mut core) => match core.engine.collect_send(&ticket) {
+                Ok(()) if loans.0.is_none() => None,
+                result => Some(State::Ended(result.map(|()| Ending::Sent))),
+            },
+            false => Some(State::Send(Awaited::new(ticket), mode)),
+        };
+        reactor.leave(core);
+        state.map(|state| Box::new(Transfer { state, loans }))
     }
 
     /// Receives the oldest matching message, of any length, straight into the start of `room`.
     ///
     /// # Safety
     /// `room` is initialised, and stays allocated and otherwise unused until [`Transfer::poll`] is ready.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn recv(group: &Group, from: Source, tag: TagFilter, room: NonNull<[u8]>) -> Transfer {
         let mut loans = Loans::default();
         // SAFETY: `poll` ends the receive and waits for the lender. The second loan is used only after the receive.
@@ -158,12 +202,6 @@ impl Transfer {
     pub fn probe(group: &Group, from: Source, tag: TagFilter, new_tag: Option<u64>) -> Transfer {
         let target = new_tag.map_or(RecvTarget::Probe(0), RecvTarget::Retag);
         Transfer { state: post(group, from, tag, target, None), loans: Loans::default() }
-    }
-
-    /// Whether it is known to have ended, without a look at the worker.
-    #[inline]
-    pub fn has_ended(&self) -> bool {
-        matches!(self.state, State::Ended(_))
     }
 
     /// What it waits for, unless the worker has its result.
@@ -180,11 +218,13 @@ impl Transfer {
     pub fn cancel(&mut self, group: &Group) {
         let ending = group.handle.enter(|core| {
             Ok(match &mut self.state {
-                State::Send(send, SendMode::Standard) => (!send.operation.is_ready(core)).then(|| {
-                    let ticket = send.stop_waiting(core);
-                    core.engine.copy_send(ticket);
-                    if core.engine.cancel_send(ticket) { Ending::Withdrawn } else { Ending::Sent }
-                }),
+                State::Send(send, SendMode::Standard | SendMode::Gathered) => {
+                    (!send.operation.is_ready(core)).then(|| {
+                        let ticket = send.stop_waiting(core);
+                        core.engine.copy_send(ticket);
+                        if core.engine.cancel_send(ticket) { Ending::Withdrawn } else { Ending::Sent }
+                    })
+                }
                 State::Receive(receive, _) if core.engine.is_unmatched(receive.operation) => {
                     let id = *receive.stop_waiting(core);
                     core.engine.cancel_recv(id);
@@ -198,30 +238,42 @@ impl Transfer {
         }
     }
 
-    /// Polls as a future does. Once it is ready, nothing touches the memory any more.
-    #[inline]
+    /// Polls as a future does. Once it is ready, nothing touches the memory any more, and it is of no further use.
+    // A receive that finds its message in place is inlined, so that its result stays in registers.
+    #[inline(always)]
     pub fn poll(&mut self, group: &Group, cx: &mut Context<'_>) -> Poll<Result<Ending>> {
-        let reactor = &group.handle.reactor;
+        if let State::Receive(receive, room) = &mut self.state {
+            let collected = ready!(group.handle.reactor.wait(
+                cx,
+                receive,
+                #[inline(always)]
+                |receive, core| {
+                    let id = *receive.stop_waiting(core);
+                    core.engine.collect_recv_by(id, open)
+                }
+            ))?;
+            let ending = collected
+                .map(|Delivery { tag, source, contents: (len, message), .. }| (Envelope { tag, source, len }, message));
+            self.state = match ending {
+                Ok((envelope, None)) if self.loans.0.is_none() => return Poll::Ready(Ok(Ending::Matched(envelope))),
+                Ok((envelope, Some(message))) if let Some(room) = room.take() => {
+                    State::Elsewhere(Box::new((envelope, *message, room)))
+                }
+                ending => State::Ended(ending.map(|(envelope, _)| Ending::Matched(envelope))),
+            };
+        }
+        self.poll_rest(group, cx)
+    }
+
+    fn poll_rest(&mut self, group: &Group, cx: &mut Context<'_>) -> Poll<Result<Ending>> {
         let result = match &mut self.state {
-            State::Send(send, _) => ready!(reactor.wait(cx, send, |send, core| {
+            State::Send(send, _) => ready!(group.handle.reactor.wait(cx, send, |send, core| {
                 let ticket = send.stop_waiting(core);
                 // A revocation fails a send that is still under way.
                 core.engine.copy_send(ticket);
                 core.engine.collect_send(ticket).map(|()| Ending::Sent)
             }))?,
-            State::Receive(receive, room) => {
-                let collected = ready!(reactor.wait(cx, receive, |receive, core| {
-                    let id = *receive.stop_waiting(core);
-                    core.engine.collect_recv(id)
-                }))?;
-                match collected.map(open) {
-                    Ok((envelope, Some(message))) if let Some(room) = room.take() => {
-                        self.state = State::Elsewhere(Box::new((envelope, message, room)));
-                        return self.poll(group, cx);
-                    }
-                    opened => opened.map(|(envelope, _)| Ending::Matched(envelope)),
-                }
-            }
+            State::Receive(..) => unreachable!("it has ended"),
             State::Elsewhere(arrived) => {
                 ready!(self.loans.poll_returned(cx));
                 let (envelope, message, room) = &mut **arrived;
@@ -236,30 +288,47 @@ impl Transfer {
     }
 }
 
-#[inline]
-fn post(group: &Group, from: Source, tag: TagFilter, target: RecvTarget, room: Option<LoanMut>) -> State {
-    let posted = group.handle.enter(|core| {
-        let id = core.engine.recv(group.route(from), wanted(tag), target)?;
-        if core.has_output() {
-            core.push();
-        }
-        Ok(id)
-    });
-    posted.map_or_else(|error| State::Ended(Err(error)), |id| State::Receive(Awaited::new(id), room))
+/// Sends what [`SendMode::Gathered`] has left in the worker's links.
+pub fn flush(group: &Group) {
+    let _ = group.handle.reactor.enter(Driven::push);
 }
 
-/// The envelope, and the message unless that is in its place.
-#[inline]
-fn open(Delivery { tag, source, contents, .. }: Delivery) -> (Envelope, Option<Storage>) {
-    let (len, message) = match contents {
-        RecvTarget::Lent(lent) => (lent.bytes.len(), None),
-        RecvTarget::Exact(len) | RecvTarget::Probe(len) => (len, None),
-        elsewhere => {
-            let message = elsewhere.into_storage();
-            (message.as_slice().len(), Some(message))
+#[inline(always)]
+fn post(group: &Group, from: Source, tag: TagFilter, target: RecvTarget, room: Option<LoanMut>) -> State {
+    let posted = group.handle.enter(
+        #[inline(always)]
+        |core| {
+            let id = core.engine.recv(group.route(from), wanted(tag), target)?;
+            if core.has_output() {
+                core.push();
+            }
+            Ok(id)
+        },
+    );
+    match posted {
+        Ok(id) => State::Receive(Awaited::new(id), room),
+        Err(error) => State::Ended(Err(error)),
+    }
+}
+
+/// The message's length, and the message unless it is in its place. No memory is left in the target.
+#[inline(always)]
+fn open(target: &mut RecvTarget) -> (usize, Option<Box<Storage>>) {
+    #[cold]
+    fn take(target: &mut RecvTarget) -> (usize, Option<Box<Storage>>) {
+        match target.take() {
+            RecvTarget::Lent(lent) => (lent.bytes.len(), None),
+            RecvTarget::Exact(len) | RecvTarget::Probe(len) => (len, None),
+            other => {
+                let message = other.into_storage();
+                (message.as_slice().len(), Some(message.into()))
+            }
         }
-    };
-    (Envelope { tag, source, len }, message)
+    }
+    match target {
+        RecvTarget::Lent(lent) if !lent.bytes.is_awaited() => (lent.bytes.len(), None),
+        _ => take(target),
+    }
 }
 
 #[cfg(test)]
@@ -288,7 +357,7 @@ pub(super) mod tests {
                     (early.unwrap_or_else(send), receive)
                 };
                 assert_eq!(finish(receive, &ranks[1]), Ending::Matched(Envelope { tag: 3, source: 0, len }));
-                assert_eq!(finish(send, &ranks[0]), Ending::Sent);
+                assert_eq!(send.map_or(Ending::Sent, |send| finish(*send, &ranks[0])), Ending::Sent);
                 let (written, rest) = room.split_at(len.min(room_len));
                 assert!(*written == message[..written.len()] && !rest.contains(&7), "{len} into {room_len}");
             }

@@ -115,6 +115,7 @@ impl Member {
     }
 
     /// As [`Member::reduction`] with a built-in operator, on a vector of whole elements that is only lent.
+    #[inline(always)]
     pub fn lent_reduction(&self, kind: Kind, root: usize, vector: Storage, how: BuiltIn) -> Result<Call> {
         self.check_root(kind, root)?;
         let bytes = vector.as_slice().len();

@@ -33,7 +33,7 @@ pub use self::core::{Core, segments};
 pub use blocking::block_on;
 pub use budget::poll_charge;
 pub use clients::{Identity, NewPeer, Tally};
-pub use drive::{Charged, Driven, Poisoned};
+pub use drive::{Charged, Driven, Mutex, Poisoned};
 pub use links::{Link, Terms};
 pub use waiters::{Awaited, Operation};
 

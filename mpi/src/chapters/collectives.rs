@@ -16,6 +16,7 @@ use crate::objects::handle::Handle;
 use crate::objects::op::{Op, OpHandle, Operator};
 use crate::objects::request::{CollectiveForm, Form};
 
+#[inline(always)]
 pub fn barrier(comm: Comm, form: CollectiveForm) -> Result<()> {
     form.run_collective(comm, |comm| Ok(then(comm, comm.group()?.barrier(), Loans::default(), Ok)))
 }
@@ -179,6 +180,7 @@ pub fn alltoallw(
 }
 
 /// A reduction of `count` elements, of whose result this rank gets the `share`, if it gets any.
+#[inline(always)]
 fn run_reduction(
     kind: Kind,
     [sendbuf, recvbuf]: [Address; 2],
@@ -201,7 +203,11 @@ fn run_reduction(
     let output = gets.then(|| Buffer::new(recvbuf, share.end - share.start, datatype.clone())).transpose()?;
     let output = output.map(|buffer| Output { buffer, start: share.start as usize * datatype.shape.size() as usize });
     let reduction = Reduction { kind, reducer: op.reducer(handle, &datatype)?, input, output };
-    form.run_collective(comm, move |comm| reduction.start(comm))
+    form.run_collective(
+        comm,
+        #[inline(always)]
+        move |comm| reduction.start(comm),
+    )
 }
 
 pub fn reduce(
@@ -221,6 +227,7 @@ pub fn reduce(
     run_reduction(Kind::ToRoot(role), [sendbuf, recvbuf], count, 0..count, datatype, op.get()?, comm, form)
 }
 
+#[inline(always)]
 pub fn allreduce(
     sendbuf: ConstAddress,
     recvbuf: Address,

@@ -36,9 +36,16 @@ fn inspect(mut taken: Taken, _: InOut<RequestHandle>) -> Result<Status> {
     taken.operation().wait()
 }
 
-#[inline]
+#[inline(always)]
 fn finish_one(request: Result<InOut<RequestHandle>>, finish: Finish) -> Option<Result<Status>> {
-    request.and_then(|request| request.get().take()?.map(|taken| finish(taken, request)).transpose()).transpose()
+    let request = match request {
+        Ok(request) => request,
+        Err(error) => return Some(Err(error)),
+    };
+    match request.get().take() {
+        Ok(taken) => Some(finish(taken?, request)),
+        Err(error) => Some(Err(error)),
+    }
 }
 
 fn is_ready(taken: &mut Taken) -> bool {
@@ -70,7 +77,7 @@ pub fn request_get_status(request: RequestHandle, flag: Out<bool>, status: Statu
 }
 
 /// Fills the statuses in turn. Their `MPI_ERROR` is set only if some request has failed.
-#[inline]
+#[inline(always)]
 fn report_all(statuses: &Statuses, results: impl Iterator<Item = Option<Result<Status>>>) -> Result<()> {
     let (mut count, mut failures) = (0, Vec::<(usize, Error)>::new());
     for result in results {
@@ -84,7 +91,7 @@ fn report_all(statuses: &Statuses, results: impl Iterator<Item = Option<Result<S
         .reported_by(first.reporter()))
 }
 
-#[inline]
+#[inline(always)]
 fn finish_all(count: i32, requests: Array<RequestHandle>, statuses: Statuses, finish: Finish) -> Result<()> {
     report_all(&statuses, (0..count_of(count)?).map(|index| finish_one(requests.at(index), finish)))
 }

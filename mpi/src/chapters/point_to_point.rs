@@ -15,28 +15,40 @@ use crate::objects::comm::Comm;
 use crate::objects::handle::{Handle, Table};
 use crate::objects::request::{Form, RecvForm, RequestHandle, SendForm, StatusForm};
 use crate::operation::{Operation, Purpose};
-use crate::progress;
+use crate::{burst, progress};
 
 /// Where a send goes, as tagwire names it.
-#[inline]
+#[inline(always)]
 fn destination(comm: &Comm, dest: i32, tag: i32) -> Result<(Option<usize>, u64)> {
     Ok((comm.peer(dest)?, Purpose::Program.tag(check_tag(tag)?)))
 }
 
 /// What a receive asks for, as tagwire names it.
-#[inline]
+#[inline(always)]
 fn wanted(comm: &Comm, source: i32, tag: i32) -> Result<(Option<Source>, TagFilter)> {
     let tag =
         if tag == abi::ANY_TAG { Purpose::Program.any_tag() } else { Purpose::Program.tag(check_tag(tag)?).into() };
     Ok((comm.source(source)?, tag))
 }
 
-#[inline]
+#[inline(always)]
 fn send_in_mode(mode: SendMode, buffer: Buffer, dest: i32, tag: i32, comm: Comm, form: Form) -> Result<()> {
     let (to, tag) = destination(&comm, dest, tag)?;
-    form.run(comm, move |comm| Operation::send(comm, to, tag, buffer.outgoing()?, mode))
+    let may_gather = matches!((&form, mode), (Form::Immediate(_), SendMode::Standard));
+    let gathers = may_gather && to.is_some_and(burst::count_send);
+    let mode = if gathers { SendMode::Gathered } else { mode };
+    let started = form.run(
+        comm,
+        #[inline(always)]
+        move |comm| Operation::send(comm, to, tag, buffer.outgoing()?, mode),
+    );
+    if gathers {
+        burst::note_gathered();
+    }
+    started
 }
 
+#[inline(always)]
 pub fn send(
     buf: ConstAddress,
     count: Count,
@@ -126,6 +138,7 @@ pub fn comm_iflush_buffer(comm: Comm, request: Out<RequestHandle>) -> Result<()>
     Form::Immediate(request).follow(comm.send_buffer.flush())
 }
 
+#[inline(always)]
 pub fn recv(
     buf: Address,
     count: Count,
@@ -136,7 +149,11 @@ pub fn recv(
     form: RecvForm,
 ) -> Result<()> {
     let (buffer, (from, tag)) = (Buffer::new(buf, count, datatype)?, wanted(&comm, source, tag)?);
-    form.run(comm, move |comm| Operation::receive(comm, from, tag, &buffer))
+    form.run(
+        comm,
+        #[inline(always)]
+        move |comm| Operation::receive(comm, from, tag, &buffer),
+    )
 }
 
 pub fn sendrecv(

@@ -26,6 +26,7 @@ impl Blocks {
         base.is_in_place()
     }
 
+    #[inline(always)]
     pub fn block(self, index: usize) -> Result<Buffer> {
         let (base, count, datatype) = match self {
             Blocks::Regular(base, count, datatype) | Blocks::Repeated(base, count, datatype) => (base, count, datatype),

@@ -79,6 +79,7 @@ impl<T, F: FnOnce(T) -> Result<()> + Send> Collective for Owned<T, F> {
 }
 
 /// The operation ends when `finish` has had the result, and the parts that were lent to the call have been dropped.
+#[inline(always)]
 pub fn then<T: 'static>(
     comm: &Comm,
     future: CollectiveFuture<T>,

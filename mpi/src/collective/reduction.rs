@@ -49,6 +49,7 @@ impl Output {
 }
 
 impl Reduction {
+    #[inline(always)]
     pub fn start(&self, comm: &Comm) -> Result<Operation> {
         match (&self.input, &self.reducer.method) {
             (Some(input), &Method::BuiltIn(how)) if comm.remote.is_none() => self.start_built_in(comm, input, how),
@@ -60,6 +61,7 @@ impl Reduction {
     }
 
     /// It works in the program's receive buffer, if that is one run with room for the whole vector.
+    #[inline(always)]
     fn start_built_in(&self, comm: &Comm, input: &Buffer, how: BuiltIn) -> Result<Operation> {
         let kind = match self.kind {
             Kind::ToRoot(role) => ReductionKind::Reduce(role.root(comm)),

@@ -31,7 +31,7 @@ enum Run {
 }
 
 impl Buffer {
-    #[inline]
+    #[inline(always)]
     pub fn new(base: Address, count: i64, datatype: Type) -> Result<Buffer> {
         ensure!(count >= 0, ERR_COUNT, "the count is {count}, but must not be negative");
         ensure!(datatype.is_committed(), ERR_TYPE, "the datatype is not committed; call MPI_Type_commit");
@@ -65,7 +65,7 @@ impl Buffer {
     }
 
     /// The memory itself, if its bytes lie in one run.
-    #[inline]
+    #[inline(always)]
     pub fn contiguous(&self) -> Option<Memory> {
         if self.len == 0 {
             return Some(Vec::new().into());
@@ -74,7 +74,7 @@ impl Buffer {
     }
 
     /// What to send: the memory itself, or else a packed copy.
-    #[inline]
+    #[inline(always)]
     pub fn outgoing(&self) -> Result<Memory> {
         self.contiguous().map_or_else(|| self.packed().map(Memory::from), Ok)
     }
@@ -148,13 +148,21 @@ impl From<Vec<u8>> for Memory {
 
 impl Memory {
     /// The bytes stay where they are when the value moves.
-    #[inline]
+    #[inline(always)]
     pub(super) fn raw(&mut self) -> NonNull<[u8]> {
         match &mut self.0 {
             Run::Lent(start, len) => {
                 NonNull::slice_from_raw_parts(NonNull::new(start.pointer()).expect("no buffer begins at null"), *len)
             }
             Run::Staged(bytes) => bytes.as_mut_slice().into(),
+        }
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        match &self.0 {
+            Run::Lent(_, len) => *len,
+            Run::Staged(bytes) => bytes.len(),
         }
     }
 

@@ -10,6 +10,7 @@ use tagwire::{Bytes, CollectiveFuture, Group, Payload, Source, TagFilter};
 use super::{Buffer, Memory};
 use crate::error::Result;
 
+#[inline(always)]
 fn take_back(memory: &mut Memory) -> Memory {
     replace(memory, Vec::new().into())
 }
@@ -21,22 +22,19 @@ pub struct LentTransfer {
 }
 
 impl LentTransfer {
-    #[inline]
-    pub fn send(group: &Group, to: usize, tag: u64, mut memory: Memory, mode: SendMode) -> LentTransfer {
+    /// `None` if it has succeeded already.
+    #[inline(always)]
+    pub fn send(group: &Group, to: usize, tag: u64, mut memory: Memory, mode: SendMode) -> Option<LentTransfer> {
         // SAFETY: the memory is given up only by a poll that is ready.
-        let transfer = unsafe { Transfer::send(group, to, tag, memory.raw(), mode) };
-        LentTransfer { transfer, memory: ManuallyDrop::new(memory) }
+        let transfer = unsafe { Transfer::send(group, to, tag, memory.raw(), mode) }?;
+        Some(LentTransfer { transfer: *transfer, memory: ManuallyDrop::new(memory) })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn recv(group: &Group, from: Source, tag: TagFilter, mut memory: Memory) -> LentTransfer {
         // SAFETY: as above.
         let transfer = unsafe { Transfer::recv(group, from, tag, memory.raw()) };
         LentTransfer { transfer, memory: ManuallyDrop::new(memory) }
-    }
-
-    pub fn has_ended(&self) -> bool {
-        self.transfer.has_ended()
     }
 
     pub fn unfinished(&mut self, group: &Group) -> Option<Watch<'_>> {
@@ -47,9 +45,10 @@ impl LentTransfer {
         self.transfer.cancel(group);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self, group: &Group, cx: &mut Context<'_>) -> Poll<(tagwire::Result<Ending>, Memory)> {
-        self.transfer.poll(group, cx).map(|ending| (ending, take_back(&mut self.memory)))
+        let ending = ready!(self.transfer.poll(group, cx));
+        Poll::Ready((ending, take_back(&mut self.memory)))
     }
 }
 
@@ -60,6 +59,7 @@ pub struct InPlace<T> {
 }
 
 impl InPlace<Option<Bytes>> {
+    #[inline(always)]
     pub fn broadcast(group: &Group, root: usize, mut memory: Memory) -> Self {
         // SAFETY: the memory is given up only by a poll that is ready.
         let future = unsafe { internals::broadcast_in_place(group, root, memory.raw()) };
@@ -68,6 +68,7 @@ impl InPlace<Option<Bytes>> {
 }
 
 impl InPlace<()> {
+    #[inline(always)]
     pub fn reduce(group: &Group, kind: ReductionKind, mut memory: Memory, how: BuiltIn) -> Self {
         // SAFETY: as above.
         let future = unsafe { internals::reduce_in_place(group, kind, memory.raw(), how) };

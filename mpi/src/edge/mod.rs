@@ -35,7 +35,7 @@ mod exports {
 }
 
 /// Runs the body of the function `name`, and gives its error or panic to the handler of `subject`.
-#[inline]
+#[inline(always)]
 fn call(name: &'static str, subject: Subject, body: &mut dyn FnMut() -> Result<()>) -> i32 {
     let error = match catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(())) => return abi::SUCCESS,

@@ -2,12 +2,12 @@
 
 use std::marker::PhantomData;
 use std::ops::Deref;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use slab::Slab;
+use tagwire::internals::Mutex;
 
 use crate::error::{Error, Result};
-use crate::lock;
 
 /// Below its table's prefix, a handle has a few bits of a serial number, by which most stale ones are noticed, and then
 /// its place in the table.
@@ -28,9 +28,9 @@ impl<T> Table<T> {
         Table { prefix, noun, error_class, entries: Mutex::new((Slab::new(), 0)) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn insert(&self, value: T) -> Result<i32> {
-        let (entries, serial) = &mut *lock(&self.entries);
+        let (entries, serial) = &mut *self.entries.lock();
         let place = entries.vacant_key();
         ensure!(place < 1 << PLACE_BITS, ERR_OTHER, "there are {place} {}s, the most that there can be", self.noun);
         *serial = (*serial + 1) % (1 << SERIAL_BITS);
@@ -40,17 +40,17 @@ impl<T> Table<T> {
     }
 
     /// `use_it` runs with the table locked, so it must not call the program or drop an object.
-    #[inline]
+    #[inline(always)]
     pub fn with<R>(&self, handle: i32, use_it: impl FnOnce(&mut T) -> R) -> Result<R> {
-        match lock(&self.entries).0.get_mut(place_of(handle)) {
+        match self.entries.lock().0.get_mut(place_of(handle)) {
             Some((known, value)) if *known == handle => Ok(use_it(value)),
             _ => Err(self.invalid(handle)),
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn remove(&self, handle: i32) -> Result<T> {
-        let entries = &mut lock(&self.entries).0;
+        let entries = &mut self.entries.lock().0;
         match entries.get(place_of(handle)) {
             Some((known, _)) if *known == handle => Ok(entries.remove(place_of(handle)).1),
             _ => Err(self.invalid(handle)),
@@ -104,7 +104,7 @@ impl<T: Object> Handle<T> {
         T::table().insert(Arc::new(object)).map(Handle::new)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(self) -> Result<Ref<T>> {
         match T::predefined(self.0)? {
             Some(object) => Ok(Ref::Predefined(object)),

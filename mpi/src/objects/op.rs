@@ -95,6 +95,7 @@ fn built_in(op: tagwire::Op, kind: Kind, size: usize) -> Option<BuiltIn> {
 
 impl Operator {
     /// A predefined operator also takes a derived datatype whose elements are all of one predefined datatype.
+    #[inline(always)]
     pub fn reducer(&self, handle: TypeHandle, datatype: &Type) -> Result<Reducer> {
         use tagwire::Op::{Max, Min, Product, Sum};
         if let &Operator::User { combiner, commutes } = self {

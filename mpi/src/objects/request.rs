@@ -11,11 +11,12 @@ use crate::abi::{self, Status};
 use crate::edge::{InOut, Out, StatusOut};
 use crate::error::Result;
 use crate::operation::Operation;
-use crate::{lock, progress};
+use crate::{burst, lock, progress};
 
 pub type RequestHandle = Handle<Request>;
 
-type Start = Arc<dyn Fn() -> Result<Operation> + Send + Sync>;
+/// Boxed twice, which keeps every request a word shorter.
+type Start = Arc<Box<dyn Fn() -> Result<Operation> + Send + Sync>>;
 
 pub struct Request {
     state: State,
@@ -55,15 +56,15 @@ pub type StatusForm = Form;
 pub type CollectiveForm = Form;
 
 impl Form {
-    #[inline]
+    #[inline(always)]
     pub fn run(self, comm: Comm, start: impl Fn(&Comm) -> Result<Operation> + Send + Sync + 'static) -> Result<()> {
         let Form::Persistent(out) = self else { return self.follow(start(&comm)?) };
         let start = move || start(&comm).map_err(|error| error.reported_by(Some(comm.reporter())));
-        out.set(register(State::Inactive, Kind::Persistent(Arc::new(start)))?)
+        out.set(register(State::Inactive, Kind::Persistent(Arc::new(Box::new(start))))?)
     }
 
     /// Ranks may start persistent collectives in different orders, so each of those gets a communicator of its own.
-    #[inline]
+    #[inline(always)]
     pub fn run_collective(
         self,
         comm: Comm,
@@ -74,11 +75,12 @@ impl Form {
     }
 
     /// For an operation that has started, and has no persistent form.
-    #[inline]
-    pub fn follow(self, mut operation: Operation) -> Result<()> {
+    #[inline(always)]
+    pub fn follow(self, operation: Operation) -> Result<()> {
         match (self, &operation) {
             (Form::Blocking(status), _) => {
-                let result = operation.wait();
+                burst::end();
+                let result = operation.finish();
                 finish_freed();
                 status.report(result)
             }
@@ -89,7 +91,7 @@ impl Form {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn register(state: State, kind: Kind) -> Result<RequestHandle> {
     REQUESTS.insert(Request { state, kind }).map(Handle::new)
 }
@@ -132,8 +134,9 @@ impl RequestHandle {
     }
 
     /// Takes the operation out, to test it or wait for it. `None` for a null or inactive request.
-    #[inline]
+    #[inline(always)]
     pub fn take(self) -> Result<Option<Taken>> {
+        burst::end();
         let taken = |operation, is_persistent| Some(Taken { handle: self, operation: Some(operation), is_persistent });
         match self.0 {
             abi::REQUEST_NULL => Ok(None),
@@ -214,14 +217,17 @@ impl Taken {
     }
 
     /// Waits, and leaves the request inactive, or frees it and sets the program's handle to null.
-    #[inline]
+    #[inline(always)]
     pub fn complete(mut self, slot: InOut<RequestHandle>) -> Result<Status> {
         let result = match self.operation() {
-            ended @ Operation::Ended(_) => ended.wait(),
-            _ => progress::wait(|cx| match self.operation().poll(cx) {
-                Poll::Pending if self.heed_cancel() => self.operation().poll(cx),
-                polled => polled,
-            }),
+            Operation::Ended(result) => result.clone(),
+            _ => progress::wait(
+                #[inline(always)]
+                |cx| match self.operation().poll_last(cx) {
+                    Poll::Pending if self.heed_cancel() => self.operation().poll(cx),
+                    polled => polled,
+                },
+            ),
         };
         self.operation = None;
         finish_freed();
@@ -240,7 +246,16 @@ impl Taken {
 }
 
 impl Drop for Taken {
+    #[inline(always)]
     fn drop(&mut self) {
+        if self.operation.is_some() {
+            self.put_back();
+        }
+    }
+}
+
+impl Taken {
+    fn put_back(&mut self) {
         while self.operation.is_some() && self.handle.0 != abi::REQUEST_ENDED {
             let put_back = REQUESTS.with(self.handle.0, |request| {
                 if matches!(request.state, State::Taken) {

@@ -36,5 +36,6 @@ pub use contract::{Adopted, Driven, Executor, Kernel, Listen, Turns, Wait};
 pub use lock::{Locked, Poisoned, Shared};
 pub use owner::Woken;
 pub use patience::Spinning;
+pub use sync::Mutex;
 pub use wait::Charged;
 pub use watchdog::Drivers;

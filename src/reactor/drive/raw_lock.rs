@@ -15,6 +15,7 @@ const HELD: u32 = 1;
 const LOOKS: usize = 40;
 const LONGEST_SLEEP: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
 
+#[derive(Debug)]
 pub struct RawLock {
     state: AtomicU32,
     /// A thread may be asleep. One that is woken sets it again, for the sake of the others.

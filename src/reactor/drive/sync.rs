@@ -6,6 +6,7 @@ pub use model::{Mutex, MutexGuard, contain_panic};
 #[cfg(not(loom))]
 pub use crate::panics::contain_panic;
 
+/// A mutex that is unlocked with a plain store, and is never poisoned.
 #[cfg(not(loom))]
 pub type Mutex<T> = lock_api::Mutex<super::raw_lock::RawLock, T>;
 #[cfg(not(loom))]
