@@ -16,6 +16,7 @@ mod adoption;
 mod call;
 mod clock;
 mod contract;
+mod convoy;
 mod hold_off;
 mod lock;
 mod owner;

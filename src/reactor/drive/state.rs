@@ -1,6 +1,7 @@
 //! All that is under the lock, and the changes of owner that every party may make.
 
 use super::contract::{Driven, Platform};
+use super::convoy::Convoy;
 use super::hold_off::HoldOff;
 use super::lock::Poisoned;
 use super::owner::{Gate, Owner, Progress, WatchdogTimer};
@@ -35,6 +36,7 @@ pub struct State<C, P: Platform> {
     /// The holder of the lock was unwinding before it took it, so that panic is not ours.
     pub holder_was_unwinding: bool,
     drivers: Drivers,
+    convoy: Convoy,
     sleeps: u64,
     /// Passes that found nothing.
     pub spins: u64,
@@ -53,6 +55,7 @@ impl<C: Driven, P: Platform> State<C, P> {
             poisoned: None,
             holder_was_unwinding: false,
             drivers,
+            convoy: Convoy::None,
             sleeps: 0,
             spins: 0,
         }
@@ -73,20 +76,24 @@ impl<C: Driven, P: Platform> State<C, P> {
     pub fn pass(&mut self, turn: Turn) -> bool {
         let moved = self.core.pass(turn);
         self.spin.handle_pass(moved);
+        self.convoy = Convoy::None;
         self.spins += u64::from(!moved);
         moved
     }
 
-    /// Whether many woken futures are about to be polled, with the driver task behind them.
+    /// Whether further tasks are about to be polled, with the driver task behind them.
     #[inline]
     pub fn has_queue(&self) -> bool {
-        self.core.woken() >= QUEUE_FUTURES && self.progress.owner() == Owner::Task
+        (self.core.woken() >= QUEUE_FUTURES || self.convoy == Convoy::Rolling) && self.progress.owner() == Owner::Task
     }
 
-    /// Whether a poll should leave the output to a later one, so that one system call serves the sends of many tasks.
+    /// Whether a poll by `task` should leave the output to a later one, so that one system call serves the sends of many.
     #[inline]
-    pub fn may_put_off_push(&self) -> bool {
-        self.has_queue() && self.core.is_gathering_batch()
+    pub fn may_put_off_push(&mut self, task: usize) -> bool {
+        self.core.is_gathering_batch() && {
+            self.convoy.handle_sender(task);
+            self.has_queue()
+        }
     }
 
     /// Whether the task or the thread has spun for long enough.

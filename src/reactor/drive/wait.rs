@@ -62,7 +62,7 @@ impl<C: Driven, P: Platform> Shared<C, P> {
     ) -> Poll<Result<Locked<'_, C, P>, Poisoned>> {
         let charge = ready!(P::poll_budget(cx));
         let mut locked = self.lock()?;
-        if locked.has_output() && !locked.state().may_put_off_push() {
+        if locked.has_output() && !locked.state().may_put_off_push(cx.waker().data().addr()) {
             locked.push();
             self.publish_flushes(&locked);
         }
