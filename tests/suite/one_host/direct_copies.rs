@@ -9,7 +9,7 @@ use crate::harness::{Job, KIB, MIB, Process, Variant, assert_fails, assert_patte
 const LENGTHS: [usize; 5] = [200 * KIB, 256 * KIB + 1, MIB, 3 * MIB - 7, 9 * MIB];
 
 /// Each rank in turn sends every length, and then both at once. Returns how many reached this rank without the ring.
-async fn exchange(world: &Group) -> u64 {
+pub async fn exchange(world: &Group) -> u64 {
     let (rank, other) = (world.rank(), 1 - world.rank());
     let mut buffer = vec![0u8; 100];
     for (seed, len) in LENGTHS.into_iter().enumerate() {

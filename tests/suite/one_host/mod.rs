@@ -1,4 +1,4 @@
 //! What the ranks of one host do through each other's memory, and what they do when they may not.
 
 mod board;
-mod direct_copies;
+pub mod direct_copies;

@@ -10,6 +10,7 @@ mod fabrics;
 mod faults;
 mod ports;
 mod traffic;
+mod yama;
 
 use std::{
     env,
