@@ -32,13 +32,19 @@ pub struct CollectiveFuture<T> {
 /// How a call that has ended becomes its result.
 enum Finish<T> {
     FromCall(fn(Call, Caller<'_>) -> Result<T>),
-    /// The call has no data, and so need not leave the worker.
+    /// The call owns no data, and so need not leave the worker.
     Alone(fn() -> T),
 }
 
 impl CollectiveFuture<()> {
     pub(super) fn barrier(group: &Group) -> CollectiveFuture<()> {
-        CollectiveFuture::start_with(group, Ok(group.member.barrier()), Finish::Alone(|| ()))
+        CollectiveFuture::without_result(group, Ok(group.member.barrier()))
+    }
+
+    /// For a call that owns no memory once it has ended.
+    #[inline(always)]
+    pub(super) fn without_result(group: &Group, call: Result<impl Into<Call>>) -> CollectiveFuture<()> {
+        CollectiveFuture::start_with(group, call, Finish::Alone(|| ()))
     }
 }
 

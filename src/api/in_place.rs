@@ -68,9 +68,9 @@ pub unsafe fn reduce_in_place(
         ReductionKind::ExclusiveScan => (Kind::ExclusiveScan, 0),
     };
     // SAFETY: a call ends only when the engine has let go of its vector, which a built-in operator never takes
-    // elsewhere.
+    // elsewhere. So the call ends up owning nothing.
     let call = group.member.lent_reduction(kind, root, unsafe { vector_in(bytes) }, how);
-    CollectiveFuture::start(group, call, |_, _| Ok(()))
+    CollectiveFuture::without_result(group, call)
 }
 
 /// Which of a group's calls moves the parts, with that call's arguments.
@@ -88,7 +88,7 @@ pub enum Exchange {
 
 /// Gives the parts for this rank at the places of their senders; other places may hold anything. `rooms` come with the
 /// ranks whose parts may arrive at their start. A part that has done so is given as an empty one.
-#[inline]
+#[inline(always)]
 pub fn exchange(group: &Group, what: Exchange, rooms: Vec<(usize, Room)>) -> CollectiveFuture<Vec<Bytes>> {
     let member = &group.member;
     let mut call = match what {

@@ -40,6 +40,7 @@ impl Loans {
     ///
     /// # Safety
     /// `bytes` are initialised, and stay allocated and unchanged until [`Loans::poll_returned`] is ready.
+    #[inline(always)]
     pub unsafe fn lend(&mut self, bytes: NonNull<[u8]>) -> Payload {
         // SAFETY: promised by the caller.
         unsafe { self.lender_for(bytes.len()).map_or_else(|| bytes.as_ref().into(), |lender| lender.lend(bytes)) }

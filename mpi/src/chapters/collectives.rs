@@ -198,16 +198,20 @@ fn run_reduction(
         Kind::ToAll | Kind::Scatter | Kind::Scan => (true, true),
     };
     let in_place = sendbuf.is_in_place() && comm.remote.is_none() && !matches!(kind, Kind::ToRoot(Role::Member(_)));
-    let input =
-        gives.then(|| Buffer::new(if in_place { recvbuf } else { sendbuf }, count, datatype.clone())).transpose()?;
-    let output = gets.then(|| Buffer::new(recvbuf, share.end - share.start, datatype.clone())).transpose()?;
-    let output = output.map(|buffer| Output { buffer, start: share.start as usize * datatype.shape.size() as usize });
+    let (mut input, mut output) = (None, None);
+    if gives {
+        input = Some(Buffer::new(if in_place { recvbuf } else { sendbuf }, count, datatype.clone())?);
+    }
+    if gets {
+        let start = (share.start as usize).saturating_mul(datatype.shape.size() as usize);
+        output = Some(Output { buffer: Buffer::new(recvbuf, share.end - share.start, datatype.clone())?, start });
+    }
     let reduction = Reduction { kind, reducer: op.reducer(handle, &datatype)?, input, output };
-    form.run_collective(
-        comm,
-        #[inline(always)]
-        move |comm| reduction.start(comm),
-    )
+    match form {
+        Form::Persistent(_) => form.run_collective(comm, move |comm| reduction.start(comm)),
+        // Moving it into a closure would cost a short reduction a tenth of its time.
+        _ => form.follow(reduction.start(&comm)?),
+    }
 }
 
 pub fn reduce(

@@ -29,7 +29,9 @@ pub fn request_free(request: InOut<RequestHandle>) -> Result<()> {
 }
 
 /// What a call does with a request that is ready, to get its status.
-type Finish = fn(Taken, InOut<RequestHandle>) -> Result<Status>;
+trait Finish: Fn(Taken, InOut<RequestHandle>) -> Result<Status> + Copy {}
+
+impl<F: Fn(Taken, InOut<RequestHandle>) -> Result<Status> + Copy> Finish for F {}
 
 /// The request stays active.
 fn inspect(mut taken: Taken, _: InOut<RequestHandle>) -> Result<Status> {
@@ -37,7 +39,7 @@ fn inspect(mut taken: Taken, _: InOut<RequestHandle>) -> Result<Status> {
 }
 
 #[inline(always)]
-fn finish_one(request: Result<InOut<RequestHandle>>, finish: Finish) -> Option<Result<Status>> {
+fn finish_one(request: Result<InOut<RequestHandle>>, finish: impl Finish) -> Option<Result<Status>> {
     let request = match request {
         Ok(request) => request,
         Err(error) => return Some(Err(error)),
@@ -92,7 +94,7 @@ fn report_all(statuses: &Statuses, results: impl Iterator<Item = Option<Result<S
 }
 
 #[inline(always)]
-fn finish_all(count: i32, requests: Array<RequestHandle>, statuses: Statuses, finish: Finish) -> Result<()> {
+fn finish_all(count: i32, requests: Array<RequestHandle>, statuses: Statuses, finish: impl Finish) -> Result<()> {
     report_all(&statuses, (0..count_of(count)?).map(|index| finish_one(requests.at(index), finish)))
 }
 
@@ -145,7 +147,7 @@ fn test_all(
     requests: Array<RequestHandle>,
     flag: Out<bool>,
     statuses: Statuses,
-    finish: Finish,
+    finish: impl Finish,
 ) -> Result<()> {
     let mut active = Active::take(count, requests)?;
     flag.set(progress::test(|| active.0.iter_mut().all(|(_, taken)| is_ready(taken)).then_some(()))?.is_some())?;
@@ -171,7 +173,7 @@ fn finish_any(
     requests: Array<RequestHandle>,
     index: Out<i32>,
     status: StatusOut,
-    finish: Finish,
+    finish: impl Finish,
 ) -> Result<()> {
     let Some((place, taken)) = ready.pop() else {
         return index.set(abi::UNDEFINED).and(status.report_request(None));
@@ -189,7 +191,7 @@ fn test_any(
     index: Out<i32>,
     flag: Out<bool>,
     status: StatusOut,
-    finish: Finish,
+    finish: impl Finish,
 ) -> Result<()> {
     let ready = Active::take(count, requests)?.test(1)?;
     flag.set(ready.is_some())?;
@@ -222,7 +224,7 @@ fn finish_some(
     requests: Array<RequestHandle>,
     (outcount, indices, statuses): (Out<i32>, Array<i32>, Statuses),
     find: fn(Active, usize) -> Result<Option<Ready>>,
-    finish: Finish,
+    finish: impl Finish,
 ) -> Result<()> {
     // So that all which can be reported are, and a busy sender starves no other.
     progress::poll_links()?;

@@ -48,7 +48,13 @@ impl Blocks {
     }
 
     /// One block for each of `places`, together with that.
+    #[inline(always)]
     pub fn for_places<P>(self, places: impl IntoIterator<Item = P>) -> Result<Vec<(P, Buffer)>> {
-        places.into_iter().enumerate().map(|(index, place)| Ok((place, self.block(index)?))).collect()
+        let places = places.into_iter();
+        let mut placed = Vec::with_capacity(places.size_hint().0);
+        for (index, place) in places.enumerate() {
+            placed.push((place, self.block(index)?));
+        }
+        Ok(placed)
     }
 }

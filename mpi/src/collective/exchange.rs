@@ -27,6 +27,7 @@ enum Pattern {
 /// Blocks, each with the place in tagwire's group of the rank that it goes to or comes from.
 type Placed = Vec<(usize, Buffer)>;
 
+#[inline(always)]
 fn run(form: Form, comm: Comm, pattern: Pattern, sends: Placed, rooms: Placed) -> Result<()> {
     let rooms = Arc::new(rooms);
     // Only the root's side of an intercommunicator knows that a call has a root among its ranks, and not even which.
@@ -71,6 +72,7 @@ fn is_in_place(comm: &Comm, blocks: Blocks) -> bool {
 }
 
 /// A block for each peer, but with `in_place` none for this rank.
+#[inline(always)]
 fn for_peers(comm: &Comm, blocks: Blocks, in_place: bool) -> Result<Placed> {
     let mut placed = blocks.for_places(comm.peers())?;
     placed.retain(|block| !in_place || block.0 != comm.rank);

@@ -71,14 +71,14 @@ impl Reduction {
             Kind::ExclusiveScan => ReductionKind::ExclusiveScan,
         };
         let whole = self.output.as_ref().map(|output| &output.buffer).filter(|buffer| buffer.len() == input.len());
-        let (memory, output) = match whole.and_then(|buffer| Some((buffer.base(), buffer.contiguous()?))) {
-            Some((base, mut memory)) => {
-                if base != input.base() {
+        let (memory, output) = match whole {
+            Some(buffer) if let Some(mut memory) = buffer.contiguous() => {
+                if buffer.base() != input.base() {
                     input.pack(memory.bytes_mut());
                 }
                 (memory, None)
             }
-            None => (input.packed()?.into(), self.output.clone()),
+            _ => (input.packed()?.into(), self.output.clone().map(Box::new)),
         };
         let finish = move |(), mut memory: Memory| {
             output.iter().for_each(|output| output.take_from(memory.bytes()));

@@ -96,7 +96,7 @@ impl<T> Argument<i32> for Handle<T> {
 }
 
 impl<T: Object> Argument<i32> for Ref<T> {
-    #[inline]
+    #[inline(always)]
     unsafe fn from_c(raw: i32, _: &'static str) -> Result<Self> {
         Handle::new(raw).get()
     }

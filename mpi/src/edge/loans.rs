@@ -90,6 +90,7 @@ impl<T> InPlace<T> {
 
 impl Buffer {
     /// A part for a collective, whose request must not end before `loans` have been returned.
+    #[inline(always)]
     pub fn payload(&self, loans: &mut Loans) -> Result<Payload> {
         let Some(mut memory) = self.contiguous() else { return self.packed().map(Payload::from) };
         // SAFETY: the memory is the program's, which leaves it alone until the request has ended.

@@ -69,6 +69,8 @@ pub struct Reducer {
 }
 
 #[derive(Clone)]
+// With a shorter tag it is copied in pieces that straddle its fields, which stalls the processor.
+#[repr(usize)]
 pub enum Method {
     BuiltIn(BuiltIn),
     C(CKernel, tagwire::Op),
@@ -76,6 +78,7 @@ pub enum Method {
     User(Combiner, Type, TypeHandle),
 }
 
+#[inline(always)]
 fn built_in(op: tagwire::Op, kind: Kind, size: usize) -> Option<BuiltIn> {
     use tagwire::Op::{BitAnd, BitOr, BitXor, Sum};
     match (kind, size, op) {

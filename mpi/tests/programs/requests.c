@@ -1,5 +1,6 @@
 /* What the standard promises of requests, probes and threads. It needs two ranks or more. */
 #include <pthread.h>
+#include <signal.h>
 
 #include "check.h"
 
@@ -117,6 +118,56 @@ static void threads_communicate_at_once(void) {
     for (int i = 0; i < THREADS; i++) pthread_join(threads[i], NULL);
 }
 
+static pthread_barrier_t in_step;
+static MPI_Request *of_all_threads;
+
+/* Each thread has one rank for its partner, and only the first thread waits. */
+static void *exchange_for_the_first(void *argument) {
+    int partner = (int)(long)argument;
+    for (int len = 1; len <= 3 << 20; len *= 3) {
+        char *sent = memset(malloc(len), rank + 1, len), *got = calloc(len, 1);
+        MPI_Isend(sent, len, MPI_CHAR, partner, 0, WORLD, of_all_threads + 2 * partner);
+        MPI_Irecv(got, len, MPI_CHAR, partner, 0, WORLD, of_all_threads + 2 * partner + 1);
+        pthread_barrier_wait(&in_step);
+        if (partner == 0) MPI_Waitall(2 * size, of_all_threads, MPI_STATUSES_IGNORE);
+        pthread_barrier_wait(&in_step);
+        CHECK(got[0] == partner + 1 && got[len - 1] == partner + 1);
+        free(sent), free(got);
+    }
+    return NULL;
+}
+
+static void one_thread_waits_for_the_requests_of_all(void) {
+    pthread_t threads[size];
+    of_all_threads = calloc(2 * size, sizeof(MPI_Request));
+    pthread_barrier_init(&in_step, NULL, size);
+    for (long i = 0; i < size; i++) pthread_create(&threads[i], NULL, exchange_for_the_first, (void *)i);
+    for (int i = 0; i < size; i++) pthread_join(threads[i], NULL);
+}
+
+static volatile sig_atomic_t bursts_received;
+static void count_burst(int number) { bursts_received++; }
+
+static void a_burst_arrives_in_order_while_its_sender_makes_no_call(void) {
+    enum { SENDS = 50 };
+    int sender = getpid(), values[SENDS], got;
+    MPI_Request requests[SENDS];
+    signal(SIGUSR1, count_burst);
+    MPI_Bcast(&sender, 1, MPI_INT, 0, WORLD);
+    for (int burst = 0; burst < 3; burst++) {
+        for (int i = 0; i < SENDS; i++) {
+            values[i] = burst * SENDS + i;
+            if (rank == 0) MPI_Isend(values + i, 1, MPI_INT, 1, 0, WORLD, requests + i);
+            if (rank != 1) continue;
+            MPI_Recv(&got, 1, MPI_INT, 0, 0, WORLD, MPI_STATUS_IGNORE);
+            CHECK(got == values[i]);
+        }
+        if (rank == 1) kill(sender, SIGUSR1);
+        while (rank == 0 && bursts_received <= burst) usleep(1000);
+        if (rank == 0) MPI_Waitall(SENDS, requests, MPI_STATUSES_IGNORE);
+    }
+}
+
 /* Whether the kernel says that every thread of the process is asleep. */
 static int is_asleep(int process) {
     char command[100];
@@ -139,5 +190,6 @@ int main(int argc, char **argv) {
         CASE(a_matched_probe_hides_its_message_but_does_not_receive_it),
         CASE(requests_outlive_their_communicator_and_datatype), CASE(a_freed_request_goes_on),
         CASE(waitany_takes_whichever_kind_ends), CASE(another_thread_cancels_a_wait), CASE(threads_communicate_at_once),
+        CASE(one_thread_waits_for_the_requests_of_all), CASE(a_burst_arrives_in_order_while_its_sender_makes_no_call),
         CASE(a_waiting_rank_sleeps), {0}});
 }

@@ -7,6 +7,7 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, compiler_fence};
 
+use lock_api::RawMutex;
 use rustix::thread::futex::{self, Flags, Timespec};
 
 const FREE: u32 = 0;
@@ -24,24 +25,7 @@ pub struct RawLock {
 
 impl RawLock {
     #[cold]
-    fn wake_one(&self) {
-        self.has_sleepers.store(false, SeqCst);
-        let _ = futex::wake(&self.state, Flags::PRIVATE, 1);
-    }
-}
-
-// SAFETY: only the thread whose exchange finds the lock free holds it, and that acquires what the last holder released.
-unsafe impl lock_api::RawMutex for RawLock {
-    const INIT: RawLock = RawLock { state: AtomicU32::new(FREE), has_sleepers: AtomicBool::new(false) };
-
-    type GuardMarker = lock_api::GuardNoSend;
-
-    #[inline(always)]
-    fn try_lock(&self) -> bool {
-        self.state.swap(HELD, Acquire) == FREE
-    }
-
-    fn lock(&self) {
+    fn contend(&self) {
         for _ in 0..LOOKS {
             if self.state.load(Relaxed) == FREE && self.try_lock() {
                 return;
@@ -54,6 +38,31 @@ unsafe impl lock_api::RawMutex for RawLock {
                 return;
             }
             let _ = futex::wait(&self.state, Flags::PRIVATE, HELD, Some(&LONGEST_SLEEP));
+        }
+    }
+
+    #[cold]
+    fn wake_one(&self) {
+        self.has_sleepers.store(false, SeqCst);
+        let _ = futex::wake(&self.state, Flags::PRIVATE, 1);
+    }
+}
+
+// SAFETY: only the thread whose exchange finds the lock free holds it, and that acquires what the last holder released.
+unsafe impl RawMutex for RawLock {
+    const INIT: RawLock = RawLock { state: AtomicU32::new(FREE), has_sleepers: AtomicBool::new(false) };
+
+    type GuardMarker = lock_api::GuardNoSend;
+
+    #[inline(always)]
+    fn try_lock(&self) -> bool {
+        self.state.swap(HELD, Acquire) == FREE
+    }
+
+    #[inline(always)]
+    fn lock(&self) {
+        if !self.try_lock() {
+            self.contend();
         }
     }
 
