@@ -34,6 +34,8 @@ const MOST_RANKS: usize = 32;
 const SLOTS: usize = 4;
 /// Ranks keep this far apart, since cache lines are fetched in pairs.
 const LINE_PAIR: usize = 128;
+/// For a longer contribution only the header is fetched in advance, since a long copy does not wait for each line.
+const MOST_FETCHED_BYTES: usize = 1 << 10;
 /// The low bits of a stamp hold the contribution's length, `PIECE` or `LONG`.
 const LEN_BITS: u32 = 24;
 const LONG: usize = (1 << LEN_BITS) - 1;
@@ -155,9 +157,13 @@ impl Board {
         header.signature.iter().zip(call.signature.0).for_each(|(word, value)| word.store(value, Relaxed));
         header.stamp.store(self.stamp | len as u64, SeqCst);
         let next_slot = SLOTS * self.rank + (self.round() + 1) % SLOTS;
-        memory::prefetch_for_writing(
-            self.segment.start().as_ptr().wrapping_add(LINE_PAIR + next_slot * self.slot_bytes),
-        );
+        let next_slot = self.segment.start().as_ptr().wrapping_add(LINE_PAIR + next_slot * self.slot_bytes);
+        // The next contribution is taken to be as long as this one.
+        let mut offset = 0;
+        while offset < size_of::<Header>() + if len <= MOST_FETCHED_BYTES { len } else { 0 } {
+            memory::prefetch_for_writing(next_slot.wrapping_add(offset));
+            offset += LINE_PAIR / 2;
+        }
         (self.missing, self.longest) = (self.others, len);
     }
 
