@@ -139,3 +139,16 @@ pub fn adopt<W: Adopted + 'static>(worker: &Arc<W>) -> bool {
     }
     adopts
 }
+
+#[test]
+fn a_call_within_another_leaves_that_one_its_wake_up() {
+    let ranks = block_on(crate::local_job(2)).unwrap();
+    let receive_within = async {
+        // The outer receive has parked. It is woken while the inner call waits for a later message.
+        let send = |tag| ranks[1].send(0, tag, "");
+        let both = futures::future::try_join(ranks[0].recv(1, 2), async { send(1).await.and(send(2).await) });
+        block_on(both).map(|(message, ())| message.tag())
+    };
+    let (outer, inner) = block_on(futures::future::try_join(ranks[0].recv(1, 1), receive_within)).unwrap();
+    assert_eq!((outer.tag(), inner), (1, 2));
+}

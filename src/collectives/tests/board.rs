@@ -5,6 +5,7 @@ use crate::collectives::board::{Board, Sight};
 use crate::collectives::call::{Call, Member};
 use crate::collectives::plan::Tuning;
 use crate::collectives::{Kind, Op, Segments};
+use crate::memory::LoanMut;
 use crate::shm::NamedSegments;
 
 fn on_board(members: &[Member], call_of: impl FnMut(&Member) -> Call) -> Vec<Call> {
@@ -132,4 +133,22 @@ fn long_all_to_alls_go_over_the_stage_beside_short_ones() {
             assert_eq!(call.into_parts(rank), Vec::from_iter((0..size).map(|from| part(from, rank))), "seed {seed}");
         }
     }
+}
+
+#[test]
+fn a_part_that_comes_over_the_stage_into_its_room_is_given_as_an_empty_one() {
+    const TUNING: Tuning = Tuning { short_bytes: 32, share_bytes: 64, ..TINY };
+    // Rank 0's own parts are short enough for bundles, and so lie in the slots at which the others' arrive.
+    let (members, mut room) = (members(&[0; 7], false, &TUNING), [0u8; 100]);
+    let calls = on_board(&members, |me| {
+        let mut call = me.all_to_all(vec![vec![me.rank as u8; if me.rank == 0 { 5 } else { 100 }]; 7]).unwrap();
+        if me.rank == 0 {
+            // SAFETY: the room is left alone until the call has been dropped.
+            me.add_room(&mut call, 3, unsafe { LoanMut::new((&mut room[..]).into()) });
+        }
+        call
+    });
+    let parts = calls.into_iter().next().unwrap().into_parts(0);
+    assert_eq!(Vec::from_iter(parts.iter().map(|part| part.len())), [5, 100, 100, 0, 100, 100, 100]);
+    assert_eq!(room, [3; 100]);
 }
