@@ -4,7 +4,7 @@
 //! copied just after it was written, in pieces of another size, which stalls the processor.
 
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 
 use tagwire::internals::{Ending, SendMode, Watch};
 use tagwire::{Source, TagFilter};
@@ -73,7 +73,17 @@ impl Operation {
     pub fn send(comm: &Comm, to: Option<usize>, tag: u64, memory: Memory, mode: SendMode) -> Result<Operation> {
         let Some(to) = to else { return Ok(Operation::EMPTY) };
         let transfer = LentTransfer::send(comm.group()?, to, tag, memory, mode);
-        Ok(transfer.map_or(Operation::EMPTY, |transfer| Operation::Send(comm.clone(), transfer)))
+        Ok(transfer.map_or(Operation::EMPTY, |transfer| Operation::of_send(comm, transfer)))
+    }
+
+    /// A send that has failed at once has ended, so that a buffered one can report it.
+    fn of_send(comm: &Comm, transfer: LentTransfer) -> Operation {
+        let has_ended = transfer.has_ended();
+        let mut send = Operation::Send(comm.clone(), transfer);
+        if has_ended {
+            let _ = send.poll(&mut Context::from_waker(Waker::noop()));
+        }
+        send
     }
 
     /// `from` is `None` for `MPI_PROC_NULL`.

@@ -77,6 +77,7 @@ def fatal_errors(_full: bool) -> None:
     program = build_c("errors")
     for case, pattern in [
         ("fatal_dead_rank", r"rank 0: MPI_\w+ failed: rank 1 .*MPI_ERR_PROC_ABORTED"),
+        ("fatal_buffered_send", r"rank 0: MPI_Bsend failed: rank 1 .*MPI_ERR_PROC_ABORTED"),
         ("fatal_bad_rank", r"MPI_Send failed: the rank is 99, .*MPI_ERR_RANK"),
         ("fatal_abort", r"(?s)rank 1: [^\n]*MPI_Abort with the code 42.*rank 1 exited with status 42"),
     ]:

@@ -205,6 +205,11 @@ impl Transfer {
         Transfer { state: post(group, from, tag, target, None), loans: Loans::default() }
     }
 
+    /// Whether it is known to have ended, without a look at the worker.
+    pub fn has_ended(&self) -> bool {
+        matches!(self.state, State::Ended(_))
+    }
+
     /// What it waits for, unless the worker has its result.
     pub fn unfinished(&mut self, group: &Group) -> Option<Watch<'_>> {
         match &mut self.state {

@@ -209,7 +209,7 @@ fn run_reduction(
     let reduction = Reduction { kind, reducer: op.reducer(handle, &datatype)?, input, output };
     match form {
         Form::Persistent(_) => form.run_collective(comm, move |comm| reduction.start(comm)),
-        // Moving it into a closure would cost a short reduction a tenth of its time.
+        // Moving it into a closure copies it, which a short reduction feels.
         _ => form.follow(reduction.start(&comm)?),
     }
 }

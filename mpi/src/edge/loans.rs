@@ -37,6 +37,10 @@ impl LentTransfer {
         LentTransfer { transfer, memory: ManuallyDrop::new(memory) }
     }
 
+    pub fn has_ended(&self) -> bool {
+        self.transfer.has_ended()
+    }
+
     pub fn unfinished(&mut self, group: &Group) -> Option<Watch<'_>> {
         self.transfer.unfinished(group)
     }

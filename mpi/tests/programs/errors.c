@@ -108,6 +108,17 @@ static void fatal_dead_rank(void) {
     MPI_Recv(NULL, 0, MPI_INT, 1, 0, WORLD, MPI_STATUS_IGNORE);
 }
 
+static void fatal_buffered_send(void) {
+    static char room[1000];
+    MPI_Buffer_attach(room, sizeof room);
+    MPI_Barrier(WORLD);
+    if (rank == 1) raise(SIGKILL);
+    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
+    CHECK(class_of(MPI_Recv(NULL, 0, MPI_INT, 1, 0, WORLD, MPI_STATUS_IGNORE)) == MPI_ERR_PROC_ABORTED);
+    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_ARE_FATAL);
+    MPI_Bsend(NULL, 0, MPI_INT, 1, 0, WORLD);
+}
+
 static void fatal_bad_rank(void) {
     MPI_Send(NULL, 0, MPI_INT, 99, 0, WORLD);
 }
@@ -123,5 +134,5 @@ int main(int argc, char **argv) {
         CASE(bad_arguments_give_their_classes), CASE(a_truncated_message_is_used_up),
         CASE(an_unsupported_function_names_itself), CASE(mismatched_collectives_are_reported),
         CASE(a_call_returns_the_code_that_its_handler_leaves),
-        CASE(fatal_dead_rank), CASE(fatal_bad_rank), CASE(fatal_abort), {0}});
+        CASE(fatal_dead_rank), CASE(fatal_buffered_send), CASE(fatal_bad_rank), CASE(fatal_abort), {0}});
 }
