@@ -59,7 +59,7 @@ impl Gate {
     }
 
     pub fn has_link_event(&self) -> bool {
-        poll(&mut [PollFd::new(&self.poller, PollFlags::IN)], Some(&Timespec::default())) != Ok(0)
+        has_event(&self.poller)
     }
 
     pub fn set_watchdog(&self, after: Duration) {
@@ -77,4 +77,9 @@ impl Gate {
         let has = |token| events.iter().any(|event| { event.data }.u64() == token);
         Woken { by_links: has(Gate::LINKS), by_watchdog: has(Gate::WATCHDOG), by_kick: has(Gate::KICK) }
     }
+}
+
+/// Whether the poller has an event that nobody has taken.
+pub fn has_event(poller: &OwnedFd) -> bool {
+    poll(&mut [PollFd::new(poller, PollFlags::IN)], Some(&Timespec::default())) != Ok(0)
 }

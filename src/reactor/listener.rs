@@ -15,6 +15,7 @@ use tokio::io::unix::AsyncFd;
 use tokio::sync::Notify;
 
 use super::drive::Listen;
+use super::gate::has_event;
 
 /// An epoll set between the poller and tokio's, which passes events on only while the task listens.
 #[derive(Debug)]
@@ -49,8 +50,13 @@ impl Listen for Listener {
         if let Some(Ok(mut stale)) = self.valve.readable().now_or_never() {
             stale.clear_ready();
         }
-        // Also if it is open: tokio hears only of edges, and this makes one of an event that is pending.
-        self.set_valve(true);
+        if !self.is_open {
+            self.set_valve(true);
+        }
+        // Tokio hears only of edges, and an event that is pending makes none, not even as the valve opens.
+        if has_event(&self.poller) {
+            return true;
+        }
         !matches!(select(pin!(self.valve.readable()), pin!(self.rouse.notified())).await, Either::Left((Err(_), _)))
     }
 
@@ -86,4 +92,22 @@ fn catch_quietly<T>(attempt: impl FnOnce() -> T + panic::UnwindSafe) -> Option<T
     let newer = Some(panic::take_hook()).filter(|hook| has_ours_gone || (&raw const **hook).addr() != address);
     newer.or_else(|| Arc::into_inner(theirs)).into_iter().for_each(panic::set_hook);
     outcome
+}
+
+#[tokio::test]
+async fn an_event_from_before_ends_the_listening_whether_or_not_it_was_muted() {
+    use std::time::Duration;
+
+    let poller = crate::transport::Poller::new().unwrap();
+    let mut listener = Listener::new(poller.descriptor(), Arc::default()).unwrap();
+    for is_muted in [false, true, false, true] {
+        poller.alarm().set(Duration::ZERO);
+        if is_muted {
+            listener.mute();
+        }
+        poller.alarm().set(Duration::from_nanos(1));
+        // The runtime takes in whatever edge that has made.
+        tokio::time::sleep(Duration::from_millis(2)).await;
+        assert_eq!(tokio::time::timeout(Duration::from_secs(60), listener.listen()).await, Ok(true));
+    }
 }

@@ -7,7 +7,7 @@ use super::contract::{Driven, Listen, Platform};
 use super::lock::{Poisoned, Shared};
 use super::owner::{Owner, TaskTurn};
 use super::spin::Stride;
-use super::state::Sleep;
+use super::state::{Sleep, State};
 use crate::transport::{Turn, WAKE_BATCH};
 
 /// Passes in a turn, while they find a little work and wake nobody.
@@ -95,6 +95,10 @@ fn turn<C: Driven, P: Platform>(shared: &Shared<C, P>, can_listen: bool, has_sle
     if state.spin.take_hit() && state.core.parked() == 0 && !state.core.has_output() && !has_slept {
         return Ok(Next::Yield);
     }
+    // A pass need not ask the poller, whose event would then end the next sleep too.
+    if has_slept && !state.core.relies_on_poller() {
+        state.core.poll_cold();
+    }
     let mut moved = false;
     for _ in 0..TURN_PASSES {
         moved = state.pass(Turn::Full);
@@ -104,23 +108,34 @@ fn turn<C: Driven, P: Platform>(shared: &Shared<C, P>, can_listen: bool, has_sle
     }
     if has_slept {
         return Ok(Next::Yield);
-    } else if moved {
+    }
+    // Where spinning does not pay, there is no need for the clock, nor to offer the core just before giving it up.
+    if !moved && let Some(next) = sleep_if_spent(shared, state, can_listen) {
+        shared.count_tick();
+        return Ok(next);
+    }
+    if moved {
         shared.keep_time(state);
     } else {
         locked = shared.keep_time_idly(locked)?;
     }
-    let state = locked.state();
+    Ok(sleep_if_spent(shared, locked.state(), can_listen).unwrap_or(Next::Yield))
+}
+
+/// Arms the links, if the worker has spun for as long as it may and they have no work.
+fn sleep_if_spent<C: Driven, P: Platform>(
+    shared: &Shared<C, P>,
+    state: &mut State<C, P>,
+    can_listen: bool,
+) -> Option<Next> {
     if state.progress.owner() != Owner::Task || !state.should_sleep() {
-        return Ok(Next::Yield);
+        return None;
     }
     if can_listen && state.progress.may_listen() {
-        if state.try_arm(shared.platform(), Sleep::Spent) {
-            state.progress.handle_listen();
-            return Ok(Next::Listen);
-        }
-    } else if state.try_sleep(shared.platform(), Sleep::Spent) {
-        state.progress.handle_task_end();
-        return Ok(Next::End);
+        state.try_arm(shared.platform(), Sleep::Spent).then(|| state.progress.handle_listen())?;
+        Some(Next::Listen)
+    } else {
+        state.try_sleep(shared.platform(), Sleep::Spent).then(|| state.progress.handle_task_end())?;
+        Some(Next::End)
     }
-    Ok(Next::Yield)
 }
