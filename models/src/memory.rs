@@ -72,6 +72,13 @@ pub unsafe fn copy(from: &[u8], to: *mut u8) {
 
 pub use copy as copy_short;
 
+/// # Safety
+/// `to` is valid for writing `from.len()` bytes, outside the segment.
+pub unsafe fn gather(from: &[u8], to: *mut u8) {
+    // SAFETY: passed on from the caller.
+    unsafe { to.copy_from_nonoverlapping(from.as_ptr(), from.len()) }
+}
+
 /// A hint, which changes nothing that a program can see.
 pub fn prefetch_for_writing<T>(_: T) {}
 

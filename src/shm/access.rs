@@ -24,3 +24,6 @@ pub unsafe fn copy_short(from: &[u8], to: *mut u8) {
     // SAFETY: passed on from the caller.
     crate::memory::copy(unsafe { std::slice::from_raw_parts_mut(to.cast(), from.len()) }, from);
 }
+
+/// The same, to memory that is not shared.
+pub use copy_short as gather;

@@ -136,6 +136,7 @@ impl Link {
         if len == 0 {
             return if self.hung_up { Err("its process ended, or dropped the connection") } else { Ok(0) };
         }
+        self.writer.handle_answer();
         if self.reader.hand_back() {
             self.ring();
         }

@@ -21,6 +21,10 @@ const WORD: usize = 8;
 const WRAPS: u64 = 1 << 32;
 /// Each piece costs a fence, so while at least eight are left they grow, up to this many times.
 const PIECE_GROWTH: usize = 4;
+/// So many records in a row, with none coming the other way, are taken for a stream,
+const STREAM_RECORDS: u8 = 3;
+/// for which the writer claims this many lines at a time.
+const STREAM_LINES: usize = 8;
 /// Small records start over at the front only if the reader is no further behind than this.
 const SHORT_LAP_LAG_BYTES: usize = HAND_BACK_BYTES as usize + 4 * LINE;
 
@@ -111,10 +115,12 @@ pub unsafe fn halves(segment: NonNull<u8>, side: usize) -> (Writer, Reader) {
         side,
         start: 0,
         open: 0,
+        gathered: Box::new([0; GATHER_BYTES]),
         consumed: 0,
         zeroed: 0,
         limit: 0,
         in_burst: false,
+        unanswered: 0,
         spread: false,
         shares_cache: false,
         copier: Copier::default(),
@@ -128,16 +134,20 @@ pub struct Writer {
     side: usize,
     /// The position of the record that is being written. Its word is zero.
     start: u64,
-    /// The bytes in that record.
+    /// The bytes in that record. They wait in `gathered`: a reader that polls the record's word would take its cache line
+    /// back after every write.
     open: usize,
+    gathered: Box<[u8; GATHER_BYTES]>,
     /// The reader's position when last looked at; never after `start`.
     consumed: u64,
-    /// A position ahead whose word is zero already.
+    /// The lines after `start`, up to this one, begin with a word that is zero already.
     zeroed: u64,
     /// A record's bytes fit if their count, added to `start`, does not pass this. It may be lower than need be.
     limit: u64,
     /// Something was written since the last flush.
     in_burst: bool,
+    /// Records since this end last read one, up to `STREAM_RECORDS`.
+    unanswered: u8,
     /// Pages beyond the short lap are in use.
     spread: bool,
     shares_cache: bool,
@@ -179,32 +189,43 @@ impl Writer {
     /// Sees to it that the open record can take `len` more bytes and stay short, if it can.
     #[inline(never)]
     fn make_small_room(&mut self, len: usize) -> bool {
-        if self.open > 0 && self.open + len > GATHER_BYTES {
+        if self.open + len > GATHER_BYTES {
             self.publish();
         }
         self.limit = self.start.wrapping_add(self.room() as u64);
         self.open + len <= self.room().min(GATHER_BYTES)
     }
 
+    /// Where a byte of the open record belongs.
+    #[inline(always)]
+    fn place(&self, at: usize) -> *mut u8 {
+        self.ring.bytes.as_ptr().wrapping_add(offset(self.start) + WORD + at)
+    }
+
     /// Takes all of a short write, or nothing.
     #[inline(always)]
-    pub fn write_small(&mut self, head: &[u8; 32], body: &[u8]) -> bool {
+    pub fn write_small(&mut self, head: &[u8], body: &[u8]) -> bool {
         let len = head.len() + body.len();
         let known_room = self.limit.wrapping_sub(self.start) as i64;
         let fits = self.open + len <= GATHER_BYTES && (self.open + len) as i64 <= known_room;
         if !(fits || self.make_small_room(len)) {
             return false;
         }
-        let open = self.open + len;
-        // SAFETY: as in `write`.
-        unsafe {
-            let to = self.ring.bytes.add(offset(self.start) + WORD + self.open).as_ptr();
-            access::copy(head, to);
-            access::copy_short(body, to.add(head.len()));
-        }
-        self.open = open;
-        if !std::mem::replace(&mut self.in_burst, true) {
-            self.publish_inline();
+        if std::mem::replace(&mut self.in_burst, true) {
+            // SAFETY: the bytes were just seen to fit.
+            unsafe {
+                let to = self.gathered.as_mut_ptr().add(self.open);
+                access::gather(head, to);
+                access::gather(body, to.add(head.len()));
+            }
+            self.open += len;
+        } else {
+            // SAFETY: as in `write`. Outside a burst the record is empty.
+            unsafe {
+                access::copy(head, self.place(0));
+                access::copy_short(body, self.place(head.len()));
+            }
+            self.seal_inline(len);
         }
         self.fetch_ahead();
         true
@@ -219,59 +240,94 @@ impl Writer {
     #[inline]
     pub fn write(&mut self, head: &[u8], body: &[u8]) -> usize {
         let total = head.len() + body.len();
-        if self.open > 0 && self.open + total > self.room().min(GATHER_BYTES) {
-            self.publish();
+        if (1..=GATHER_BYTES).contains(&total) && self.write_small(head, body) {
+            return total;
         }
+        self.publish();
         // A piece ends so that the next lies in the ring as it lies in a cache line of its source, and as a rule of
         // its destination. Copies between unlike offsets are slower, by many times for some.
         let growth = (body.len() / (8 * PIECE_BYTES)).clamp(1, PIECE_GROWTH);
         let piece = growth * PIECE_BYTES - body.as_ptr().addr().wrapping_sub(WORD) % LINE;
         let wanted = if body.len() <= PIECE_BYTES { total } else { head.len() + piece };
-        if self.open + wanted > self.room() {
+        if wanted > self.room() {
             self.look_at_reader();
         }
-        let count = wanted.min(self.room() - self.open);
+        let count = wanted.min(self.room());
         if count == 0 {
             return 0;
         }
         let (head, body) = (&head[..head.len().min(count)], &body[..count.saturating_sub(head.len())]);
         // SAFETY: `room` keeps the record within the ring, and in a part that the reader has handed back.
         unsafe {
-            let to = self.ring.bytes.add(offset(self.start) + WORD + self.open).as_ptr();
+            let to = self.place(0);
             access::copy(head, to);
             match body.len() {
                 ..LONG_RUN_BYTES => access::copy(body, to.add(head.len())),
                 _ => self.copier.copy(body, to.add(head.len())),
             }
         }
-        self.open += count;
+        self.in_burst = true;
         self.spread |= count > SHORT_LAP_BYTES;
-        if !std::mem::replace(&mut self.in_burst, true) || self.open >= GATHER_BYTES || count < total {
-            self.publish();
-        }
+        self.seal(count);
         count
     }
 
+    /// Publishes what was gathered, if anything.
     fn publish(&mut self) {
-        self.publish_inline();
+        let len = std::mem::take(&mut self.open);
+        if len == 0 {
+            return;
+        }
+        let (polled, rest) = self.gathered[..len].split_at(len.min(LINE - WORD));
+        // SAFETY: as in `write`; the room was there when the bytes were gathered.
+        unsafe {
+            access::copy(rest, self.place(polled.len()));
+            access::copy(polled, self.place(0));
+        }
+        self.seal(len);
     }
 
+    fn seal(&mut self, len: usize) {
+        self.seal_inline(len);
+    }
+
+    /// Publishes the record, whose `len` bytes are in the ring.
     #[inline(always)]
-    fn publish_inline(&mut self) {
-        let len = std::mem::take(&mut self.open);
+    fn seal_inline(&mut self, len: usize) {
         let wraps = offset(self.start) >= SHORT_LAP_BYTES - LINE && self.may_wrap_early(len);
         let next = after(self.start, len, wraps);
-        if next != self.zeroed {
+        if (self.zeroed.wrapping_sub(next) as i64) < 0 {
             self.ring.word(next).store(0, Relaxed);
+            self.zeroed = next;
         }
         // Pairs with the acquire in `Reader::read`.
         self.ring.word(self.start).store(len as u64 | if wraps { WRAPS } else { 0 }, Release);
         self.start = next;
-        // Fetching the line for the next zero now keeps it off the next message's path.
-        if self.free() >= 2 * LINE {
-            self.zeroed = next.wrapping_add(LINE as u64);
+        self.unanswered += u8::from(self.unanswered < STREAM_RECORDS);
+        if self.zeroed == next {
+            self.claim_ahead(len);
+        }
+    }
+
+    /// Zeroes the first word of some free lines. That takes them from the reader's cache now and all at once, rather than
+    /// one by one on the way of later records. In an exchange, the next record is taken to be as long as the last.
+    #[inline(always)]
+    fn claim_ahead(&mut self, last_len: usize) {
+        let lines = match last_len {
+            LONG_RUN_BYTES.. => 1,
+            _ if self.unanswered == STREAM_RECORDS => STREAM_LINES,
+            _ => (WORD + last_len).div_ceil(LINE),
+        };
+        for _ in 0..lines.min((self.free() / LINE).saturating_sub(1)) {
+            self.zeroed = self.zeroed.wrapping_add(LINE as u64);
             self.ring.word(self.zeroed).store(0, Relaxed);
         }
+    }
+
+    /// A record has come the other way.
+    #[inline(always)]
+    pub fn handle_answer(&mut self) {
+        self.unanswered = 0;
     }
 
     /// Whether the next record can start over at the front. Asked about once for each short lap's length.
@@ -431,12 +487,15 @@ mod tests {
             for (len, flush, reads) in steps {
                 let bytes = &source[written % 251..][..len % largest];
                 let (head, body) = bytes.split_at(bytes.len().min(32));
-                let is_small = head.try_into().is_ok_and(|head| writer.write_small(head, body));
+                let is_small = head.len() == 32 && writer.write_small(head, body);
                 written += if is_small { bytes.len() } else { writer.write(head, body) };
                 if flush > 0 {
                     writer.flush();
                 }
                 (0..reads).for_each(|_| _ = read_one(&mut reader));
+                if flush > 1 {
+                    writer.handle_answer();
+                }
             }
             writer.flush();
             while read_one(&mut reader) > 0 {}
