@@ -114,7 +114,7 @@ impl Future for CallFuture {
 #[derive(Debug)]
 #[must_use = "a stream takes no request until it is polled"]
 pub struct RequestStream {
-    receives: Receives,
+    pub(super) receives: Receives,
     callers: Callers,
 }
 

@@ -11,8 +11,8 @@ use bytes::Bytes;
 use futures::FutureExt;
 
 use super::handle::Handle;
-use crate::proto::wire::{Outcome, context};
-use crate::proto::{Route, WaiterId};
+use crate::proto::WaiterId;
+use crate::proto::wire::Outcome;
 use crate::reactor::{Awaited, Core, Operation};
 use crate::services::call::TakenCall;
 use crate::{Message, Payload, Peer, Result, SendFuture};
@@ -49,19 +49,12 @@ impl Duty {
 
     /// Whether the caller is known by now to have given up.
     fn is_cancelled(&self) -> bool {
-        self.handle
-            .reactor
-            .lock()
-            .map_or(true, |mut core| core.engine.unanswered(self.call.conn).is_cancelled(self.call.number))
+        self.handle.reactor.lock().map_or(true, |mut core| self.is_cancelled_in(&mut core))
     }
 
-    /// For a peer's call: that, and whether further calls of that peer wait to be taken.
-    pub fn outlook(&self) -> (bool, bool) {
-        let (Ok(mut core), TakenCall { conn, number, .. }) = (self.handle.reactor.lock(), self.call) else {
-            return (true, false);
-        };
-        let waiting = core.engine.unexpected_count(Route::peer(Some(conn), context::REQUEST));
-        (core.engine.unanswered(conn).is_cancelled(number), waiting > 0)
+    /// The same, under the lock.
+    pub fn is_cancelled_in(&self, core: &mut Core) -> bool {
+        core.engine.unanswered(self.call.conn).is_cancelled(self.call.number)
     }
 
     pub fn cancelled(&self) -> Cancelled {

@@ -178,7 +178,8 @@ where
         let mut watch = LateWatch::default();
         let readiness =
             poll_fn(|cx| watch.unless_cancelled(&duty, service.poll_ready(cx).map_err(service_failed), cx)).await;
-        let (is_cancelled, has_backlog) = duty.outlook();
+        let mut is_cancelled = true;
+        let has_backlog = requests.receives.look_ahead(|core| is_cancelled = duty.is_cancelled_in(core));
         match readiness {
             Some(Err(error)) => return Ending::ServiceFailed(error, peer.clone()),
             Some(Ok(())) if !is_cancelled => {

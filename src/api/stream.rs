@@ -11,14 +11,16 @@ use pin_project::pin_project;
 
 use super::any_peer::Interest;
 use super::handle::Handle;
-use super::recv::Receiving;
-use crate::proto::{Delivery, Route};
+use super::recv::{Receiving, wanted};
+use crate::proto::{Delivery, RecvTarget, Route};
+use crate::reactor::Core;
+use crate::transport::Turn;
 use crate::{ErrorKind, Group, Message, Payload, Peer, Result, SendFuture, Source, TagFilter};
 
 /// How many unfinished sends a sink or a byte stream holds before it waits for the oldest.
 const MOST_IN_FLIGHT: usize = 32;
 
-/// One receive after another. Each starts when it is first polled for, so that nothing is taken ahead.
+/// One receive after another. Each starts when it is first polled for, so that nothing is taken ahead unasked.
 #[derive(Debug)]
 pub(super) struct Receives {
     current: Option<Receiving>,
@@ -38,6 +40,23 @@ impl Receives {
         let result = ready!(self.current.get_or_insert_with(start).poll(cx));
         self.withdraw();
         Poll::Ready(result)
+    }
+
+    /// After a receive has ended: whether the next message is there already, as far as that takes no system call to find
+    /// out. If it may be, its receive starts now. `also` runs under the same lock, unless the worker has stopped.
+    pub fn look_ahead(&mut self, also: impl FnOnce(&mut Core)) -> bool {
+        let started = self.handle.reactor.enter(|core| {
+            also(core);
+            let Core { engine, links, .. } = core;
+            let ring = engine.conn_on(self.from).filter(|&conn| links.has_record(conn));
+            (ring.is_some() || engine.unexpected_count(self.from) > 0).then_some(())?;
+            let id = engine.recv(self.from, wanted(self.filter), RecvTarget::Fresh).ok()?;
+            ring.filter(|_| !engine.is_received(id)).into_iter().for_each(|conn| links.read(engine, conn, Turn::Short));
+            Some((id, engine.is_received(id)))
+        });
+        let Ok(Some((id, is_there))) = started else { return false };
+        self.current = Some(Receiving::new(&self.handle, Ok(id)));
+        is_there
     }
 
     /// As a stream, which ends at an orderly close, or after an error that would only repeat.

@@ -69,7 +69,13 @@ impl LinkSet {
         }
     }
 
-    /// Reads one hot link, or the loopback, for a turn.
+    /// Whether `conn` goes through a ring that may have something to read.
+    #[inline]
+    pub fn has_record(&self, conn: ConnId) -> bool {
+        matches!(&self.slots.0[conn.index()].link, Link::Shm(link) if !link.is_silent())
+    }
+
+    /// Reads one hot link, a ring or the loopback, for a turn.
     pub fn read(&mut self, receiver: &mut impl Receiver, conn: ConnId, turn: Turn) {
         let before = self.common.meter.bytes();
         let followup = dispatch!(self, conn, |link, cx| link.read(cx, receiver, turn));
