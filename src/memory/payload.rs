@@ -1,6 +1,7 @@
 //! The bytes that a send owns.
 
 use std::fmt;
+use std::ops::Range;
 
 use bytemuck::{Pod, bytes_of};
 use bytes::{Bytes, BytesMut};
@@ -81,6 +82,21 @@ impl Payload {
                 Some((end, segment)) => &segment[segment.len() - (end - offset)..],
                 None => &[],
             },
+        }
+    }
+
+    /// A share in the bytes of `range`, which lie in one run.
+    pub(crate) fn share(&mut self, range: Range<usize>) -> Bytes {
+        match &self.0 {
+            Repr::Bytes(bytes) => bytes.slice(range),
+            Repr::Segments(segments) => {
+                let (_, segment) = &segments[segments.partition_point(|&(end, _)| end <= range.start)];
+                segment.slice_ref(&self.run_at(range.start)[..range.len()])
+            }
+            _ => {
+                *self = std::mem::take(self).into_bytes().into();
+                self.share(range)
+            }
         }
     }
 
@@ -208,5 +224,16 @@ impl From<&String> for Payload {
 fn arrays_and_borrowed_containers_give_their_bytes() {
     for payload in [Payload::from(*b"abc"), (&b"abc".to_vec()).into(), (&String::from("abc")).into()] {
         assert_eq!(payload.into_bytes(), "abc");
+    }
+}
+
+#[test]
+fn a_share_is_the_same_memory_and_outlives_its_payload() {
+    let segments = Payload::from_segments([Bytes::from(vec![0; 40]), (40..100).collect()]);
+    for mut payload in [Payload::from((0..100u8).collect::<Vec<_>>()), segments] {
+        let (start, share) = (payload.run_at(40).as_ptr(), payload.share(40..43));
+        assert_eq!((share.as_ptr(), payload.run_at(40).as_ptr(), payload.len()), (start, start, 100));
+        drop(payload);
+        assert_eq!(share, [40, 41, 42][..]);
     }
 }

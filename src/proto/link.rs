@@ -20,6 +20,16 @@ pub trait Links {
     /// Copies a prefix of `head` followed by `body`, and returns its length: 0 if there is no room.
     fn write(&mut self, conn: ConnId, head: &[u8], body: &[u8]) -> usize;
 
+    /// Whether the link would rather keep a body of `len` bytes until it is delivered than copy it.
+    fn would_keep(&self, _conn: ConnId, _len: usize) -> bool {
+        false
+    }
+
+    /// As [`Links::write`], for such a body.
+    fn write_kept(&mut self, conn: ConnId, head: &[u8], body: &Bytes) -> usize {
+        self.write(conn, head, body)
+    }
+
     /// How many written bytes are not yet with the kernel, the ring or the adapter.
     fn backlog(&self, conn: ConnId) -> usize;
 
@@ -31,7 +41,8 @@ pub trait Links {
         ZeroCopy::None
     }
 
-    /// Whether `payload` lies in memory that stays registered, so that its address costs nothing and can go in the offer.
+    /// Whether the address of a `payload` that can be read costs nothing, as in memory that stays registered, and so can go
+    /// in the offer.
     fn is_registered(&self, _conn: ConnId, _payload: &Payload) -> bool {
         false
     }

@@ -5,14 +5,16 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
+use bytes::Bytes;
 use socket2::{Domain, Socket};
 
 use super::driver::{Driver, Op, Outcome};
 use super::encrypted::{Encrypted, SendOrKeep};
 use super::health;
+use super::zero_copy::ZeroCopySends;
 use crate::proto::{ConnId, DirectTarget};
 use crate::tls::Session;
-use crate::transport::{Poller, Token};
+use crate::transport::{Jobs, Poller, Token};
 
 /// Bodies up to this size are gathered, so that sends that were called together leave in one write.
 const GATHERED_BODY_BYTES: usize = 4 << 10;
@@ -44,18 +46,24 @@ pub struct Link {
     /// `None` for a Unix socket, which has no host to fall silent.
     health: Option<health::Health>,
     watch: Watch,
+    /// Only for clear text to another host.
+    zero_copy: Option<Box<ZeroCopySends>>,
 }
 
 impl Link {
     pub fn new(socket: Socket, session: Option<Session>, peer_timeout: Duration) -> io::Result<Link> {
         socket.set_nonblocking(true)?;
-        let mut health = None;
+        let (mut health, mut zero_copy) = (None, None);
         if socket.domain()? != Domain::UNIX {
             socket.set_tcp_nodelay(true)?;
             health = Some(health::Health::watch(&socket, peer_timeout)?);
+            if session.is_none() && leaves_host(&socket) {
+                zero_copy = ZeroCopySends::enable(&socket, peer_timeout).map(Box::new);
+            }
         }
         let tls = session.map(|session| Box::new(Encrypted::new(session)));
-        Ok(Link { socket, tls, gathered: Vec::new(), blocked: false, write_error: None, health, watch: Watch::Input })
+        let watch = Watch::Input;
+        Ok(Link { socket, tls, gathered: Vec::new(), blocked: false, write_error: None, health, watch, zero_copy })
     }
 
     pub(super) fn socket(&self) -> BorrowedFd<'_> {
@@ -79,6 +87,39 @@ impl Link {
         }
         let outcome = driver.run_one(Op::send(self.socket.as_fd(), [&self.gathered, head, body]));
         self.sent(outcome, head.len() + body.len())
+    }
+
+    pub(super) fn suits_zero_copy(&self, len: usize) -> bool {
+        self.zero_copy.as_ref().is_some_and(|sends| sends.suits(len))
+    }
+
+    /// As [`Link::send`], but the kernel reads `body` in place. All before it is copied, by a call of its own.
+    pub(super) fn send_in_place(&mut self, driver: &mut Driver, head: &[u8], body: &Bytes) -> usize {
+        self.gathered.extend_from_slice(head);
+        self.flush_now(driver);
+        if !self.is_writable() {
+            return head.len();
+        }
+        head.len()
+            + match self.zero_copy.as_mut().and_then(|sends| sends.send(&self.socket, body)) {
+                Some(outcome) => self.sent(outcome, body.len()),
+                None => self.send(driver, &[], body),
+            }
+    }
+
+    /// Lets go of the bodies that the kernel has sent.
+    #[inline]
+    pub(super) fn release_sent(&mut self, jobs: &mut Jobs) {
+        let Some(sends) = &mut self.zero_copy else { return };
+        let bodies = sends.take_reported(&self.socket);
+        if !bodies.is_empty() {
+            jobs.defer(move || drop(bodies));
+        }
+    }
+
+    /// The link is about to be dropped. Bodies that the kernel has yet to send outlive it.
+    pub(super) fn keep_unsent(&mut self) {
+        self.zero_copy.take().into_iter().for_each(|sends| sends.linger(&self.socket));
     }
 
     /// What is encrypted cannot be taken back, so no more is until the socket has had the last.
@@ -234,6 +275,20 @@ impl Link {
     }
 }
 
+/// A connection to this host itself has a loopback address, or one address, at both ends.
+fn leaves_host(socket: &Socket) -> bool {
+    let ends = [socket.local_addr(), socket.peer_addr()].map(|end| Some(end.ok()?.as_socket()?.ip().to_canonical()));
+    matches!(ends, [Some(near), Some(far)] if near != far && !far.is_loopback())
+}
+
 fn unwatchable(cause: io::Error) -> String {
     format!("its socket cannot be watched: {cause}")
+}
+
+#[test]
+fn a_connection_between_two_loopback_addresses_does_not_leave_the_host() {
+    for address in ["127.0.0.1:0", "127.0.0.2:0"] {
+        let listener = std::net::TcpListener::bind(address).unwrap();
+        assert!(!leaves_host(&std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap().into()));
+    }
 }

@@ -2,6 +2,7 @@
 
 use std::os::fd::BorrowedFd;
 
+use bytes::Bytes;
 use rustix::event::epoll::EventFlags;
 
 use super::sockets::Sockets;
@@ -18,12 +19,22 @@ impl Transport for Link {
 
     fn stop(&mut self, cx: Context<'_, Sockets>) -> Vec<Payload> {
         cx.shared.cool(cx.conn);
+        self.release_sent(&mut cx.common.jobs);
+        self.keep_unsent();
         Vec::new()
     }
 
     #[inline]
     fn write(&mut self, cx: Context<'_, Sockets>, head: &[u8], body: &[u8]) -> usize {
         self.send(&mut cx.shared.driver, head, body)
+    }
+
+    fn would_keep(&self, len: usize) -> bool {
+        self.suits_zero_copy(len)
+    }
+
+    fn write_kept(&mut self, cx: Context<'_, Sockets>, head: &[u8], body: &Bytes) -> usize {
+        self.send_in_place(&mut cx.shared.driver, head, body)
     }
 
     #[inline]
@@ -51,6 +62,7 @@ impl Transport for Link {
     #[inline(never)]
     fn read(&mut self, cx: Context<'_, Sockets>, receiver: &mut impl Receiver, _: Turn) -> Followup {
         cx.shared.read(self, cx.conn, cx.common, receiver);
+        self.release_sent(&mut cx.common.jobs);
         // The poller does not watch a hot socket, so the only way to find room is to try.
         if self.unblock() { Followup::Flush } else { Followup::None }
     }
@@ -63,6 +75,9 @@ impl Transport for Link {
 
     fn handle_event(&mut self, cx: Context<'_, Sockets>, flags: EventFlags) -> Followup {
         cx.shared.expect_traffic();
+        if flags.contains(EventFlags::ERR) {
+            self.release_sent(&mut cx.common.jobs);
+        }
         if flags != EventFlags::OUT {
             cx.shared.queue_read(cx.conn);
         }

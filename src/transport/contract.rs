@@ -123,6 +123,14 @@ pub trait Transport {
 
     fn write(&mut self, cx: Context<'_, Self::Shared>, head: &[u8], body: &[u8]) -> usize;
 
+    fn would_keep(&self, _len: usize) -> bool {
+        false
+    }
+
+    fn write_kept(&mut self, cx: Context<'_, Self::Shared>, head: &[u8], body: &Bytes) -> usize {
+        self.write(cx, head, body)
+    }
+
     /// Passes on what was written.
     fn flush(&mut self, _cx: Context<'_, Self::Shared>) -> Flush {
         Flush::Done

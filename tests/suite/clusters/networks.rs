@@ -1,8 +1,8 @@
 //! Jobs over several hosts, and in containers.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use tagwire::{ErrorKind, Group, Source, Transport, Worker};
+use tagwire::{Bytes, ErrorKind, Group, Source, Transport, Worker};
 use tokio::time::sleep;
 
 use super::{
@@ -10,7 +10,7 @@ use super::{
     hosts::{Hosts, set_names, silence},
     live_a_whole_job, own_listeners,
 };
-use crate::harness::{Job, MIB, Process, assert_fails, assert_pattern, have_root, pattern};
+use crate::harness::{Job, MIB, Process, assert_fails, assert_pattern, have_root, pattern, until};
 
 /// Asserts shared memory to the ranks of the same host, each of which has `each`, and TCP to all others.
 async fn assert_best_transports(world: Group, each: usize) {
@@ -26,6 +26,38 @@ async fn assert_best_transports(world: Group, each: usize) {
 fn ranks_share_memory_within_a_host_and_use_tcp_between_hosts() {
     let Some(hosts) = Hosts::new(4) else { return };
     hosts.job(4, 2).run(async |_| assert_best_transports(tagwire::init().await.unwrap(), 2).await);
+}
+
+/// The kernel sends such a message from where it lies, unless its sender may lock no memory.
+#[test]
+fn long_message_to_another_host_arrives_unchanged_and_its_memory_is_freed() {
+    /// Spoils its bytes when it is dropped, as reusing their memory would.
+    struct Spoiling(Vec<u8>, Arc<()>);
+    impl AsRef<[u8]> for Spoiling {
+        fn as_ref(&self) -> &[u8] {
+            &self.0
+        }
+    }
+    impl Drop for Spoiling {
+        fn drop(&mut self) {
+            self.0.fill(0);
+            std::hint::black_box((&self.0, &self.1));
+        }
+    }
+
+    let Some(hosts) = Hosts::new(3) else { return };
+    let without_locking = ["setpriv", "--bounding-set=-ipc_lock", "prlimit", "--memlock=0"];
+    hosts.job(3, 1).rank(2, |process| process.prefix(without_locking)).run(async |me| {
+        let (world, owners) = (tagwire::init().await.unwrap(), Arc::new(()));
+        for seed in 0..3 {
+            let payload = Bytes::from_owner(Spoiling(pattern(seed, 9 * MIB + 1), owners.clone()));
+            let (sent, received) = tokio::join!(world.send((me.rank + 1) % 3, 0, payload), world.recv(Source::Any, 0));
+            sent.unwrap();
+            assert_pattern(&received.unwrap(), seed, 9 * MIB + 1);
+        }
+        until(|| Arc::strong_count(&owners) == 1).await;
+        world.close().await.unwrap();
+    });
 }
 
 #[test]

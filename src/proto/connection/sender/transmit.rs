@@ -34,25 +34,31 @@ impl Sender {
         }
     }
 
-    fn write(&mut self, links: &mut impl Links, head: &[u8], body: &[u8]) -> usize {
-        let taken = links.write(self.conn, head, body);
+    fn count_written(&mut self, taken: usize) {
         (self.written, self.blocked) = (self.written.wrapping_add(taken as u64), taken == 0);
-        taken
     }
 
     fn write_control(&mut self, links: &mut impl Links) -> bool {
-        let mut control = std::mem::take(&mut self.control);
-        let taken = self.write(links, &[], &control);
-        control.drain(..taken);
-        self.control = control;
+        let taken = links.write(self.conn, &[], &self.control);
+        self.control.drain(..taken);
+        self.count_written(taken);
         !self.blocked
     }
 
     fn write_partial(&mut self, shared: &mut Shared, links: &mut impl Links) -> bool {
         let Some(mut frame) = self.partial.take() else { return false };
         let (id, send) = (frame.send, &mut shared.sends[frame.send]);
-        let (head, run) = (&frame.head[frame.head_sent..], send.body.run_at(send.sent));
-        let taken = self.write(links, head, &run[..run.len().min(frame.end - send.sent)]);
+        let (head, len) =
+            (&frame.head[frame.head_sent..], send.body.run_at(send.sent).len().min(frame.end - send.sent));
+        // A caller who has only lent the memory, as to a collective, would have to wait for the link to let go of it.
+        let may_be_kept = !send.is_borrowed && Lane::of(send.envelope.context) == Lane::Messages;
+        let taken = match &mut send.body {
+            Body::Owned(payload) if may_be_kept && links.would_keep(self.conn, len) => {
+                links.write_kept(self.conn, head, &payload.share(send.sent..send.sent + len))
+            }
+            body => links.write(self.conn, head, &body.run_at(send.sent)[..len]),
+        };
+        self.count_written(taken);
         send.sent += taken.saturating_sub(head.len());
         frame.head_sent += taken.min(head.len());
         if shared.out.closes > 0 && taken > 0 {

@@ -93,6 +93,11 @@ impl LinkSet {
     #[inline(never)]
     fn write_any(&mut self, conn: ConnId, head: &[u8], body: &[u8]) -> usize {
         let taken = dispatch!(self, conn, |link, cx| link.write(cx, head, body));
+        self.count_written(conn, taken)
+    }
+
+    #[inline]
+    fn count_written(&mut self, conn: ConnId, taken: usize) -> usize {
         self.common.meter.count_bytes(taken);
         // A hot link that is blocked is tried again in every pass, which is no traffic.
         if taken > 0 || !(self.hot.contains(conn) || matches!(self.slots.0[conn.index()].link, Link::Gone(_))) {
@@ -115,6 +120,15 @@ impl Links for LinkSet {
         }
         // A copy, so that the header need not be in memory on the way above.
         self.write_any(conn, &{ *header }, body)
+    }
+
+    fn would_keep(&self, conn: ConnId, len: usize) -> bool {
+        with_transport!(&self.slots.0[conn.index()].link, |link| link.would_keep(len))
+    }
+
+    fn write_kept(&mut self, conn: ConnId, head: &[u8], body: &Bytes) -> usize {
+        let taken = dispatch!(self, conn, |link, cx| link.write_kept(cx, head, body));
+        self.count_written(conn, taken)
     }
 
     #[inline]
