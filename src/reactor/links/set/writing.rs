@@ -145,7 +145,7 @@ impl Links for LinkSet {
     }
 
     fn is_registered(&self, conn: ConnId, payload: &Payload) -> bool {
-        self.adapter(conn).is_some_and(|channel| channel.is_registered(payload))
+        self.is_ring(conn) || self.adapter(conn).is_some_and(|channel| channel.is_registered(payload))
     }
 
     fn stage(&mut self, conn: ConnId, bytes: &[u8]) -> Option<Payload> {
