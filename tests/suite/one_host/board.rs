@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use libc::{EPERM, SYS_process_vm_readv};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 use tagwire::{ErrorKind, Group, Op, WaitKind};
 
@@ -67,7 +68,7 @@ fn ranks_sleep_while_one_is_late_and_a_snapshot_names_it() {
 
 #[test]
 fn one_long_part_sends_a_whole_all_to_all_by_messages() {
-    Job::new(3).run_world(async |me, world| {
+    Job::new(3).each(|process| process.refuse(SYS_process_vm_readv, EPERM)).run_world(async |me, world| {
         warm_up(world).await;
         let part = |rank: usize| vec![rank as u8; if rank == 1 { MIB } else { 3 }];
         assert_eq!(world.all_to_all(vec![part(me.rank); 3]).await.unwrap(), [0, 1, 2].map(part));
