@@ -1,6 +1,6 @@
 //! Collectives: each algorithm as a plan of sends, receives and reductions, and the runner that carries plans out.
 //!
-//! There is no I/O or clock here. A call is checked and packed in `call`, queued by `runner`, and stepped through its
+//! There is no I/O or clock here but through [`Segments`]. A call is checked and packed in `call`, queued by `runner`, and stepped through its
 //! `plan` by `execution`, whose messages `port` hands to the engine. On one host, short calls go by the `board` instead.
 //!
 //! Invariants:
@@ -26,7 +26,7 @@ mod split;
 mod tests;
 pub(crate) mod window;
 
-pub(crate) use board::{SegmentName, Segments};
+pub(crate) use board::{Origin, SegmentName, Segments};
 pub(crate) use call::{Call, Member};
 pub(crate) use plan::Layout;
 #[cfg(test)]
@@ -35,3 +35,5 @@ pub use reduction::{BuiltIn, Op, Reduction};
 pub(crate) use runner::{CallId, Computed, DeferredWork, Purpose, Runner};
 pub(crate) use shuffle::ShuffleId;
 pub(crate) use signature::{Kind, Signature};
+#[cfg(test)]
+pub(crate) use tests::system::Refusing;

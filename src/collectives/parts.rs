@@ -2,6 +2,8 @@
 //!
 //! A bundle holds, for each of its slots, a little-endian `u64` length and then the part, padded to eight bytes.
 
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+
 use bytes::Bytes;
 
 use super::plan::Tuning;
@@ -12,11 +14,13 @@ const GAP: u64 = u64::MAX;
 
 /// Indexed by slot: the distance from the rank that a part came from up to the rank that it is for.
 pub(crate) struct Parts {
+    /// It comes first, and so is dropped before the parts are.
+    proof: Proof,
     /// What has arrived, and what this rank passes on.
     held: Vec<Option<Bytes>>,
     /// What this rank sends straight to its destination. Without any, that is its own part for each.
     outgoing: Vec<Option<Payload>>,
-    /// What is coming over a board's stage.
+    /// What is coming in pieces, on a board.
     arriving: Vec<Option<Storage>>,
     /// The caller's memory for parts that are to come. A part that arrives there is not held.
     rooms: Vec<Option<LoanMut>>,
@@ -24,11 +28,25 @@ pub(crate) struct Parts {
     bundled_bytes: usize,
 }
 
+/// A word that shows a rank which has read the parts from another process that they were still there.
+#[derive(Default)]
+struct Proof(AtomicU64);
+
+impl Drop for Proof {
+    #[inline]
+    fn drop(&mut self) {
+        if *self.0.get_mut() != 0 {
+            self.0.store(0, SeqCst);
+        }
+    }
+}
+
 impl Parts {
     fn new(size: usize, outgoing_count: usize, tuning: &Tuning) -> Box<Parts> {
         let bundled_bytes = if tuning.bundles(size) { tuning.bundled_bytes } else { 0 };
         let (held, outgoing) = ((0..size).map(|_| None).collect(), (0..outgoing_count).map(|_| None).collect());
-        Box::new(Parts { held, outgoing, arriving: Vec::new(), rooms: Vec::new(), bundled_bytes })
+        let (proof, arriving, rooms) = Default::default();
+        Box::new(Parts { proof, held, outgoing, arriving, rooms, bundled_bytes })
     }
 
     /// What the root of a broadcast says first: its vector's length, and the vector itself if that is short.
@@ -38,6 +56,7 @@ impl Parts {
             Bytes::from([&(bytes.len() as u64).to_le_bytes(), inline].concat())
         });
         Box::new(Parts {
+            proof: Proof::default(),
             held: vec![text],
             outgoing: Vec::new(),
             arriving: Vec::new(),
@@ -88,6 +107,12 @@ impl Parts {
         }
     }
 
+    /// Returns the address at which `word` stands until the parts are dropped.
+    pub fn set_proof(&self, word: u64) -> u64 {
+        self.proof.0.store(word, SeqCst);
+        self.proof.0.as_ptr().expose_provenance() as u64
+    }
+
     pub fn take_outgoing(&mut self, slot: u32) -> Option<Payload> {
         self.outgoing.get_mut(slot as usize).map_or_else(|| self.held[0].clone().map(Payload::from), Option::take)
     }
@@ -109,6 +134,13 @@ impl Parts {
             self.arriving[slot] = room.map(Storage::over).or_else(|| Storage::allocate(len));
         }
         self.arriving[slot].as_mut()
+    }
+
+    /// The parts are to come anew, into the same rooms.
+    pub fn forget_arriving(&mut self) {
+        for (slot, part) in std::mem::take(&mut self.arriving).into_iter().enumerate() {
+            part.and_then(|part| part.into_loan().ok()).into_iter().for_each(|room| self.add_room(slot, room));
+        }
     }
 
     /// The last pieces have come.

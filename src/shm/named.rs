@@ -3,13 +3,17 @@
 //! The words name the maker's descriptor under `/proc`. Where that is another process's, as across process namespaces,
 //! the file's identity differs, and nothing is opened.
 
+use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::time::Duration;
 
 use rustix::fs::{self, Mode, OFlags};
+use rustix::time::{ClockId, clock_gettime};
 
-use crate::collectives::{SegmentName, Segments};
-use crate::memory::Segment;
+use super::cross::{Process, Proof};
+use crate::collectives::{Origin, SegmentName, Segments};
+use crate::memory::{Segment, Storage};
 
 #[derive(Debug)]
 pub struct NamedSegments;
@@ -35,6 +39,22 @@ impl Segments for NamedSegments {
             return Err(io::ErrorKind::NotFound.into());
         }
         Segment::open(open(format!("/proc/self/fd/{}", found.as_raw_fd()), OFlags::RDWR)?.as_fd(), len)
+    }
+
+    fn identity(&self) -> [u64; 2] {
+        [std::process::id().into(), RandomState::new().hash_one(())]
+    }
+
+    fn read(&self, origin: Origin, address: u64, len: usize, into: &mut Storage) -> io::Result<()> {
+        let proof = Proof { address: origin.proof_address, word: origin.proof };
+        Process::with_id(origin.process).read(address, &mut into.spare()[..len], proof)?;
+        // SAFETY: the read has written that many bytes at the start of the spare room.
+        unsafe { into.advance(len) };
+        Ok(())
+    }
+
+    fn now(&self) -> Duration {
+        clock_gettime(ClockId::Monotonic).try_into().unwrap_or_default()
     }
 }
 

@@ -24,6 +24,7 @@ const TUNING: Tuning = Tuning {
     marker_ranks: 3,
     first_board_call: 1,
     share_bytes: 256,
+    shortest_read_bytes: 100,
 };
 
 pub struct Run {

@@ -96,6 +96,11 @@ impl Call {
         }
     }
 
+    /// This rank's parts, if every rank gets one of them.
+    pub(super) fn parts_for_others(&self) -> Option<&Parts> {
+        self.parts.as_deref().filter(|_| matches!(Routing::of(self), Routing::ToAll | Routing::Pairwise))
+    }
+
     /// This rank's parts, if every rank has one for each other.
     pub(super) fn parts_for_each(&self) -> Option<&Parts> {
         self.parts.as_deref().filter(|_| matches!(Routing::of(self), Routing::Pairwise))

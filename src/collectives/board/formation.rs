@@ -3,8 +3,9 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::time::Duration;
 
-use super::Board;
+use super::{Board, Origin};
 use crate::collectives::Op;
 use crate::collectives::call::{Call, Member};
 use crate::collectives::signature::{Kind, Signature};
@@ -13,12 +14,21 @@ use crate::memory::{Segment, Storage};
 /// Never all zeros.
 pub(crate) type SegmentName = [u64; 3];
 
-/// Where shared segments come from.
+/// Where shared segments come from, and all else that a board needs of the system.
 pub(crate) trait Segments: Send + Sync {
     /// The name is good for as long as the descriptor is open.
     fn create(&self, len: usize) -> io::Result<(Segment, SegmentName, OwnedFd)>;
 
     fn open(&self, name: SegmentName, len: usize) -> io::Result<Segment>;
+
+    /// The id of this process, and a random word.
+    fn identity(&self) -> [u64; 2];
+
+    /// Appends `len` bytes of another process to `into`, which has room, unless the proof fails after they were read.
+    fn read(&self, origin: Origin, address: u64, len: usize, into: &mut Storage) -> io::Result<()>;
+
+    /// The time since some fixed moment.
+    fn now(&self) -> Duration;
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -2,8 +2,8 @@
 //!
 //! Each rank *posts* every call in a slot of its own: the signature, and its contribution if that is short. When all
 //! have, each rank works out its result from the slots, so the call takes one round and no message. A long broadcast,
-//! all-gather, all-to-all or all-reduce goes over the board's `stage`, in several rounds. In any other call a rank posts
-//! only that its contribution is long, and all go on to the call's plan.
+//! all-gather, all-to-all or all-reduce goes over the board's `stage`, in several rounds; or a rank posts the `addresses`
+//! of its parts. In any other call a rank posts only that its contribution is long, and all go on to the call's plan.
 //!
 //! Invariants:
 //! - No round ends before every rank has begun it. So no rank is more than one round ahead of another, and a rank's
@@ -11,6 +11,8 @@
 //! - A rank that sleeps is woken by a frame from one that has seen the round end, and passes that on in the same way.
 //!   Every plan connects a rank to the next, so this reaches all.
 
+mod addresses;
+mod choice;
 mod contents;
 mod formation;
 mod stage;
@@ -21,11 +23,15 @@ use std::ptr::NonNull;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
+pub(crate) use addresses::Origin;
+use choice::{Choice, Way};
 pub(super) use formation::{Formation, Formed};
 pub(crate) use formation::{SegmentName, Segments};
 
+use self::staged_reduction::Cuts;
 use super::call::{Call, Member};
 use super::signature::Signature;
+use crate::Result;
 use crate::memory::{self, Segment};
 
 /// Every rank reads every slot, which in larger groups costs more than the rounds of a plan.
@@ -36,10 +42,12 @@ const SLOTS: usize = 4;
 const LINE_PAIR: usize = 128;
 /// For a longer contribution only the header is fetched in advance, since a long copy does not wait for each line.
 const MOST_FETCHED_BYTES: usize = 1 << 10;
-/// The low bits of a stamp hold the contribution's length, `PIECE` or `LONG`.
+/// The low bits of a stamp hold the contribution's length, or one of the four values that follow.
 const LEN_BITS: u32 = 24;
 const LONG: usize = (1 << LEN_BITS) - 1;
-const PIECE: usize = LONG - 1;
+const RETREAT: usize = LONG - 1;
+const PIECE: usize = LONG - 2;
+const ADDRESSES: usize = LONG - 3;
 
 /// The contribution follows it, so one of up to 40 bytes shares its cache line.
 #[repr(C)]
@@ -54,7 +62,7 @@ struct Header {
 pub(super) enum Sight {
     Incomplete,
     Complete,
-    /// All have posted, and some have put a piece on the stage.
+    /// All have posted, and some have put a piece on the stage, or have one to be read.
     Pieces,
     /// Some contribution is too long for its slot.
     Long,
@@ -80,9 +88,16 @@ pub(super) struct Board {
     missing: u64,
     /// The greatest of the lengths seen.
     longest: usize,
-    /// The rounds of this call that have gone over the stage.
+    /// The rounds of this call that had pieces.
     pieces: usize,
+    way: Way,
+    choice: Choice,
     is_asleep: bool,
+    /// This round's sleepers have been taken.
+    has_woken: bool,
+    system: &'static dyn Segments,
+    /// See [`Segments::identity`].
+    identity: [u64; 2],
 }
 
 impl Board {
@@ -103,7 +118,12 @@ impl Board {
         Board::stage_offset(member) + 2 * member.size() * member.tuning.share_bytes
     }
 
-    pub fn new(segment: Segment, member: &Member, is_neighbour: impl Fn(usize) -> bool) -> Board {
+    pub fn new(
+        system: &'static dyn Segments,
+        segment: Segment,
+        member: &Member,
+        is_neighbour: impl Fn(usize) -> bool,
+    ) -> Board {
         assert_eq!(segment.len(), Board::segment_bytes(member));
         let others = (0..member.size()).filter(|&rank| rank != member.rank);
         Board {
@@ -119,7 +139,12 @@ impl Board {
             missing: 0,
             longest: 0,
             pieces: 0,
+            way: Way::default(),
+            choice: Choice::default(),
             is_asleep: false,
+            has_woken: false,
+            system,
+            identity: system.identity(),
         }
     }
 
@@ -148,12 +173,13 @@ impl Board {
     pub fn post(&mut self, call: &Call, member: &Member) {
         (self.stamp, self.signature) = (self.stamp.wrapping_add(1 << LEN_BITS), call.signature);
         self.first_slot = LINE_PAIR + self.round() % SLOTS * self.slot_bytes;
-        let (header, bytes) = self.slot(self.rank);
+        let (_, bytes) = self.slot(self.rank);
         // SAFETY: only this rank writes the slot, and all have read what it held before.
         let room =
             unsafe { NonNull::slice_from_raw_parts(bytes.cast::<MaybeUninit<u8>>(), self.capacity_bytes).as_mut() };
         let whole = if self.pieces == 0 { call.contribute(member, room) } else { None };
-        let len = whole.unwrap_or_else(|| self.put_piece(call, member, room));
+        let len = whole.unwrap_or_else(|| self.put_long(call, member, room));
+        let (header, _) = self.slot(self.rank);
         header.signature.iter().zip(call.signature.0).for_each(|(word, value)| word.store(value, Relaxed));
         header.stamp.store(self.stamp | len as u64, SeqCst);
         let next_slot = SLOTS * self.rank + (self.round() + 1) % SLOTS;
@@ -164,7 +190,57 @@ impl Board {
             memory::prefetch_for_writing(next_slot.wrapping_add(offset));
             offset += LINE_PAIR / 2;
         }
-        (self.missing, self.longest) = (self.others, len);
+        (self.missing, self.longest, self.has_woken) = (self.others, len, false);
+    }
+
+    /// Posts a contribution that is too long for `slot`, or its next piece. Returns what stands for its length.
+    #[inline(never)]
+    fn put_long(&mut self, call: &Call, member: &Member, slot: &mut [MaybeUninit<u8>]) -> usize {
+        let parts = call.parts_for_others();
+        if self.pieces == 0 && parts.is_some_and(|parts| self.may_be_read(parts, member)) {
+            self.way = self.choice.begin();
+        }
+        self.timed(|board| match (board.way, parts) {
+            (Way::Retreat, _) => RETREAT,
+            (Way::Addresses, Some(parts)) => {
+                board.put_addresses(parts, member, slot);
+                ADDRESSES
+            }
+            _ => board.put_piece(call, member, slot),
+        })
+    }
+
+    /// After [`Sight::Pieces`]: brings them into the call's result, and says whether that is whole.
+    #[inline(never)]
+    pub fn take_pieces(&mut self, call: &mut Call, member: &Member) -> Result<bool> {
+        if self.longest == RETREAT {
+            (self.pieces, self.way) = Default::default();
+            self.choice.handle_refusal();
+            call.parts.iter_mut().for_each(|parts| parts.forget_arriving());
+            return Ok(false);
+        }
+        let is_whole = match Cuts::of(call, member) {
+            Some(cuts) => self.take_operands(&cuts, call, member),
+            None => self.timed(|board| board.take_copies(call, member))?,
+        };
+        self.pieces = if is_whole { 0 } else { self.pieces + 1 };
+        if is_whole {
+            self.choice.handle_end(std::mem::take(&mut self.way));
+        }
+        Ok(is_whole)
+    }
+
+    /// After [`Sight::Long`].
+    pub fn leave_to_plan(&mut self) {
+        self.way = Way::default();
+        self.choice.handle_plan();
+    }
+
+    fn timed<T>(&mut self, work: impl FnOnce(&mut Board) -> T) -> T {
+        let start = self.choice.is_timing().then(|| self.system.now());
+        let result = work(self);
+        start.into_iter().for_each(|start| self.choice.handle_time(self.system.now() - start));
+        result
     }
 
     #[inline(always)]
@@ -186,8 +262,8 @@ impl Board {
             self.missing &= !(1 << rank);
         }
         match (self.longest, self.missing) {
-            (..PIECE, 0) => Sight::Complete,
-            (PIECE, 0) => Sight::Pieces,
+            (..ADDRESSES, 0) => Sight::Complete,
+            (ADDRESSES..=RETREAT, 0) => Sight::Pieces,
             (LONG, _) => Sight::Long,
             _ => Sight::Incomplete,
         }
@@ -199,7 +275,7 @@ impl Board {
         Signature(self.slot(rank).0.signature.each_ref().map(|word| word.load(Relaxed)))
     }
 
-    /// Of any rank, once all have posted. After a post of `PIECE`, the whole slot.
+    /// Of any rank, once all have posted. After a post of `ADDRESSES` or `PIECE`, the whole slot.
     #[inline(always)]
     fn contribution(&self, rank: usize) -> &[u8] {
         let (header, bytes) = self.slot(rank);
@@ -226,10 +302,10 @@ impl Board {
         }
     }
 
-    /// The round has ended: the sleepers that this rank has to wake.
+    /// The round has ended: the sleepers that this rank has to wake. None the second time.
     #[inline(always)]
-    pub fn take_sleepers(&self) -> impl Iterator<Item = usize> + use<> {
-        let any = self.sleepers().load(SeqCst) & self.neighbours != 0;
+    pub fn take_sleepers(&mut self) -> impl Iterator<Item = usize> + use<> {
+        let any = !std::mem::replace(&mut self.has_woken, true) && self.sleepers().load(SeqCst) & self.neighbours != 0;
         ranks(if any { self.sleepers().fetch_and(!self.neighbours, SeqCst) & self.neighbours } else { 0 })
     }
 }

@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::contents::{no_memory, part_among, place_among, put_table, table_bytes};
 use super::staged_reduction::Cuts;
-use super::{Board, LONG, PIECE};
+use super::{ADDRESSES, Board, LONG, Origin, PIECE, Way};
 use crate::Result;
 use crate::collectives::call::{Call, Member, make_room};
 use crate::collectives::execution::malformed;
@@ -24,12 +24,17 @@ const BROADCAST_SHARES: usize = 4;
 const MOST_SHARES_IN_PART: usize = 2;
 
 /// What a round has for this rank from one other.
-struct Piece<'a> {
-    bytes: &'a [u8],
+pub(super) struct Piece<'a> {
+    pub source: Source<'a>,
     /// Of all that is still to come from there, these bytes included.
-    left: usize,
+    pub left: usize,
     /// That rank has nothing more for anybody.
-    is_last: bool,
+    pub is_last: bool,
+}
+
+pub(super) enum Source<'a> {
+    Board(&'a [u8]),
+    Remote { origin: Origin, address: u64, len: usize },
 }
 
 fn overlap(a: &Range<usize>, b: &Range<usize>) -> Range<usize> {
@@ -55,10 +60,15 @@ impl Board {
 
     /// Returns `PIECE`, or `LONG` if the call has no use for the stage. Between two ranks a message is as good,
     /// except in a reduction of few pieces.
-    #[inline(never)]
     pub(super) fn put_piece(&self, call: &Call, member: &Member, slot: &mut [MaybeUninit<u8>]) -> usize {
         match (Cuts::of(call, member), call.bytes_for_all(member)) {
-            (cuts, _) if member.size() == 2 && cuts.as_ref().is_none_or(|it| it.piece_count() > 2) => return LONG,
+            (cuts, _)
+                if self.may_take_messages()
+                    && member.size() == 2
+                    && cuts.as_ref().is_none_or(|it| it.piece_count() > 2) =>
+            {
+                return LONG;
+            }
             (Some(cuts), _) => self.put_operands(&cuts, call, member),
             (None, Some(all)) => {
                 let place = self.place_of(self.rank, call, member);
@@ -75,6 +85,10 @@ impl Board {
         PIECE
     }
 
+    fn may_take_messages(&self) -> bool {
+        self.pieces == 0 && self.way != Way::Stage
+    }
+
     /// The bytes that this round has of a table and its parts, which end at `end`. Those that fit the slot came there.
     fn window(&self, end: usize, member: &Member) -> Range<usize> {
         let edge = |round: usize| end.min(table_bytes(member.size()) + round * member.tuning.share_bytes);
@@ -85,7 +99,9 @@ impl Board {
     fn put_parts(&self, parts: &Parts, member: &Member, slot: &mut [MaybeUninit<u8>]) -> Option<()> {
         let window = self.window(put_table(slot, parts, member.size())?, member);
         let each = (1..member.size()).flat_map(|distance| parts.own(distance));
-        if each.clone().any(|part| part.len() > MOST_SHARES_IN_PART * member.tuning.share_bytes) {
+        if self.may_take_messages()
+            && each.clone().any(|part| part.len() > MOST_SHARES_IN_PART * member.tuning.share_bytes)
+        {
             return None;
         }
         let mut start = table_bytes(member.size());
@@ -101,43 +117,45 @@ impl Board {
         Some(())
     }
 
-    /// After [`Sight::Pieces`](super::Sight::Pieces): brings them into the call's result, and says whether that is whole.
-    #[inline(never)]
-    pub fn take_pieces(&mut self, call: &mut Call, member: &Member) -> Result<bool> {
-        let is_whole = match Cuts::of(call, member) {
-            Some(cuts) => self.take_operands(&cuts, call, member),
-            None => self.take_copies(call, member)?,
-        };
-        self.pieces = if is_whole { 0 } else { self.pieces + 1 };
-        Ok(is_whole)
-    }
-
     /// Of the rank `distance` behind. A short contribution is here in full. `None` if the post is malformed.
     fn piece(&self, distance: usize, call: &Call, member: &Member) -> Option<Piece<'_>> {
         let (rank, size, has_table) = (member.behind(distance), member.size(), call.parts_for_each().is_some());
         let slot = self.contribution(rank);
-        if self.slot(rank).0.stamp.load(Relaxed) as usize & LONG != PIECE {
-            let bytes = if has_table && distance > 0 { part_among(slot, distance, size)? } else { slot };
-            return Some(Piece { bytes, left: bytes.len(), is_last: true });
+        match self.slot(rank).0.stamp.load(Relaxed) as usize & LONG {
+            PIECE => {}
+            ADDRESSES => return self.piece_at_origin(slot, distance, member),
+            _ => {
+                let bytes = if has_table && distance > 0 { part_among(slot, distance, size)? } else { slot };
+                return Some(Piece { source: Source::Board(bytes), left: bytes.len(), is_last: true });
+            }
         }
         // SAFETY: its rank leaves it alone until this one has posted again.
         let place = unsafe { self.place_of(rank, call, member).as_ref() };
         if !has_table {
             let left = usize::from_ne_bytes(*slot.first_chunk()?);
-            return Some(Piece { bytes: &place[..left.min(place.len())], left, is_last: left <= place.len() });
+            return Some(Piece {
+                source: Source::Board(&place[..left.min(place.len())]),
+                left,
+                is_last: left <= place.len(),
+            });
         }
         let end = place_among(slot, size - 1, size)?.end;
         let (window, part) = (self.window(end, member), place_among(slot, distance.max(1), size)?);
         let here = overlap(&window, &part);
         let bytes = if here.is_empty() { &[] } else { &place[here.start - window.start..here.end - window.start] };
-        Some(Piece { bytes, left: part.end.saturating_sub(here.start), is_last: window.end == end })
+        Some(Piece {
+            source: Source::Board(bytes),
+            left: part.end.saturating_sub(here.start),
+            is_last: window.end == end,
+        })
     }
 
-    fn take_copies(&self, call: &mut Call, member: &Member) -> Result<bool> {
+    /// Says whether the result is whole.
+    pub(super) fn take_copies(&mut self, call: &mut Call, member: &Member) -> Result<bool> {
         let (root, is_broadcast, mut is_whole) = (call.root(), call.signature.is(Kind::Broadcast), true);
         for distance in (0..member.size()).filter(|&distance| !is_broadcast || member.behind(distance) == root) {
             let from = member.behind(distance);
-            let Piece { bytes, left, is_last } = self.piece(distance, call, member).ok_or_else(|| malformed(from))?;
+            let Piece { source, left, is_last } = self.piece(distance, call, member).ok_or_else(|| malformed(from))?;
             is_whole &= is_last;
             let result = match (&mut call.vector, &mut call.parts) {
                 _ if distance == 0 => continue,
@@ -149,7 +167,18 @@ impl Board {
             if result.spare().len() < left || !(result.as_slice().len() + left).is_multiple_of(result.unit()) {
                 return Err(malformed(from));
             }
-            result.extend(bytes);
+            let before = result.as_slice().len();
+            match source {
+                Source::Board(bytes) => result.extend(bytes),
+                Source::Remote { len: 0, .. } => {}
+                Source::Remote { origin, address, len } => {
+                    if self.system.read(origin, address, len, result).is_err() {
+                        self.way = Way::Retreat;
+                        return Ok(false);
+                    }
+                }
+            }
+            self.choice.handle_bytes(result.as_slice().len() - before);
         }
         call.parts.iter_mut().filter(|_| is_whole).for_each(|parts| parts.hold_arrived());
         Ok(is_whole)

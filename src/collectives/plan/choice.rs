@@ -26,6 +26,8 @@ pub(crate) struct Tuning {
     pub first_board_call: u64,
     /// What a rank puts on a board's stage in one round. A power of two.
     pub share_bytes: usize,
+    /// On a board, parts that are this long on average may be read from their rank's own memory.
+    pub shortest_read_bytes: usize,
 }
 
 impl Tuning {
@@ -39,6 +41,7 @@ impl Tuning {
         marker_ranks: 8,
         first_board_call: 8,
         share_bytes: 64 << 10,
+        shortest_read_bytes: 16 << 10,
     };
 
     /// Whether a group of `size` ranks routes its small parts in bundles.

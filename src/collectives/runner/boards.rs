@@ -45,8 +45,9 @@ impl Runner {
             Formed::NotYet => group.formation = Some(formation),
             Formed::Never => {}
             Formed::Everywhere(segment) => {
+                let system = segments.expect("the segment came from there");
                 group.board =
-                    Some(Board::new(segment, &group.member, |rank| engine.has_exchanged(group.context, rank)));
+                    Some(Board::new(system, segment, &group.member, |rank| engine.has_exchanged(group.context, rank)));
                 let first = group.queue[0];
                 return self.begin(engine, links, id, first);
             }
@@ -75,9 +76,11 @@ impl Runner {
         let (board, key) = (board.as_mut().expect("the call was posted"), queue[0]);
         let Entry { call, number, .. } = &mut self.calls[key];
         self.bytes_on_boards += 1;
-        board.take_sleepers().for_each(|rank| engine.nudge(*context, rank));
+        let woken = board.take_sleepers().inspect(|&rank| engine.nudge(*context, rank)).count();
         let outcome = match sight {
             Sight::Complete => call.conclude(board, member),
+            // The frames that wake the others leave first, so that all copy at once.
+            Sight::Pieces if woken > 0 => return None,
             Sight::Pieces => {
                 self.bytes_on_boards += member.tuning.share_bytes as u64;
                 match board.take_pieces(call, member) {
@@ -89,7 +92,10 @@ impl Runner {
                 }
             }
             Sight::Differs(rank) => Err(call.signature.mismatch(*number, member.rank, board.signature_of(rank), rank)),
-            Sight::Long | Sight::Incomplete => return Some(self.begin_plan(engine, links, id)),
+            Sight::Long | Sight::Incomplete => {
+                board.leave_to_plan();
+                return Some(self.begin_plan(engine, links, id));
+            }
         };
         if let Err(error) = outcome {
             self.fail(engine, id, |_, _| error);

@@ -1,6 +1,9 @@
 //! A call on the board gives what its plan gives, to the bit.
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
 use super::network::{Random, TINY, members, run};
+use super::system::Refusing;
 use crate::collectives::board::{Board, Sight};
 use crate::collectives::call::{Call, Member};
 use crate::collectives::plan::Tuning;
@@ -8,12 +11,18 @@ use crate::collectives::{Kind, Op, Segments};
 use crate::memory::LoanMut;
 use crate::shm::NamedSegments;
 
-fn on_board(members: &[Member], call_of: impl FnMut(&Member) -> Call) -> Vec<Call> {
+fn boards(system: &'static dyn Segments, members: &[Member]) -> Vec<Board> {
     let len = Board::segment_bytes(&members[0]);
-    let (_, name, _keeps_name) = NamedSegments.create(len).unwrap();
-    let open = |member| Board::new(NamedSegments.open(name, len).unwrap(), member, |_| true);
-    let (mut boards, mut calls): (Vec<_>, Vec<_>) =
-        (members.iter().map(open).collect(), members.iter().map(call_of).collect());
+    let (_, name, _keeps_name) = system.create(len).unwrap();
+    members.iter().map(|member| Board::new(system, system.open(name, len).unwrap(), member, |_| true)).collect()
+}
+
+fn on_board(members: &[Member], call_of: impl FnMut(&Member) -> Call) -> Vec<Call> {
+    on_boards(&mut boards(&NamedSegments, members), members, call_of)
+}
+
+fn on_boards(boards: &mut [Board], members: &[Member], call_of: impl FnMut(&Member) -> Call) -> Vec<Call> {
+    let mut calls: Vec<_> = members.iter().map(call_of).collect();
     let mut is_whole = false;
     while !is_whole {
         for (rank, member) in members.iter().enumerate() {
@@ -151,4 +160,73 @@ fn a_part_that_comes_over_the_stage_into_its_room_is_given_as_an_empty_one() {
     let parts = calls.into_iter().next().unwrap().into_parts(0);
     assert_eq!(Vec::from_iter(parts.iter().map(|part| part.len())), [5, 100, 100, 0, 100, 100, 100]);
     assert_eq!(room, [3; 100]);
+}
+
+/// Parts are read in pieces of 256 bytes, and of 64 among 32 ranks.
+const READS: Tuning = Tuning { short_bytes: 600, share_bytes: 64, shortest_read_bytes: 150, ..TINY };
+
+fn long_part(seed: usize, from: usize, to: usize, longest: usize) -> Vec<u8> {
+    let len = Random((seed * 1024 + from * 32 + to) as u64).below(longest + 1);
+    Vec::from_iter((0..len).map(|at| (at * 7 + from * 32 + to + seed) as u8))
+}
+
+#[test]
+fn parts_are_read_where_they_lie_beside_short_and_staged_ones_and_through_a_trial() {
+    static READ_COUNT: AtomicUsize = AtomicUsize::new(0);
+    static COUNTING: Refusing = Refusing(|_| READ_COUNT.fetch_add(1, Relaxed) == usize::MAX);
+    for size in [2, 3, 7, 32] {
+        let members = members(&vec![0; size], false, &READS);
+        let mut boards = boards(&COUNTING, &members);
+        for seed in 0..24 {
+            let part = |from: usize, to: usize| match (from + seed / 8) % 3 {
+                0 => [vec![9; 601], long_part(seed, from, to, 500)].concat(),
+                kind => long_part(seed, from, to, [3, 128][kind - 1]),
+            };
+            let before = READ_COUNT.load(Relaxed);
+            let to_each = |me: &Member| me.all_to_all((0..size).map(|to| part(me.rank, to)).collect()).unwrap();
+            for (rank, call) in on_boards(&mut boards, &members, to_each).into_iter().enumerate() {
+                assert_eq!(
+                    call.into_parts(rank),
+                    Vec::from_iter((0..size).map(|from| part(from, rank))),
+                    "seed {seed}"
+                );
+            }
+            assert!(seed > 0 || READ_COUNT.load(Relaxed) > before);
+            let to_all = |me: &Member| me.all_gather(Kind::AllGather, part(me.rank, 0).into());
+            for (rank, call) in on_boards(&mut boards, &members, to_all).into_iter().enumerate() {
+                assert_eq!(call.into_parts(rank), Vec::from_iter((0..size).map(|from| part(from, 0))), "seed {seed}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_read_that_is_refused_halfway_begins_the_call_anew_with_the_same_rooms() {
+    let (members, mut room) = (members(&[0; 3], false, &READS), [0u8; 700]);
+    let part = |rank: usize| Vec::from_iter((0..[20, 700, 601][rank]).map(|at| (at + rank) as u8));
+    // The third piece of rank 2's part.
+    let calls = on_boards(&mut boards(&Refusing(|len| len == 601 - 512), &members), &members, |me| {
+        let mut call = me.all_gather(Kind::AllGather, part(me.rank).into());
+        if me.rank == 0 {
+            // SAFETY: the room is left alone until the call has been dropped.
+            me.add_room(&mut call, 1, unsafe { LoanMut::new((&mut room[..]).into()) });
+        }
+        call
+    });
+    let results = Vec::from_iter(calls.into_iter().enumerate().map(|(rank, call)| call.into_parts(rank)));
+    assert_eq!(results, [[part(0), vec![], part(2)], [0, 1, 2].map(part), [0, 1, 2].map(part)]);
+    assert_eq!(room[..], part(1));
+}
+
+#[test]
+fn nothing_is_taken_from_a_call_that_has_been_dropped() {
+    let members = members(&[0; 2], false, &READS);
+    // The part outlives its call, so only the proof can tell.
+    let (mut boards, part) = (boards(&NamedSegments, &members), bytes::Bytes::from(vec![1; 700]));
+    let [mut kept, dropped] = [0, 1].map(|rank| members[rank].all_gather(Kind::AllGather, part.clone().into()));
+    boards[0].post(&kept, &members[0]);
+    boards[1].post(&dropped, &members[1]);
+    drop(dropped);
+    assert!(boards[0].look() == Sight::Pieces && !boards[0].take_pieces(&mut kept, &members[0]).unwrap());
+    assert!(kept.parts.unwrap().arriving(1, 700).unwrap().as_slice().is_empty());
 }

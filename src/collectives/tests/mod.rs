@@ -4,6 +4,7 @@ mod algorithms;
 mod board;
 mod kernels;
 mod network;
+pub mod system;
 
 use proptest::test_runner::{Config, RngSeed};
 

@@ -27,6 +27,7 @@ pub const TINY: Tuning = Tuning {
     marker_ranks: 3,
     first_board_call: 0,
     share_bytes: 8,
+    shortest_read_bytes: usize::MAX,
 };
 
 pub fn members(hosts: &[usize], crowded: bool, tuning: &'static Tuning) -> Vec<Member> {

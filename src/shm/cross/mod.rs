@@ -25,7 +25,7 @@ use foldhash::HashMap;
 use self::choice::Choice;
 pub use self::choice::LONG_RECORD_BYTES;
 use self::notices::{Notices, Pieces};
-use self::process::{Process, Proof};
+pub(super) use self::process::{Process, Proof};
 use crate::memory::{Payload, Segment, Storage};
 use crate::proto::wire::Remote;
 use crate::signals::spawn_without_signals;

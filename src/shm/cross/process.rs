@@ -31,7 +31,11 @@ fn expect_whole(moved: isize, len: usize) -> io::Result<()> {
 
 impl Process {
     pub fn own() -> Process {
-        Process(std::process::id() as libc::pid_t)
+        Process::with_id(std::process::id().into())
+    }
+
+    pub fn with_id(id: u64) -> Process {
+        Process(id as libc::pid_t)
     }
 
     /// The one at the other end, unless it is in a process namespace that this one cannot see.

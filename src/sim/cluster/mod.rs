@@ -13,13 +13,15 @@ use slotmap::SlotMap;
 use self::setup::Setup;
 use super::net::Net;
 use super::random::Random;
-use crate::collectives::{Call, Layout, Member, Runner, Tuning};
+use crate::collectives::{Call, Layout, Member, Refusing, Runner, Tuning};
 use crate::proto::{ConnId, Deferred, DirectTarget, Engine, GroupId, Limits, LinkAction, WaiterId};
-use crate::shm::NamedSegments;
 
 /// Longer than any run lasts, unless it moves the clock by this much on purpose.
 pub const CLOSE_TIMEOUT: Duration = Duration::from_secs(100_000_000);
 pub const NEWS_PATIENCE: Duration = Duration::from_secs(1000);
+
+/// Now and then a board's read fails, whichever rank it is from.
+static SYSTEM: Refusing = Refusing(|len| len % 16 == 1);
 
 pub fn limits(eager_bytes: usize, budget_bytes: usize) -> Limits {
     Limits { eager_bytes, budget_bytes, close_timeout: CLOSE_TIMEOUT, news_patience: NEWS_PATIENCE, heartbeat: None }
@@ -80,7 +82,7 @@ impl Cluster {
         let shares_memory = |rank| least_capacity.is_none() || rank != declining;
         let start = |(rank, &own_limits)| {
             let (mut engine, mut runner) =
-                (Engine::new(own_limits), Runner::new(shares_memory(rank).then_some(&NamedSegments)));
+                (Engine::new(own_limits), Runner::new(shares_memory(rank).then_some(&SYSTEM)));
             let (world, local) = engine.start_job(rank, limits.len(), u64::MAX >> 16).unwrap();
             runner.open(&engine, world, Member { rank, layout: layout.clone(), tuning });
             let port = net.loopback();

@@ -3,10 +3,10 @@
 use std::fs;
 
 use libc::{EPERM, SYS_process_vm_readv};
-use rustix::process::{DumpableBehavior, set_dumpable_behavior};
-use tagwire::{ErrorKind, Group, Op, WaitKind};
+use rustix::process::{DumpableBehavior, Signal, set_dumpable_behavior};
+use tagwire::{Bytes, ErrorKind, Group, Op, WaitKind};
 
-use crate::harness::{Job, MIB, Variant, assert_fails, assert_idle, assert_stays_pending, pattern, until};
+use crate::harness::{Job, MIB, Process, Variant, assert_fails, assert_idle, assert_stays_pending, pattern, until};
 
 /// Well past the call with which a group takes up its board.
 async fn warm_up(group: &Group) {
@@ -73,6 +73,49 @@ fn one_long_part_sends_a_whole_all_to_all_by_messages() {
         let part = |rank: usize| vec![rank as u8; if rank == 1 { MIB } else { 3 }];
         assert_eq!(world.all_to_all(vec![part(me.rank); 3]).await.unwrap(), [0, 1, 2].map(part));
         assert!(!sends_messages(world).await);
+    });
+}
+
+#[test]
+fn long_parts_arrive_whether_or_not_a_rank_may_read_the_others() {
+    for (size, may_read) in [(2, true), (2, false), (5, true), (5, false)] {
+        let limit = |process: Process| if may_read { process } else { process.refuse(SYS_process_vm_readv, EPERM) };
+        Job::new(size).rank(1, limit).run_world(async |me, world| {
+            warm_up(world).await;
+            // Past the first trial of both ways.
+            for round in 0..9 {
+                let part =
+                    |from: usize, to: usize| pattern(round + from + 7 * to, 30_000 + 150_001 * ((from + to) % 3));
+                let parts = world.all_to_all((0..size).map(|to| part(me.rank, to)).collect()).await.unwrap();
+                assert!(parts == Vec::from_iter((0..size).map(|from| part(from, me.rank))));
+                let parts = world.all_gather(part(me.rank, 0)).await.unwrap();
+                assert!(parts == Vec::from_iter((0..size).map(|from| part(from, 0))));
+            }
+        });
+    }
+}
+
+#[test]
+fn rank_killed_while_its_parts_are_read_fails_the_call_and_tears_no_part() {
+    Job::new(3).rank(2, Process::is_killed).run(async |me| {
+        let world = tagwire::init().await.unwrap();
+        warm_up(&world).await;
+        let parts = [0, 1, 2].map(|rank| Bytes::from(pattern(rank, 8 * MIB)));
+        // All are under way at once, so the kill, which follows the second's end, meets a read.
+        let calls: Vec<_> = (0..100).map(|_| world.all_gather(parts[me.rank].clone())).collect();
+        for (at, call) in calls.into_iter().enumerate() {
+            match call.await {
+                Ok(gathered) => assert!(gathered == parts, "call {at} is torn"),
+                failed => {
+                    assert_eq!(assert_fails(failed.map(drop), ErrorKind::PeerLost, &[]).rank(), Some(2));
+                    return me.meet_without(2).await;
+                }
+            }
+            if (me.rank, at) == (0, 1) {
+                me.signal(2, Signal::KILL);
+            }
+        }
+        panic!("no call failed");
     });
 }
 
