@@ -97,6 +97,8 @@ static void barrier(struct trial *t, int number) { MPI_Barrier(WORLD); }
 static void broadcast(struct trial *t, int number) {
     MPI_Bcast(t->target, t->bytes, MPI_CHAR, number % t->size_of_job, WORLD);
 }
+/* tagwire's broadcast hears from every rank, which MPI's need not. */
+static void broadcast_with_barrier(struct trial *t, int number) { broadcast(t, number), barrier(t, number); }
 static void allreduce(struct trial *t, int number) {
     MPI_Allreduce(MPI_IN_PLACE, t->target, t->bytes / sizeof(float), MPI_FLOAT, MPI_SUM, WORLD);
 }
@@ -120,7 +122,7 @@ static round_fn *named(const char *name) {
 #define KNOWN(function) if (strcmp(name, #function) == 0) return function;
     KNOWN(pingpong) KNOWN(handoff) KNOWN(stream) KNOWN(match) KNOWN(exchange) KNOWN(halo)
     KNOWN(put) KNOWN(get) KNOWN(fetch_add)
-    KNOWN(barrier) KNOWN(broadcast) KNOWN(allreduce) KNOWN(allgather) KNOWN(alltoall)
+    KNOWN(barrier) KNOWN(broadcast) KNOWN(broadcast_with_barrier) KNOWN(allreduce) KNOWN(allgather) KNOWN(alltoall)
     fprintf(stderr, "there is no workload \"%s\"\n", name);
     exit(2);
 }
