@@ -26,7 +26,7 @@ pub fn transfer(preemptions: usize, bursts: &'static [&'static [usize]]) -> BTre
             for burst in bursts {
                 for &len in *burst {
                     let mut message = rest.split_off(..len).unwrap();
-                    if message.split_first_chunk().is_some_and(|(head, body)| writer.write_small(head, body)) {
+                    if message.split_at_checked(32).is_some_and(|(head, body)| writer.write_small(head, body)) {
                         continue;
                     }
                     while !message.is_empty() {
