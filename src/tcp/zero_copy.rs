@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::net::Shutdown;
 use std::os::fd::AsRawFd;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use socket2::Socket;
@@ -38,12 +38,14 @@ pub struct ZeroCopySends {
 impl ZeroCopySends {
     /// `None` if the kernel has none for this socket.
     pub fn enable(socket: &Socket, peer_timeout: Duration) -> Option<ZeroCopySends> {
-        let on: libc::c_int = 1;
-        // SAFETY: the value is an int, as this option takes.
-        let refused = unsafe {
-            libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_ZEROCOPY, (&raw const on).cast(), 4)
-        };
-        (refused == 0).then(|| ZeroCopySends {
+        let (fd, on, mut is_on, mut len): (_, libc::c_int, libc::c_int, _) = (socket.as_raw_fd(), 1, 0, 4);
+        // SAFETY: the value is an int, as this option takes and gives.
+        unsafe {
+            libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_ZEROCOPY, (&raw const on).cast(), len);
+            // A sandbox may accept the option, ignore it, and never report.
+            libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_ZEROCOPY, (&raw mut is_on).cast(), &mut len);
+        }
+        (is_on == on).then(|| ZeroCopySends {
             is_in_vain: false,
             next_number: 0,
             unreported: VecDeque::new(),
@@ -96,10 +98,14 @@ impl ZeroCopySends {
             return;
         }
         let Ok(socket) = socket.try_clone() else { return };
-        let _ = socket.set_tcp_user_timeout(Some(self.peer_timeout));
         let _ = socket.shutdown(Shutdown::Both);
         let _ = spawn_without_signals("tagwire-linger", move || {
+            let start = Instant::now();
             while !self.unreported.is_empty() {
+                if start.elapsed() > self.peer_timeout {
+                    // This resets the connection, and so ends its sends.
+                    let _ = rustix::net::connect_unspec(&socket);
+                }
                 std::thread::sleep(LINGER_PERIOD);
                 self.take_reported(&socket);
             }
