@@ -41,9 +41,13 @@ pub trait Links {
         ZeroCopy::None
     }
 
-    /// Whether the address of a `payload` that can be read costs nothing, as in memory that stays registered, and so can go
-    /// in the offer.
+    /// Whether `payload` lies in memory that stays registered, so that its address costs nothing and can go in the offer.
     fn is_registered(&self, _conn: ConnId, _payload: &Payload) -> bool {
+        false
+    }
+
+    /// Whether any memory is as good as that.
+    fn needs_no_registration(&self, _conn: ConnId) -> bool {
         false
     }
 

@@ -129,6 +129,11 @@ impl Link {
         }
     }
 
+    #[inline]
+    pub fn has_record(&self) -> bool {
+        !self.reader.is_empty()
+    }
+
     /// Shows the next record to `take`, and returns its length: 0 if there is none. The error is why none will come.
     #[inline]
     pub fn read_record(&mut self, take: impl FnOnce(&[u8])) -> Result<usize, &'static str> {

@@ -406,7 +406,7 @@ impl Reader {
     /// Shows the next record to `take`, and returns its length: 0 if there is none, `None` if it cannot be one.
     #[inline]
     pub fn read(&mut self, take: impl FnOnce(&[u8])) -> Option<usize> {
-        // Pairs with the release in `Writer::publish`.
+        // Pairs with the release in `Writer::seal_inline`.
         let word = self.ring.word(self.position).load(Acquire);
         if word == 0 {
             return Some(0);

@@ -22,7 +22,7 @@ use crate::memory::{Loan, Payload};
 use crate::proto::ids::{ConnId, SendId};
 use crate::proto::list::{Neighbours, linked_through};
 use crate::proto::output::Owner;
-use crate::proto::wire::{Envelope, Remote};
+use crate::proto::wire::{Envelope, Lane, Remote};
 
 pub type Sends = SlotMap<SendId, Send>;
 
@@ -175,6 +175,12 @@ impl Send {
             in_call_order: Neighbours::default(),
             has_call_order: false,
         }
+    }
+
+    /// Whether a link may hold on to the payload after the send has ended. A caller who has only lent the memory, as one
+    /// may to a collective, would have to wait for that.
+    pub fn may_be_kept(&self) -> bool {
+        !self.is_borrowed && Lane::of(self.envelope.context) == Lane::Messages
     }
 
     pub fn is_queued(&self) -> bool {

@@ -50,8 +50,7 @@ impl Sender {
         let (id, send) = (frame.send, &mut shared.sends[frame.send]);
         let (head, len) =
             (&frame.head[frame.head_sent..], send.body.run_at(send.sent).len().min(frame.end - send.sent));
-        // A caller who has only lent the memory, as to a collective, would have to wait for the link to let go of it.
-        let may_be_kept = !send.is_borrowed && Lane::of(send.envelope.context) == Lane::Messages;
+        let may_be_kept = send.may_be_kept();
         let taken = match &mut send.body {
             Body::Owned(payload) if may_be_kept && links.would_keep(self.conn, len) => {
                 links.write_kept(self.conn, head, &payload.share(send.sent..send.sent + len))
@@ -152,6 +151,9 @@ impl Sender {
         }
         let (zero_copy, has_address) = match &send.body {
             Body::Owned(payload) if len > 0 => match links.zero_copy(self.conn, payload) {
+                ZeroCopy::Read if send.may_be_kept() && links.needs_no_registration(self.conn) => {
+                    (ZeroCopy::Read, true)
+                }
                 ZeroCopy::Read => (ZeroCopy::Read, links.is_registered(self.conn, payload)),
                 other => (other, other == ZeroCopy::View),
             },

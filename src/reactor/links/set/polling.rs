@@ -69,10 +69,10 @@ impl LinkSet {
         }
     }
 
-    /// Whether `conn` goes through a ring that may have something to read.
+    /// Whether `conn` goes through a ring that has something to read.
     #[inline]
     pub fn has_record(&self, conn: ConnId) -> bool {
-        matches!(&self.slots.0[conn.index()].link, Link::Shm(link) if !link.is_silent())
+        matches!(&self.slots.0[conn.index()].link, Link::Shm(link) if link.has_record())
     }
 
     /// Reads one hot link, a ring or the loopback, for a turn.

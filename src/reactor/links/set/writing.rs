@@ -145,7 +145,11 @@ impl Links for LinkSet {
     }
 
     fn is_registered(&self, conn: ConnId, payload: &Payload) -> bool {
-        self.is_ring(conn) || self.adapter(conn).is_some_and(|channel| channel.is_registered(payload))
+        self.adapter(conn).is_some_and(|channel| channel.is_registered(payload))
+    }
+
+    fn needs_no_registration(&self, conn: ConnId) -> bool {
+        self.is_ring(conn)
     }
 
     fn stage(&mut self, conn: ConnId, bytes: &[u8]) -> Option<Payload> {
