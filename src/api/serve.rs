@@ -4,10 +4,9 @@ use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 
 use futures::{FutureExt, StreamExt};
-use pin_project::pin_project;
 use tokio::sync::{Semaphore, watch};
 use tokio::task::{JoinError, JoinSet};
 use tower_service::Service;
@@ -185,8 +184,8 @@ where
             Some(Ok(())) if !is_cancelled => {
                 let request = waiting.0.take().expect("it was just put there");
                 // A panic costs only its own call, as it does in the request's task.
-                if let Ok(handler) = catch_unwind(AssertUnwindSafe(|| service.call(request))) {
-                    tokio::spawn(Handling::new(handler, duty, failures.clone()));
+                if let Ok(handler) = catch_unwind(AssertUnwindSafe(|| Box::pin(service.call(request)))) {
+                    tokio::spawn(run_handler(handler, duty, failures.clone()));
                 }
             }
             // A clone gives up what was reserved.
@@ -202,43 +201,22 @@ where
     Ending::Gone(Ok(()))
 }
 
-/// A request's task. It is no `async fn`, which would keep room for the handler twice.
-#[pin_project]
-struct Handling<F> {
-    /// Like the next, `None` once the task has ended.
-    #[pin]
-    handler: Option<F>,
-    duty: Option<Arc<Duty>>,
-    watch: LateWatch,
+/// A request's task. The handler is boxed, since spawning copies a task several times.
+async fn run_handler<E: Into<BoxError>>(
+    mut handler: Pin<Box<impl Future<Output = Result<(), E>>>>,
+    duty: Arc<Duty>,
     failures: Arc<Semaphore>,
-}
-
-impl<F> Handling<F> {
-    fn new(handler: F, duty: Arc<Duty>, failures: Arc<Semaphore>) -> Handling<F> {
-        Handling { handler: Some(handler), duty: Some(duty), watch: LateWatch::default(), failures }
-    }
-}
-
-impl<E: Into<BoxError>, F: Future<Output = Result<(), E>>> Future for Handling<F> {
-    type Output = ();
-
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
-        let mut task = self.project();
-        let (Some(handler), Some(duty)) = (task.handler.as_mut().as_pin_mut(), &task.duty) else {
-            return Poll::Ready(());
-        };
-        let polled = handler.poll(cx);
-        let ended = ready!(task.watch.unless_cancelled(duty, polled, cx));
-        task.handler.set(None);
-        let failure = task.duty.take().and_then(|duty| match ended {
-            Some(Err(error)) => Some(duty.answer(Outcome::Failed, 0, error.into().to_string().into())),
-            // The request may live on elsewhere.
-            _ => Arc::into_inner(duty)?.abandon(),
-        });
-        if let Some(failure) = failure {
-            tokio::spawn(task.failures.clone().acquire_owned().then(|counted| failure.map(|_| drop(counted))));
-        }
-        Poll::Ready(())
+) {
+    let mut watch = LateWatch::default();
+    let ended = poll_fn(|cx| watch.unless_cancelled(&duty, handler.as_mut().poll(cx), cx)).await;
+    drop(handler);
+    let failure = match ended {
+        Some(Err(error)) => Some(duty.answer(Outcome::Failed, 0, error.into().to_string().into())),
+        // The request may live on elsewhere.
+        _ => Arc::into_inner(duty).and_then(|duty| duty.abandon()),
+    };
+    if let Some(failure) = failure {
+        tokio::spawn(failures.acquire_owned().then(|counted| failure.map(|_| drop(counted))));
     }
 }
 
