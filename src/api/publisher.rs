@@ -100,19 +100,26 @@ impl Publisher {
                 }
                 Some(_) => return false,
             }
+            // The first subscriber can wake on another core meanwhile.
+            if count == 1 {
+                push(peer);
+            }
             unreceived.push_back(send);
             awaited.extend(unreceived.drain(..unreceived.len().saturating_sub(self.depth)));
             true
         });
-        subscribers.chunk_by(|a, b| share_worker(&a.peer, &b.peer)).for_each(|alike| {
-            let _ = alike[0].peer.handle.reactor.enter(|core| core.push());
-        });
+        subscribers.chunk_by(|a, b| share_worker(&a.peer, &b.peer)).for_each(|alike| push(&alike[0].peer));
         Box::pin(async move {
             // A loop that only publishes must let other tasks run.
             tokio::task::coop::consume_budget().await;
             count - join_all(awaited).await.iter().filter(|sent| sent.is_err()).count()
         })
     }
+}
+
+/// Sends what the worker of `peer` has to say.
+fn push(peer: &Peer) {
+    let _ = peer.handle.reactor.enter(|core| core.push());
 }
 
 fn share_worker(one: &Peer, other: &Peer) -> bool {
