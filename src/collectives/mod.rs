@@ -1,7 +1,8 @@
 //! Collectives: each algorithm as a plan of sends, receives and reductions, and the runner that carries plans out.
 //!
-//! There is no I/O or clock here but through [`Segments`]. A call is checked and packed in `call`, queued by `runner`, and stepped through its
-//! `plan` by `execution`, whose messages `port` hands to the engine. On one host, short calls go by the `board` instead.
+//! There is no I/O or clock here but through [`Segments`]. A call is checked and packed in `call`, queued by `runner`,
+//! and stepped through its `plan` by `execution`, whose messages `port` hands to the engine. On one host, most calls go
+//! by the `board` instead.
 //!
 //! Invariants:
 //! - A group's calls run one after another, so messages between two ranks pair up by their order alone. Each carries
