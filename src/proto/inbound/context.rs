@@ -7,7 +7,7 @@ use foldhash::HashSet;
 use slotmap::Key;
 
 use super::heads::Heads;
-use super::posted::Posted;
+use super::posted::{Posted, WantedTags};
 use super::receive::Death;
 use super::unexpected::Unexpected;
 use crate::Error;
@@ -90,6 +90,8 @@ pub struct Context {
     pub posted: Posted,
     pub first_whole: Posted,
     pub probes: Posted,
+    /// Covers `posted` and `first_whole`. It starts afresh when a message finds both empty.
+    pub wanted_tags: WantedTags,
     pub heads: Heads,
     /// Deaths that no any-source receive has reported, oldest first.
     pub deaths: VecDeque<Death>,

@@ -8,7 +8,7 @@ use std::time::Duration;
 use slotmap::Key;
 
 use super::message::{Claim, Message, Readiness};
-use super::posted::{Posted, older};
+use super::posted::{Posted, WantedTags, older};
 use super::receive::{Filter, Matching, Receive, RecvState, RecvTarget};
 use super::state::{Inbound, Task};
 use super::unexpected::Entry;
@@ -203,7 +203,7 @@ impl Inbound {
         let (source, context) = (inbox.source, &self.contexts[inbox.context.index()]);
         let receive = if Lane::of(envelope.context) == Lane::Collectives {
             inbox.in_order.take_first(&mut self.receives, |_| true)
-        } else if inbox.posted.is_exact() && context.posted.is_empty() && context.first_whole.is_empty() {
+        } else if inbox.posted.is_exact() && !context.wanted_tags.may_include(envelope.tag) {
             inbox.posted.take_exact(&mut self.receives, envelope.tag)
         } else {
             self.take_oldest_receive(id, envelope.tag)
@@ -215,7 +215,10 @@ impl Inbound {
     #[inline(never)]
     fn take_oldest_receive(&mut self, id: InboxId, tag: u64) -> Option<RecvId> {
         let inbox = &mut self.inboxes[id];
-        let context = &self.contexts[inbox.context.index()];
+        let context = &mut self.contexts[inbox.context.index()];
+        if context.posted.is_empty() && context.first_whole.is_empty() {
+            context.wanted_tags = WantedTags::default();
+        }
         let oldest_in = |queue: &Posted| if queue.is_empty() { None } else { queue.oldest(&self.receives, tag) };
         let own = oldest_in(&inbox.posted);
         match older(own, older(oldest_in(&context.posted), oldest_in(&context.first_whole)))? {

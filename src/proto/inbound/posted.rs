@@ -19,6 +19,21 @@ pub struct Posted {
     len: usize,
 }
 
+/// A Bloom filter of one word over the filters of some receives, for ruling a tag out without a look at them.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct WantedTags(u64);
+
+impl WantedTags {
+    pub fn add(&mut self, filter: Filter) {
+        self.0 |= filter.bloom_bits();
+    }
+
+    #[inline(always)]
+    pub fn may_include(self, tag: u64) -> bool {
+        self.0 != 0 && self.0 & Filter::exact(tag).bloom_bits() != 0
+    }
+}
+
 impl Posted {
     #[inline]
     pub fn is_empty(&self) -> bool {

@@ -42,6 +42,12 @@ impl Filter {
     pub fn matches(self, tag: u64) -> bool {
         tag & self.mask == self.tag
     }
+
+    /// Its share in a Bloom filter of one word. Two filters with no such bit in common have no tag in common.
+    #[inline]
+    pub fn bloom_bits(self) -> u64 {
+        if self.mask == u64::MAX { 1 << (self.tag % 64) } else { u64::MAX }
+    }
 }
 
 /// A reduction that runs on bytes where they arrive.
@@ -115,8 +121,17 @@ impl RecvTarget {
     pub fn fill(&mut self, bytes: &[u8]) -> bool {
         match self {
             RecvTarget::Buffer(storage) => storage.replace(bytes),
+            RecvTarget::Fresh => self.fill_fresh(bytes),
             _ => self.fill_other(bytes),
         }
+    }
+
+    /// For a target that holds no memory.
+    #[inline(always)]
+    fn fill_fresh(&mut self, bytes: &[u8]) -> bool {
+        let Some(storage) = Storage::copy_of(bytes) else { return false };
+        std::mem::forget(std::mem::replace(self, RecvTarget::Buffer(storage)));
+        true
     }
 
     #[inline(never)]
@@ -127,7 +142,7 @@ impl RecvTarget {
                 lent.put(0, bytes);
                 true
             }
-            _ => Storage::copy_of(bytes).map(|storage| *self = RecvTarget::Buffer(storage)).is_some(),
+            _ => self.fill_fresh(bytes),
         }
     }
 

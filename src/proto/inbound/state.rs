@@ -83,6 +83,9 @@ impl Inbound {
     pub(super) fn list_receive(&mut self, id: RecvId) {
         let receive = &mut self.receives[id];
         receive.state = RecvState::Posted;
+        if receive.inbox.is_null() && receive.matching != Matching::Probe {
+            self.contexts[receive.context.index()].wanted_tags.add(receive.filter);
+        }
         if receive.matching != Matching::InOrder {
             return Inbound::queue(&mut self.contexts, &mut self.inboxes, receive).insert(&mut self.receives, id);
         }

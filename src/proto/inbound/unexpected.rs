@@ -27,15 +27,18 @@ pub struct Unexpected {
     /// Each entry stands here under [`Filter::ANY`], and once more for each of `masks`.
     index: BTreeMap<(Filter, u64), Entry>,
     masks: Vec<u64>,
-    /// A Bloom filter of one word: each entry has set the bit of its tag. It is cleared when the queue is empty.
+    /// A Bloom filter of one word: each entry has set the bit of its tag. Stale bits go when the queue is empty, or
+    /// is short and was searched in vain.
     tag_bits: u64,
     newest_order: u64,
     len: usize,
 }
 
-#[inline]
-fn tag_bit(tag: u64) -> u64 {
-    1 << (tag % 64)
+impl Entry {
+    #[inline]
+    fn bloom_bit(&self) -> u64 {
+        Filter::exact(self.tag).bloom_bits()
+    }
 }
 
 impl Unexpected {
@@ -47,7 +50,7 @@ impl Unexpected {
     /// Puts an entry of any age in its place.
     pub fn insert(&mut self, entry: Entry) {
         self.len += 1;
-        self.tag_bits |= tag_bit(entry.tag);
+        self.tag_bits |= entry.bloom_bit();
         if entry.order > self.newest_order {
             self.newest_order = entry.order;
             return self.recent.push_back(entry);
@@ -82,8 +85,7 @@ impl Unexpected {
     /// The oldest entry that `filter` fits.
     #[inline]
     pub fn first(&mut self, filter: Filter) -> Option<Entry> {
-        let candidates = if filter.mask == u64::MAX { tag_bit(filter.tag) } else { u64::MAX };
-        if self.tag_bits == 0 || self.tag_bits & candidates == 0 { None } else { self.search(filter) }
+        if self.tag_bits == 0 || self.tag_bits & filter.bloom_bits() == 0 { None } else { self.search(filter) }
     }
 
     fn search(&mut self, filter: Filter) -> Option<Entry> {
@@ -96,6 +98,8 @@ impl Unexpected {
         let (found, passed) = (at.map(|at| self.recent[at]), at.unwrap_or(self.recent.len()));
         if passed > SHORT_SEARCH {
             self.index_recent(passed);
+        } else if found.is_none() && self.index.is_empty() {
+            self.tag_bits = self.recent.iter().fold(0, |bits, entry| bits | entry.bloom_bit());
         }
         found
     }
