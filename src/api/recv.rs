@@ -6,11 +6,12 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytemuck::Pod;
+use slotmap::{Key, KeyData};
 
 use super::handle::Handle;
 use super::pending::{GiveUp, Pending};
 use crate::memory::record_bytes;
-use crate::proto::{ConnId, Delivery, Filter, Owner, RecvId, RecvTarget, Route, WaiterId, Wanted};
+use crate::proto::{ConnId, ContextId, Delivery, Filter, Owner, RecvId, RecvTarget, Route, WaiterId, Wanted};
 use crate::reactor::{Core, Driven, Operation};
 use crate::{Envelope, Message, RecvBuffer, Result, TagFilter};
 
@@ -32,15 +33,23 @@ impl From<TagFilter> for Filter {
 impl Receiving {
     #[inline(always)]
     fn post(handle: &Arc<Handle>, from: Route, filter: TagFilter, target: impl Into<RecvTarget>) -> Receiving {
-        // Only the id comes back from the call, for the reason that `SendFuture::start_by` gives.
+        // Only the id comes back from the call, and in a register, for the reason that `SendFuture::start_by` gives.
         #[inline(never)]
-        fn post(handle: &Handle, from: Route, filter: TagFilter, target: impl Into<RecvTarget>) -> Result<RecvId> {
-            handle.enter(
+        fn post(
+            handle: &Handle,
+            context: ContextId,
+            member: Option<usize>,
+            filter: TagFilter,
+            target: impl Into<RecvTarget>,
+        ) -> Result<u64> {
+            let posted = handle.enter(
                 #[inline(always)]
-                |core| core.engine.recv(from, wanted(filter), target),
-            )
+                |core| core.engine.recv(Route { context, member }, wanted(filter), target),
+            );
+            posted.map(|id| id.data().as_ffi())
         }
-        Pending::new(handle, post(handle, from, filter, target))
+        let posted = post(handle, from.context, from.member, filter, target);
+        Pending::new(handle, posted.map(|id| KeyData::from_ffi(id).into()))
     }
 
     /// Starts a receive into memory that the library allocates.

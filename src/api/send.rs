@@ -74,7 +74,7 @@ impl SendFuture {
     #[inline(always)]
     pub(crate) fn start(
         handle: &Arc<Handle>,
-        to: Route,
+        Route { context, member }: Route,
         [tag, aux]: [u64; 2],
         payload: Payload,
         sync: bool,
@@ -84,7 +84,7 @@ impl SendFuture {
             handle,
             message,
             #[inline(always)]
-            |core, message| core.send(to, message),
+            |core, message| core.send(Route { context, member }, message),
         )
     }
 
