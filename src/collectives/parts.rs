@@ -2,6 +2,7 @@
 //!
 //! A bundle holds, for each of its slots, a little-endian `u64` length and then the part, padded to eight bytes.
 
+use std::cell::Cell;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use bytes::Bytes;
@@ -13,6 +14,7 @@ use crate::memory::{LoanMut, Payload, Storage};
 const GAP: u64 = u64::MAX;
 
 /// Indexed by slot: the distance from the rank that a part came from up to the rank that it is for.
+#[derive(Default)]
 pub(crate) struct Parts {
     /// It comes first, and so is dropped before the parts are.
     proof: Proof,
@@ -32,21 +34,35 @@ pub(crate) struct Parts {
 #[derive(Default)]
 struct Proof(AtomicU64);
 
-impl Drop for Proof {
+impl Proof {
     #[inline]
-    fn drop(&mut self) {
+    fn withdraw(&mut self) {
         if *self.0.get_mut() != 0 {
             self.0.store(0, SeqCst);
         }
     }
 }
 
+impl Drop for Proof {
+    #[inline]
+    fn drop(&mut self) {
+        self.withdraw();
+    }
+}
+
+thread_local! {
+    /// The emptied box of this thread's last call. A new one would cost a short call a tenth of its time.
+    static SPARE: Cell<Option<Box<Parts>>> = const { Cell::new(None) };
+}
+
 impl Parts {
+    #[inline]
     fn new(size: usize, outgoing_count: usize, tuning: &Tuning) -> Box<Parts> {
-        let bundled_bytes = if tuning.bundles(size) { tuning.bundled_bytes } else { 0 };
-        let (held, outgoing) = ((0..size).map(|_| None).collect(), (0..outgoing_count).map(|_| None).collect());
-        let (proof, arriving, rooms) = Default::default();
-        Box::new(Parts { proof, held, outgoing, arriving, rooms, bundled_bytes })
+        let mut parts = SPARE.try_with(Cell::take).ok().flatten().unwrap_or_default();
+        parts.bundled_bytes = if tuning.bundles(size) { tuning.bundled_bytes } else { 0 };
+        parts.held = (0..size).map(|_| None).collect();
+        parts.outgoing.resize_with(outgoing_count, || None);
+        parts
     }
 
     /// What the root of a broadcast says first: its vector's length, and the vector itself if that is short.
@@ -55,14 +71,7 @@ impl Parts {
             let inline = if bytes.len() <= tuning.short_bytes { bytes } else { &[] };
             Bytes::from([&(bytes.len() as u64).to_le_bytes(), inline].concat())
         });
-        Box::new(Parts {
-            proof: Proof::default(),
-            held: vec![text],
-            outgoing: Vec::new(),
-            arriving: Vec::new(),
-            rooms: Vec::new(),
-            bundled_bytes: 0,
-        })
+        Box::new(Parts { held: vec![text], ..Parts::default() })
     }
 
     /// One part for all ranks.
@@ -196,13 +205,19 @@ impl Parts {
     }
 
     /// What each rank sent to `rank`, in rank order.
-    pub fn into_received(mut self, rank: usize) -> Vec<Bytes> {
-        self.held[..=rank].reverse();
-        self.held[rank + 1..].reverse();
-        self.held.into_iter().map(Option::unwrap_or_default).collect()
+    pub fn into_received(mut self: Box<Parts>, rank: usize) -> Vec<Bytes> {
+        self.proof.withdraw();
+        let mut held = std::mem::take(&mut self.held);
+        self.outgoing.clear();
+        if self.arriving.is_empty() && self.rooms.is_empty() {
+            let _ = SPARE.try_with(|spare| spare.set(Some(self)));
+        }
+        held[..=rank].reverse();
+        held[rank + 1..].reverse();
+        held.into_iter().map(Option::unwrap_or_default).collect()
     }
 
-    pub fn into_slot(mut self, slot: usize) -> Bytes {
+    pub fn into_slot(mut self: Box<Parts>, slot: usize) -> Bytes {
         self.held[slot].take().unwrap_or_default()
     }
 }

@@ -18,12 +18,15 @@ const WHOLE_PAGES_BYTES: usize = 64 << 10;
 
 /// A `Vec<T>` seen as bytes, or bytes allocated with a chosen alignment.
 pub struct Block {
-    /// Aligned to `align`; from the global allocator with exactly `capacity` and `align`, unless `capacity` is 0.
+    /// Aligned to `align`. Unless `capacity` is 0 it is from the global allocator: with exactly `capacity` and `align`,
+    /// or else `padding` into `capacity + align` unaligned bytes.
     start: NonNull<u8>,
     /// The first `len` bytes are initialised; at most `capacity`.
     len: usize,
     capacity: usize,
-    align: u32,
+    /// As a power of two.
+    align: u8,
+    padding: u8,
     /// The size of an element; divides `capacity`.
     unit: u32,
 }
@@ -44,7 +47,22 @@ impl Block {
             // SAFETY: the layout's size is not zero.
             _ => unsafe { alloc::alloc(layout) },
         };
-        Some(Block { start: NonNull::new(start)?, len: 0, capacity, align, unit })
+        Some(Block { start: NonNull::new(start)?, len: 0, capacity, align: align.ilog2() as u8, padding: 0, unit })
+    }
+
+    /// As [`Block::allocate`], for bytes with an `align` of at most 128. Allocators take several times as long over
+    /// such a request as over a plain one that is a little longer.
+    #[inline]
+    pub fn allocate_padded(capacity: usize, align: u32) -> Option<Block> {
+        if capacity == 0 {
+            return Block::allocate(0, align, 1);
+        }
+        let most = usize::from(u8::try_from(align).expect("a small alignment"));
+        let plain = ManuallyDrop::new(Block::allocate(capacity.checked_add(most)?, 1, 1)?);
+        let padding = most - plain.start.addr().get() % most;
+        // SAFETY: the allocation is longer than that.
+        let start = unsafe { plain.start.add(padding) };
+        Some(Block { start, len: 0, capacity, align: align.ilog2() as u8, padding: padding as u8, unit: 1 })
     }
 
     /// As [`Block::allocate`], for bytes that will all be written. A large one asks for huge pages, which are quicker to
@@ -62,7 +80,7 @@ impl Block {
 
     /// An empty block for the same element type.
     pub fn allocate_alike(&self, capacity: usize) -> Option<Block> {
-        Block::allocate(capacity, self.align, self.unit)
+        Block::allocate(capacity, 1 << self.align, self.unit)
     }
 
     #[inline]
@@ -72,7 +90,8 @@ impl Block {
             start: NonNull::new(vec.as_mut_ptr().cast()).expect("a vector's pointer is never null"),
             len: vec.len() * size_of::<T>(),
             capacity: vec.capacity() * size_of::<T>(),
-            align: align_of::<T>() as u32,
+            align: align_of::<T>().ilog2() as u8,
+            padding: 0,
             unit: record_bytes::<T>() as u32,
         }
     }
@@ -80,7 +99,7 @@ impl Block {
     /// Whether the block was allocated as a `Vec<T>` would be.
     #[inline(always)]
     pub fn holds<T: Pod>(&self) -> bool {
-        self.align as usize == align_of::<T>() && self.unit() == size_of::<T>()
+        (self.align, self.padding) == (align_of::<T>().ilog2() as u8, 0) && self.unit() == size_of::<T>()
     }
 
     /// Takes the whole elements of a block that [holds](Block::holds) them, and leaves it without room.
@@ -165,10 +184,12 @@ impl Drop for Block {
     #[inline]
     fn drop(&mut self) {
         if self.capacity > 0 {
-            // SAFETY: this is the layout that the block was allocated with.
+            let align = 1 << self.align;
+            let (size, align) = if self.padding == 0 { (self.capacity, align) } else { (self.capacity + align, 1) };
+            // SAFETY: this is the address and the layout that the block was allocated with.
             unsafe {
-                let layout = Layout::from_size_align_unchecked(self.capacity, self.align as usize);
-                alloc::dealloc(self.start.as_ptr(), layout);
+                let layout = Layout::from_size_align_unchecked(size, align);
+                alloc::dealloc(self.start.as_ptr().sub(self.padding.into()), layout);
             }
         }
     }

@@ -60,7 +60,7 @@ impl Storage {
         if len >= cache::SMALLEST_BYTES {
             return Some(Storage(Kind::Cached(Cached(cache::take(len, alignment(len))?))));
         }
-        Some(Storage(Kind::Block(Block::allocate(len, alignment(len), 1)?)))
+        Some(Storage(Kind::Block(Block::allocate_padded(len, alignment(len))?)))
     }
 
     /// An aligned copy of `bytes`, or `None` if there is no memory for one.
