@@ -1,4 +1,7 @@
 //! Large receive buffers, kept for reuse: faulting in fresh pages costs more than copying a message into them.
+//!
+//! The cache has a limit. That grows when a program asks again for what the cache had no room for, and shrinks by what
+//! lies unused.
 
 use std::collections::VecDeque;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -8,17 +11,73 @@ use super::block::Block;
 /// Smaller blocks come back quickly enough from the allocator's own free lists. A few of these, freed together, already
 /// make it return their pages to the system.
 pub(super) const SMALLEST_BYTES: usize = 16 << 10;
-const LIMIT_BYTES: usize = 32 << 20;
+/// The least limit, and the largest block that is kept.
+const LEAST_LIMIT_BYTES: usize = 32 << 20;
+const MOST_LIMIT_BYTES: usize = 256 << 20;
+/// Of the blocks that had to make room, so many are remembered.
+const MOST_EVICTED: usize = 64;
 
-#[derive(Default)]
 pub(crate) struct Cache {
     /// Oldest first.
     blocks: VecDeque<Block>,
     bytes: usize,
+    limit_bytes: usize,
+    /// The least that `bytes` has been since [`age`] was last called.
+    unused_bytes: usize,
+    /// The capacities of the blocks that have made room, oldest first.
+    evicted: VecDeque<usize>,
+}
+
+impl Cache {
+    const EMPTY: Cache = Cache {
+        blocks: VecDeque::new(),
+        bytes: 0,
+        limit_bytes: LEAST_LIMIT_BYTES,
+        unused_bytes: 0,
+        evicted: VecDeque::new(),
+    };
+
+    fn take(&mut self, capacity: usize) -> Option<Block> {
+        let Some(at) = self.blocks.iter().rposition(|block| block.capacity() == capacity) else {
+            self.evicted.remove(self.evicted.iter().rposition(|&evicted| evicted == capacity)?);
+            self.limit_bytes = (self.limit_bytes + capacity).min(MOST_LIMIT_BYTES);
+            return None;
+        };
+        self.bytes -= capacity;
+        self.unused_bytes = self.unused_bytes.min(self.bytes);
+        self.blocks.remove(at)
+    }
+
+    fn put(&mut self, block: Block) {
+        self.bytes += block.capacity();
+        self.blocks.push_back(block);
+        while let Some(oldest) = self.pop_surplus() {
+            self.evicted.drain(..(self.evicted.len() + 1).saturating_sub(MOST_EVICTED));
+            self.evicted.push_back(oldest.capacity());
+        }
+    }
+
+    fn pop_surplus(&mut self) -> Option<Block> {
+        let oldest = self.blocks.pop_front_if(|_| self.bytes > self.limit_bytes)?;
+        self.bytes -= oldest.capacity();
+        Some(oldest)
+    }
+
+    /// Returns the blocks that are no longer kept.
+    fn age(&mut self) -> Vec<Block> {
+        self.lower_limit(self.unused_bytes)
+    }
+
+    fn lower_limit(&mut self, by_bytes: usize) -> Vec<Block> {
+        self.limit_bytes = self.limit_bytes.saturating_sub(by_bytes).max(LEAST_LIMIT_BYTES);
+        let surplus = std::iter::from_fn(|| self.pop_surplus()).collect();
+        self.unused_bytes = self.bytes;
+        surplus
+    }
 }
 
 /// One serves all workers, since messages outlive them.
-static CACHE: Mutex<Cache> = Mutex::new(Cache { blocks: VecDeque::new(), bytes: 0 });
+static CACHE: Mutex<Cache> = Mutex::new(Cache::EMPTY);
 
 pub(crate) type Guard = MutexGuard<'static, Cache>;
 
@@ -29,7 +88,7 @@ pub(crate) fn lock() -> Guard {
 /// The bytes that a library buffer for `len` bytes takes: sizes come in classes, so that blocks fit again.
 pub(crate) fn footprint(len: usize) -> usize {
     match len {
-        SMALLEST_BYTES..=LIMIT_BYTES => size_class(len).unwrap_or(len),
+        SMALLEST_BYTES..=LEAST_LIMIT_BYTES => size_class(len).unwrap_or(len),
         _ => len,
     }
 }
@@ -42,29 +101,65 @@ pub(crate) fn size_class(len: usize) -> Option<usize> {
 
 pub(super) fn take(len: usize, align: u32) -> Option<Block> {
     let capacity = footprint(len);
-    let mut cache = lock();
-    let Some(at) = cache.blocks.iter().rposition(|block| block.capacity() == capacity) else {
-        return Block::allocate_dense(capacity, align);
-    };
-    cache.bytes -= capacity;
-    cache.blocks.remove(at)
+    let cached = lock().take(capacity);
+    cached.or_else(|| Block::allocate_dense(capacity, align))
 }
 
 pub(super) fn put(mut block: Block) {
-    if block.capacity() > LIMIT_BYTES {
-        return;
+    if block.capacity() <= LEAST_LIMIT_BYTES {
+        block.clear();
+        lock().put(block);
     }
-    block.clear();
-    let mut cache = lock();
-    cache.bytes += block.capacity();
-    cache.blocks.push_back(block);
-    while cache.bytes > LIMIT_BYTES {
-        cache.bytes -= cache.blocks.pop_front().map_or(0, |oldest| oldest.capacity());
-    }
+}
+
+/// Some fraction of a second has passed: lowers the limit by what has lain unused all that time.
+pub(crate) fn age() {
+    let surplus = lock().age();
+    drop(surplus);
+}
+
+/// For when nobody may be left to call [`age`] or [`trim`].
+pub(crate) fn reset_limit() {
+    let surplus = lock().lower_limit(usize::MAX);
+    drop(surplus);
 }
 
 /// Gives the cached memory back to the system.
 pub(crate) fn trim() {
-    let cached = std::mem::take(&mut *lock());
+    let cached = std::mem::replace(&mut *lock(), Cache::EMPTY);
     drop(cached);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const BLOCK_BYTES: usize = 16 << 20;
+
+    /// Takes `count` blocks and puts them all back. Returns how many had to be allocated.
+    fn misses(cache: &mut Cache, count: usize) -> usize {
+        let taken: Vec<_> = (0..count).map(|_| cache.take(BLOCK_BYTES)).collect();
+        let misses = taken.iter().filter(|block| block.is_none()).count();
+        taken.into_iter().for_each(|block| cache.put(block.or_else(|| Block::allocate(BLOCK_BYTES, 64, 1)).unwrap()));
+        misses
+    }
+
+    #[test]
+    fn the_limit_grows_for_a_burst_that_repeats_but_not_without_bound() {
+        let mut cache = Cache::EMPTY;
+        assert_eq!((misses(&mut cache, 7), cache.bytes), (7, LEAST_LIMIT_BYTES));
+        assert_eq!([(); 2].map(|()| misses(&mut cache, 7)), [5, 0]);
+        assert_eq!([(); 3].map(|()| misses(&mut cache, 20)), [13, 13, 4]);
+        assert_eq!(cache.bytes, MOST_LIMIT_BYTES);
+    }
+
+    #[test]
+    fn the_limit_shrinks_by_what_lies_unused() {
+        let mut cache = Cache::EMPTY;
+        let freed = [7, 7, 7, 4, 4, 0].map(|count| {
+            misses(&mut cache, count);
+            cache.age().len()
+        });
+        assert_eq!((freed, cache.bytes), ([0, 0, 0, 3, 0, 2], LEAST_LIMIT_BYTES));
+    }
 }

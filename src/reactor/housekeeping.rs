@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::links::LinkSet;
-use crate::memory::pool::Pool;
+use crate::memory::{cache, pool::Pool};
 use crate::transport::Receiver;
 
 /// From one round to the next, while there is traffic or a link needs looking after.
@@ -55,13 +55,14 @@ impl Housekeeper {
         let bytes = links.meter().bytes();
         if std::mem::replace(&mut self.bytes_at_last_round, bytes) != bytes {
             self.next_round = Some(now + PERIOD);
+            links.defer(cache::age);
             return Round::Busy;
         }
         let (pool, fabric) = (self.pool.clone(), links.fabric());
         links.defer(move || {
             pool.trim();
             fabric.iter().for_each(|fabric| fabric.trim());
-            crate::memory::cache::trim();
+            cache::trim();
         });
         Round::Idle
     }
@@ -82,6 +83,12 @@ impl Housekeeper {
             // Zero would clear the timer.
             links.poller().alarm().set(due.saturating_sub(now).max(Duration::from_micros(1)));
         }
+    }
+}
+
+impl Drop for Housekeeper {
+    fn drop(&mut self) {
+        cache::reset_limit();
     }
 }
 
