@@ -296,6 +296,11 @@ impl Driven for Core {
     }
 
     #[inline]
+    fn use_idle_time(&mut self) -> bool {
+        self.pool.warm()
+    }
+
+    #[inline]
     fn wants_settling(&self) -> bool {
         self.engine.wants_settling()
     }

@@ -9,6 +9,7 @@
 mod buffer;
 mod loans;
 mod region;
+mod warming;
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
@@ -21,6 +22,7 @@ use loans::{Borrowers, MAX_LOANS};
 #[cfg(any(feature = "verbs", feature = "verbs-bundled"))]
 pub use region::PoolBlock;
 pub use region::{Borrowed, Place, Region};
+use warming::Warming;
 
 use crate::{Error, ErrorKind, Result};
 
@@ -61,7 +63,7 @@ impl Lender {
 
     /// Keeps the block of `bytes` from reuse until the view that the other end makes of them is dropped.
     pub fn lend(&self, region: &Region, bytes: &[u8]) -> Option<(LoanId, Place)> {
-        region.lend(bytes, Arc::downgrade(&self.connection))
+        region.lend(bytes, Arc::downgrade(&self.connection)).inspect(|_| self.pool.plan_warming(region, bytes.len()))
     }
 }
 
@@ -92,6 +94,7 @@ struct Shelf {
     lent: VecDeque<usize>,
     /// Lost connections have many of its blocks. It hands out no more while the pool can grow, and goes as soon as it is unused.
     is_retiring: bool,
+    warming: Warming,
 }
 
 impl Shelf {
@@ -101,6 +104,7 @@ impl Shelf {
 
     /// A block that was used before, looking at no more than `patience` lent ones.
     fn reuse(&mut self, patience: usize) -> Option<usize> {
+        self.warming = Warming::default();
         self.free
             .pop()
             .or_else(|| {
@@ -148,6 +152,8 @@ struct Stock {
     has_outgrown: AtomicBool,
     /// A [`Lender`] has gone since the shelves were last checked for its loans.
     has_lost_connection: AtomicBool,
+    /// Some shelf may have a block to warm.
+    wants_warming: AtomicBool,
     /// For the regions and `heap_bytes` together.
     limit: Option<usize>,
     /// The buffers on the heap, counted only under a limit.
@@ -268,6 +274,7 @@ impl Pool {
             free: Vec::new(),
             lent: VecDeque::new(),
             is_retiring: false,
+            warming: Warming::default(),
         });
         Some(region)
     }

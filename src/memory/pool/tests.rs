@@ -184,3 +184,21 @@ fn one_buffer_of_each_of_many_sizes_leaves_most_of_the_limit() {
     let _small: Vec<_> = (1..=16).map(|pages| pool.lease(pages * SMALLEST_BYTES).unwrap()).collect();
     assert!(pool.lease(14 * LEN).is_some());
 }
+
+#[test]
+fn a_block_is_warmed_only_between_its_return_and_its_reuse_and_keeps_its_bytes() {
+    let pool = Pool::default();
+    let (borrower, steps) = (Lender::new(&pool), |most| (0..most).take_while(|_| pool.warm()).count());
+    let (start, view) = lend(&pool, &borrower, 5);
+    assert_eq!(steps(1000), 0);
+    drop(view);
+    assert_eq!((steps(1000), steps(1000)), (64, 0));
+    let buffer = pool.alloc(LEN).unwrap();
+    assert!(buffer.as_ptr() == start && buffer.iter().all(|&byte| byte == 5));
+    drop(buffer);
+
+    drop(lend(&pool, &borrower, 6));
+    assert_eq!(steps(3), 3);
+    let _reused = pool.alloc(LEN).unwrap();
+    assert_eq!(steps(1000), 0);
+}

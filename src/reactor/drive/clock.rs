@@ -15,9 +15,8 @@ impl<C: Driven, P: Platform> Shared<C, P> {
         if spin.handle_time(self.platform().now(), core.meter()) == Interval::Traffic {
             yielding.handle_traffic();
         }
-        let ticked = spin.take_tick();
+        let ticked = spin.take_tick() && self.count_tick().is_multiple_of(yielding.thinning().into());
         if ticked {
-            self.count_tick();
             // While the driver task's passes ask the poller, they wake tasks no faster than those run.
             if core.woken() < WAKE_BATCH / 2 || !core.relies_on_poller() || progress.owner() != Owner::Task {
                 core.poll_cold();
@@ -39,7 +38,12 @@ impl<C: Driven, P: Platform> Shared<C, P> {
         }
         let Some(silence) = spin.silence(core.meter()) else { return Ok(locked) };
         match yielding.handle_empty_pass(spin.clock(), silence) {
-            Offer::NotYet => return Ok(locked),
+            Offer::NotYet => {
+                if core.use_idle_time() {
+                    spin.end_stride();
+                }
+                return Ok(locked);
+            }
             Offer::GiveUp(counted) => spin.handle_absence(spin.clock(), counted),
             Offer::Yield => locked = self.yield_core(locked)?,
         }

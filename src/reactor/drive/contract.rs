@@ -56,6 +56,11 @@ pub trait Driven: Send + 'static {
     /// Pushes, does all that was put off, and sets the alarm for what must wait longer.
     fn settle(&mut self);
 
+    /// Does a few microseconds of work that only saves time later, and says whether there was any.
+    fn use_idle_time(&mut self) -> bool {
+        false
+    }
+
     /// Whether [`Driven::settle`] has something to do that no later event would bring up.
     fn wants_settling(&self) -> bool;
 

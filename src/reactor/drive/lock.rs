@@ -106,9 +106,11 @@ impl<C: Driven, P: Platform> Shared<C, P> {
         self.ticks.load(Relaxed)
     }
 
-    /// Only under the lock.
-    pub(super) fn count_tick(&self) {
-        self.ticks.store(self.ticks() + 1, Relaxed);
+    /// Only under the lock. Returns the new count.
+    pub(super) fn count_tick(&self) -> u64 {
+        let ticks = self.ticks() + 1;
+        self.ticks.store(ticks, Relaxed);
+        ticks
     }
 
     /// How many flushes are known to be complete.

@@ -41,10 +41,11 @@ impl TimeSlice {
         TimeSlice { length: stretch.of(LENGTH), phase: Phase::Unstarted }
     }
 
-    pub fn handle_time(&mut self, now: Duration) -> Slice {
+    /// The slice is `factor` times as long as usual.
+    pub fn handle_time(&mut self, now: Duration, factor: u32) -> Slice {
         match self.phase {
             Phase::Unstarted => self.phase = Phase::Running { since: now },
-            Phase::Running { since } if now.saturating_sub(since) < self.length => {}
+            Phase::Running { since } if now.saturating_sub(since) < self.length * factor => {}
             Phase::Running { .. } | Phase::YieldDue => {
                 self.phase = Phase::Unstarted;
                 return Slice::Over;
@@ -82,7 +83,7 @@ mod tests {
     use super::*;
 
     fn at(slice: &mut TimeSlice, micros: u64) -> Slice {
-        slice.handle_time(Duration::from_micros(micros))
+        slice.handle_time(Duration::from_micros(micros), 1)
     }
 
     #[test]
@@ -91,6 +92,15 @@ mod tests {
         assert_eq!([1000, 1249, 1250, 9000].map(|micros| at(&mut slice, micros)), [Lasts, Lasts, Over, Lasts]);
         slice.end();
         assert_eq!(at(&mut slice, 20_000), Lasts);
+    }
+
+    #[test]
+    fn a_running_slice_can_be_lengthened() {
+        let mut slice = TimeSlice::new(Stretch::NONE);
+        assert_eq!(
+            [0, 999, 1000].map(|micros| slice.handle_time(Duration::from_micros(micros), 4)),
+            [Lasts, Lasts, Over]
+        );
     }
 
     #[test]

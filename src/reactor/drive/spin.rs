@@ -133,6 +133,11 @@ impl SpinPolicy {
         self.steps = meter.work().wrapping_neg();
     }
 
+    /// The clock is to be read after the next pass.
+    pub fn end_stride(&mut self) {
+        self.steps = self.steps.wrapping_add(Stride::Spinning as u64);
+    }
+
     /// The clock has been read.
     pub fn handle_time(&mut self, now: Duration, meter: Meter) -> Interval {
         let elapsed = now.saturating_sub(std::mem::replace(&mut self.clock, now));

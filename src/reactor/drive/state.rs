@@ -6,7 +6,7 @@ use super::hold_off::HoldOff;
 use super::lock::Poisoned;
 use super::owner::{Gate, Owner, Progress, WatchdogTimer};
 use super::patience::Spinning;
-use super::slice::TimeSlice;
+use super::slice::{Slice, TimeSlice};
 use super::spin::{Advice, SpinPolicy, Stretch, Stride};
 use super::watchdog::Drivers;
 use super::yielding::YieldPolicy;
@@ -94,6 +94,11 @@ impl<C: Driven, P: Platform> State<C, P> {
             self.convoy.handle_sender(task);
             self.has_queue()
         }
+    }
+
+    /// As of the last reading of the clock.
+    pub fn review_slice(&mut self) -> Slice {
+        self.slice.handle_time(self.spin.clock(), self.yielding.thinning())
     }
 
     /// Whether the task or the thread has spun for long enough.

@@ -99,7 +99,7 @@ impl<C: Driven, P: Platform> Shared<C, P> {
     #[inline(never)]
     fn check_slice(&self, state: &mut State<C, P>) {
         self.keep_time(state);
-        if state.slice.handle_time(state.spin.clock()) == Slice::Over && !P::exhaust_budget() {
+        if state.review_slice() == Slice::Over && !P::exhaust_budget() {
             state.slice.require_yield();
         }
     }
@@ -213,7 +213,7 @@ impl<C: Driven, P: Platform> Shared<C, P> {
         }
         let stop = if operation.is_ready(&mut state.core) {
             Some(Stop::Ready)
-        } else if state.slice.handle_time(state.spin.clock()) == Slice::Over {
+        } else if state.review_slice() == Slice::Over {
             Some(Stop::SliceOver)
         } else if state.spin.advise_future(state.core.meter()) == Advice::Stop {
             state.spin.handle_miss();

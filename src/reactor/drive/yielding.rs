@@ -26,6 +26,8 @@ const HOGGED: Duration = Duration::from_millis(1);
 const CROWDED_YIELDS: u8 = 4;
 /// In a crowd, one yield in this many is checked against the kernel's count.
 const CHECK_EVERY: u8 = 16;
+/// In a crowd, most of the time that passes is other threads'. Work that goes by the clock would fall due at every turn.
+const CROWD_THINNING: u32 = 4;
 const MOST_STRIKES: u32 = 7;
 const LONGEST_PAUSE: Duration = Duration::from_millis(200);
 
@@ -80,6 +82,12 @@ impl YieldPolicy {
     #[inline]
     pub fn is_crowded(&self) -> bool {
         matches!(self.phase, Phase::Crowded { .. })
+    }
+
+    /// How many times less often than usual to do the tick's work, and to let other tasks have the thread.
+    #[inline]
+    pub fn thinning(&self) -> u32 {
+        if self.is_crowded() { CROWD_THINNING } else { 1 }
     }
 
     pub fn handle_traffic(&mut self) {
