@@ -5,6 +5,7 @@
 
 mod block;
 pub(crate) mod cache;
+mod copier;
 mod copy;
 mod element;
 mod loan;
@@ -14,6 +15,7 @@ mod segment;
 mod storage;
 mod window;
 
+pub(crate) use copier::{Copier, LONG_RUN_BYTES};
 pub(crate) use copy::{copy, prefetch_for_writing, stream};
 pub use element::{Element, ElementType, record_bytes};
 pub(crate) use loan::{Lender, Loan, LoanMut};

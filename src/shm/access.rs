@@ -3,8 +3,7 @@
 
 pub use std::sync::atomic::{AtomicU64, fence};
 
-pub use super::copy::{Copier, LONG_RUN_BYTES};
-pub(super) use crate::memory::prefetch_for_writing;
+pub(super) use crate::memory::{Copier, LONG_RUN_BYTES, prefetch_for_writing};
 
 /// # Safety
 /// `to` is valid for writing `from.len()` bytes, apart from `from`.

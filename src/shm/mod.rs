@@ -4,7 +4,6 @@
 //! and nothing depends on `/dev/shm`. Whatever is read from the rings is checked like network input.
 
 mod access;
-mod copy;
 mod cross;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;

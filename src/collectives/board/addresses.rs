@@ -36,11 +36,11 @@ fn piece_bytes(member: &Member) -> usize {
 }
 
 impl Board {
-    /// Whether the others could read `parts`, and these are long enough for a system call each.
-    pub(super) fn may_be_read(&self, parts: &Parts, member: &Member) -> bool {
-        let total = (1..member.size()).map(|distance| parts.own(distance).map(<[u8]>::len)).sum::<Option<usize>>();
-        table_bytes(member.size()) <= self.capacity_bytes
-            && total.is_some_and(|total| total / (member.size() - 1) >= member.tuning.shortest_read_bytes)
+    /// How many times as long as need be for a system call each `parts` are, if the others could read them at all.
+    pub(super) fn worth_of_reading(&self, parts: &Parts, member: &Member) -> Option<usize> {
+        let total = (1..member.size()).map(|distance| parts.own(distance).map(<[u8]>::len)).sum::<Option<usize>>()?;
+        let times = total / (member.size() - 1) / member.tuning.shortest_read_bytes;
+        (times > 0 && table_bytes(member.size()) <= self.capacity_bytes).then_some(times)
     }
 
     pub(super) fn put_addresses(&self, parts: &Parts, member: &Member, slot: &mut [MaybeUninit<u8>]) {

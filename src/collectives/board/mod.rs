@@ -18,6 +18,7 @@ mod formation;
 mod stage;
 mod staged_reduction;
 
+use std::io;
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicU64;
@@ -32,7 +33,7 @@ use self::staged_reduction::Cuts;
 use super::call::{Call, Member};
 use super::signature::Signature;
 use crate::Result;
-use crate::memory::{self, Segment};
+use crate::memory::{self, Copier, Segment};
 
 /// Every rank reads every slot, which in larger groups costs more than the rounds of a plan.
 const MOST_RANKS: usize = 32;
@@ -92,6 +93,9 @@ pub(super) struct Board {
     pieces: usize,
     way: Way,
     choice: Choice,
+    copier: Copier,
+    /// The rank that could not be read, and why, until the runner takes this for the log.
+    pub refusal: Option<(usize, io::Error)>,
     is_asleep: bool,
     /// This round's sleepers have been taken.
     has_woken: bool,
@@ -115,7 +119,7 @@ impl Board {
     }
 
     pub fn segment_bytes(member: &Member) -> usize {
-        Board::stage_offset(member) + 2 * member.size() * member.tuning.share_bytes
+        Board::stage_offset(member) + stage::depth(member) * member.size() * member.tuning.share_bytes
     }
 
     pub fn new(
@@ -141,6 +145,8 @@ impl Board {
             pieces: 0,
             way: Way::default(),
             choice: Choice::default(),
+            copier: Copier::default(),
+            refusal: None,
             is_asleep: false,
             has_woken: false,
             system,
@@ -197,17 +203,23 @@ impl Board {
     #[inline(never)]
     fn put_long(&mut self, call: &Call, member: &Member, slot: &mut [MaybeUninit<u8>]) -> usize {
         let parts = call.parts_for_others();
-        if self.pieces == 0 && parts.is_some_and(|parts| self.may_be_read(parts, member)) {
-            self.way = self.choice.begin();
+        let (is_first, system) = (self.pieces == 0, self.system);
+        if is_first && let Some(times) = parts.and_then(|parts| self.worth_of_reading(parts, member)) {
+            self.way = self.choice.begin(times);
         }
-        self.timed(|board| match (board.way, parts) {
+        self.choice.start_watch(|| system.now());
+        let len = match (self.way, parts) {
             (Way::Retreat, _) => RETREAT,
             (Way::Addresses, Some(parts)) => {
-                board.put_addresses(parts, member, slot);
+                self.put_addresses(parts, member, slot);
                 ADDRESSES
             }
-            _ => board.put_piece(call, member, slot),
-        })
+            _ => self.put_piece(call, member, slot),
+        };
+        if is_first {
+            self.choice.stop_watch(|| system.now());
+        }
+        len
     }
 
     /// After [`Sight::Pieces`]: brings them into the call's result, and says whether that is whole.
@@ -219,13 +231,15 @@ impl Board {
             call.parts.iter_mut().for_each(|parts| parts.forget_arriving());
             return Ok(false);
         }
+        let system = self.system;
+        self.choice.start_watch(|| system.now());
         let is_whole = match Cuts::of(call, member) {
             Some(cuts) => self.take_operands(&cuts, call, member),
-            None => self.timed(|board| board.take_copies(call, member))?,
+            None => self.take_copies(call, member)?,
         };
         self.pieces = if is_whole { 0 } else { self.pieces + 1 };
         if is_whole {
-            self.choice.handle_end(std::mem::take(&mut self.way));
+            self.choice.handle_end(std::mem::take(&mut self.way), || system.now());
         }
         Ok(is_whole)
     }
@@ -234,13 +248,6 @@ impl Board {
     pub fn leave_to_plan(&mut self) {
         self.way = Way::default();
         self.choice.handle_plan();
-    }
-
-    fn timed<T>(&mut self, work: impl FnOnce(&mut Board) -> T) -> T {
-        let start = self.choice.is_timing().then(|| self.system.now());
-        let result = work(self);
-        start.into_iter().for_each(|start| self.choice.handle_time(self.system.now() - start));
-        result
     }
 
     #[inline(always)]

@@ -1,6 +1,6 @@
 //! The stage: where long contributions go piece by piece, so that each is written once and read by all who want it.
 //!
-//! It has two halves, which rounds use in turn, and in each a share for every rank. In a broadcast or an all-gather, a
+//! It has layers, which rounds use in turn, and in each a share for every rank. In a broadcast or an all-gather, a
 //! rank that posts a piece says in its slot how many bytes it has left, those of the piece included. In an all-to-all its
 //! slot has the table of its parts, and its pieces are cut from those parts laid end to end.
 
@@ -17,11 +17,17 @@ use crate::collectives::call::{Call, Member, make_room};
 use crate::collectives::execution::malformed;
 use crate::collectives::parts::Parts;
 use crate::collectives::signature::Kind;
+use crate::memory::LONG_RUN_BYTES;
 
 /// A broadcast's root fills so many shares at most, since the others wait for its first piece.
 const BROADCAST_SHARES: usize = 4;
-/// An all-to-all with a part of more shares than this goes by messages, which are copied only once from about there on.
-const MOST_SHARES_IN_PART: usize = 2;
+/// The stage has at least so many shares: a line that has left its reader's own cache is quicker to write again.
+const LEAST_SHARES: usize = 16;
+
+/// How many layers there are. Two would do.
+pub(super) fn depth(member: &Member) -> usize {
+    (LEAST_SHARES / member.size().next_power_of_two()).max(2)
+}
 
 /// What a round has for this rank from one other.
 pub(super) struct Piece<'a> {
@@ -42,9 +48,9 @@ fn overlap(a: &Range<usize>, b: &Range<usize>) -> Range<usize> {
 }
 
 impl Board {
-    /// In this round's half: `len` bytes, which lie `offset` behind the start of the share of `rank`.
+    /// In this round's layer: `len` bytes, which lie `offset` behind the start of the share of `rank`.
     pub(super) fn on_stage(&self, member: &Member, rank: usize, offset: usize, len: usize) -> NonNull<[u8]> {
-        let share = self.round() % 2 * member.size() + rank;
+        let share = self.round() % depth(member) * member.size() + rank;
         let offset = Board::stage_offset(member) + share * member.tuning.share_bytes + offset;
         assert!(offset + len <= self.segment.len());
         // SAFETY: it lies within the segment.
@@ -58,17 +64,9 @@ impl Board {
         self.on_stage(member, first, 0, shares * member.tuning.share_bytes)
     }
 
-    /// Returns `PIECE`, or `LONG` if the call has no use for the stage. Between two ranks a message is as good,
-    /// except in a reduction of few pieces.
-    pub(super) fn put_piece(&self, call: &Call, member: &Member, slot: &mut [MaybeUninit<u8>]) -> usize {
+    /// Returns `PIECE`, or `LONG` if the call has no use for the stage.
+    pub(super) fn put_piece(&mut self, call: &Call, member: &Member, slot: &mut [MaybeUninit<u8>]) -> usize {
         match (Cuts::of(call, member), call.bytes_for_all(member)) {
-            (cuts, _)
-                if self.may_take_messages()
-                    && member.size() == 2
-                    && cuts.as_ref().is_none_or(|it| it.piece_count() > 2) =>
-            {
-                return LONG;
-            }
             (Some(cuts), _) => self.put_operands(&cuts, call, member),
             (None, Some(all)) => {
                 let place = self.place_of(self.rank, call, member);
@@ -76,7 +74,7 @@ impl Board {
                 let left = all.len() - posted;
                 slot[..size_of::<usize>()].write_copy_of_slice(&left.to_ne_bytes());
                 // SAFETY: in this round only this rank has bytes for the place.
-                unsafe { put(place, &all[posted..][..left.min(place.len())]) };
+                unsafe { self.put(place, &all[posted..][..left.min(place.len())]) };
             }
             (None, None) => {
                 return call.parts_for_each().and_then(|it| self.put_parts(it, member, slot)).map_or(LONG, |()| PIECE);
@@ -85,32 +83,23 @@ impl Board {
         PIECE
     }
 
-    fn may_take_messages(&self) -> bool {
-        self.pieces == 0 && self.way != Way::Stage
-    }
-
     /// The bytes that this round has of a table and its parts, which end at `end`. Those that fit the slot came there.
     fn window(&self, end: usize, member: &Member) -> Range<usize> {
         let edge = |round: usize| end.min(table_bytes(member.size()) + round * member.tuning.share_bytes);
         if end <= self.capacity_bytes { end..end } else { edge(self.pieces)..edge(self.pieces + 1) }
     }
 
-    /// `None` if the parts do not suit the stage.
-    fn put_parts(&self, parts: &Parts, member: &Member, slot: &mut [MaybeUninit<u8>]) -> Option<()> {
+    /// `None` if the parts have no table: one is in several pieces, or together they are too long.
+    fn put_parts(&mut self, parts: &Parts, member: &Member, slot: &mut [MaybeUninit<u8>]) -> Option<()> {
         let window = self.window(put_table(slot, parts, member.size())?, member);
         let each = (1..member.size()).flat_map(|distance| parts.own(distance));
-        if self.may_take_messages()
-            && each.clone().any(|part| part.len() > MOST_SHARES_IN_PART * member.tuning.share_bytes)
-        {
-            return None;
-        }
         let mut start = table_bytes(member.size());
         for part in each {
             let here = overlap(&window, &(start..start + part.len()));
             if !here.is_empty() {
                 let place = self.on_stage(member, self.rank, here.start - window.start, here.len());
                 // SAFETY: the place lies in this rank's share.
-                unsafe { put(place, &part[here.start - start..here.end - start]) };
+                unsafe { self.put(place, &part[here.start - start..here.end - start]) };
             }
             start += part.len();
         }
@@ -172,8 +161,8 @@ impl Board {
                 Source::Board(bytes) => result.extend(bytes),
                 Source::Remote { len: 0, .. } => {}
                 Source::Remote { origin, address, len } => {
-                    if self.system.read(origin, address, len, result).is_err() {
-                        self.way = Way::Retreat;
+                    if let Err(cause) = self.system.read(origin, address, len, result) {
+                        (self.way, self.refusal) = (Way::Retreat, Some((from, cause)));
                         return Ok(false);
                     }
                 }
@@ -183,12 +172,18 @@ impl Board {
         call.parts.iter_mut().filter(|_| is_whole).for_each(|parts| parts.hold_arrived());
         Ok(is_whole)
     }
-}
 
-/// # Safety
-/// `place` is on the stage, in the half of a round that this rank is about to post, and no other rank writes there.
-pub(super) unsafe fn put(place: NonNull<[u8]>, bytes: &[u8]) {
-    assert!(bytes.len() <= place.len());
-    // SAFETY: all have read what the half held two rounds ago, and nobody reads it before the post.
-    unsafe { place.cast::<u8>().copy_from_nonoverlapping(NonNull::from(bytes).cast(), bytes.len()) }
+    /// # Safety
+    /// `place` is on the stage, in the layer of a round that this rank is about to post, and no other rank writes there.
+    pub(super) unsafe fn put(&mut self, place: NonNull<[u8]>, bytes: &[u8]) {
+        assert!(bytes.len() <= place.len());
+        let to = place.cast::<u8>().as_ptr();
+        // SAFETY: all have read what the layer held, two or more rounds ago, and nobody reads it before the post.
+        unsafe {
+            match bytes.len() {
+                ..LONG_RUN_BYTES => to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()),
+                _ => self.copier.copy(bytes, to),
+            }
+        }
+    }
 }

@@ -7,7 +7,7 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use super::{Board, stage};
+use super::Board;
 use crate::collectives::call::{Call, Member};
 use crate::collectives::kernels::Kernel;
 use crate::collectives::plan::{Algorithm, Span};
@@ -61,13 +61,13 @@ impl Cuts {
 }
 
 impl Board {
-    pub(super) fn put_operands(&self, cuts: &Cuts, call: &Call, member: &Member) {
+    pub(super) fn put_operands(&mut self, cuts: &Cuts, call: &Call, member: &Member) {
         let vector = call.vector.as_ref().expect("it was cut").as_slice();
         for block in 0..cuts.size {
             let piece = cuts.piece(block, self.pieces.checked_sub(usize::from(block == self.rank)));
             let cell = self.on_stage(member, self.rank, block * cuts.cell_bytes, cuts.cell_bytes);
             // SAFETY: the cell lies in this rank's share.
-            unsafe { stage::put(cell, &vector[piece]) };
+            unsafe { self.put(cell, &vector[piece]) };
         }
     }
 

@@ -3,7 +3,7 @@
 //! A board raises no event. The runner's holder calls [`Runner::poll_boards`] in every pass while any is watched, and
 //! [`Runner::arm_boards`] before it sleeps.
 
-use super::{Entry, Runner};
+use super::{DeferredWork, Entry, Runner};
 use crate::collectives::board::{Board, Formation, Formed, Segments, Sight};
 use crate::proto::wire::context;
 use crate::proto::{Engine, GroupId, Links, Unfinished};
@@ -85,6 +85,7 @@ impl Runner {
                 self.bytes_on_boards += member.tuning.share_bytes as u64;
                 match board.take_pieces(call, member) {
                     Ok(false) => {
+                        self.deferred.extend(board.refusal.take().map(DeferredWork::LogRefusal));
                         board.post(call, member);
                         return None;
                     }

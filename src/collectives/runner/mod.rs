@@ -8,7 +8,7 @@ mod boards;
 mod plans;
 mod windows;
 
-use std::{collections::VecDeque, fmt};
+use std::{collections::VecDeque, fmt, io};
 
 use slotmap::{SecondaryMap, SlotMap};
 
@@ -38,6 +38,8 @@ pub(crate) enum DeferredWork {
     Compute(GroupId, CallId, Box<Computation>),
     /// A long access by another rank to the window that this group serves.
     Access(GroupId, Box<Order>),
+    /// A board could not read the parts of this rank.
+    LogRefusal((usize, io::Error)),
 }
 
 /// What [`DeferredWork::run`] leaves for [`Runner::resume`].
@@ -59,6 +61,10 @@ impl DeferredWork {
                 Some(Computed(group, Outcome::Vector(call, computation.run())))
             }
             DeferredWork::Access(group, order) => Some(Computed(group, Outcome::Answer(order.run()))),
+            DeferredWork::LogRefusal((rank, cause)) => {
+                tracing::debug!(rank, %cause, "cannot read its memory, so the group's long parts are copied");
+                None
+            }
         }
     }
 }
