@@ -4,7 +4,7 @@ use std::fs;
 
 use libc::{EPERM, SYS_process_vm_readv};
 use rustix::process::{DumpableBehavior, Signal, set_dumpable_behavior};
-use tagwire::{Bytes, ErrorKind, Group, Op, WaitKind};
+use tagwire::{Bytes, ErrorKind, Group, Op, Payload, WaitKind};
 
 use crate::harness::{Job, MIB, Process, Variant, assert_fails, assert_idle, assert_stays_pending, pattern, until};
 
@@ -67,11 +67,14 @@ fn ranks_sleep_while_one_is_late_and_a_snapshot_names_it() {
 }
 
 #[test]
-fn one_long_part_sends_a_whole_all_to_all_by_messages() {
-    Job::new(3).each(|process| process.refuse(SYS_process_vm_readv, EPERM)).run_world(async |me, world| {
+fn one_part_in_segments_sends_a_whole_all_to_all_by_messages() {
+    Job::new(3).run_world(async |me, world| {
         warm_up(world).await;
-        let part = |rank: usize| vec![rank as u8; if rank == 1 { MIB } else { 3 }];
-        assert_eq!(world.all_to_all(vec![part(me.rank); 3]).await.unwrap(), [0, 1, 2].map(part));
+        let sent = || world.worker().stats().total.sent.messages;
+        let (before, part) = (sent(), |rank: usize| Bytes::from(vec![rank as u8; if rank == 1 { MIB } else { 3 }]));
+        let segments = |_| Payload::from_segments([part(me.rank).slice(..3), part(me.rank).slice(3..)]);
+        assert_eq!(world.all_to_all((0..3).map(segments).collect()).await.unwrap(), [0, 1, 2].map(part));
+        assert!(sent() > before);
         assert!(!sends_messages(world).await);
     });
 }
@@ -120,19 +123,23 @@ fn rank_killed_while_its_parts_are_read_fails_the_call_and_tears_no_part() {
 }
 
 #[test]
-fn long_broadcast_all_gather_and_all_reduce_take_no_message() {
-    Job::new(5).run_world(async |me, world| {
-        warm_up(world).await;
-        let before = world.worker().stats().total.sent.messages;
-        let part = |rank: usize| pattern(rank, [0, 3, 9000, MIB, 3 * MIB + 1][rank]);
-        assert!(world.all_gather(part(me.rank)).await.unwrap() == [0, 1, 2, 3, 4].map(part));
-        for root in 0..5 {
-            assert!(world.broadcast(root, part(me.rank)).await.unwrap() == part(root));
-        }
-        let multiples = |factor: usize| (0..1_500_001).map(|at| at * factor).collect::<Vec<_>>();
-        assert!(world.all_reduce(multiples(me.rank), Op::Sum).await.unwrap() == multiples(10));
-        assert_eq!(world.worker().stats().total.sent.messages, before);
-    });
+fn long_broadcast_all_gather_all_to_all_and_all_reduce_take_no_message() {
+    for size in [2, 5] {
+        Job::new(size).rank(1, |process| process.refuse(SYS_process_vm_readv, EPERM)).run_world(async |me, world| {
+            warm_up(world).await;
+            let before = world.worker().stats().total.sent.messages;
+            let part = |rank: usize| pattern(rank, [3, 3 * MIB + 1, 0, 9000, MIB][rank]);
+            let all = Vec::from_iter((0..size).map(part));
+            assert!(world.all_gather(part(me.rank)).await.unwrap() == all);
+            assert!(world.all_to_all(vec![part(me.rank); size]).await.unwrap() == all);
+            for root in 0..size {
+                assert!(world.broadcast(root, part(me.rank)).await.unwrap() == part(root));
+            }
+            let multiples = |factor: usize| (0..1_500_001).map(|at| at * factor).collect::<Vec<_>>();
+            assert!(world.all_reduce(multiples(me.rank), Op::Sum).await.unwrap() == multiples((0..size).sum()));
+            assert_eq!(world.worker().stats().total.sent.messages, before);
+        });
+    }
 }
 
 #[test]
