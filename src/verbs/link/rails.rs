@@ -12,6 +12,7 @@ use super::{
     messages::Read,
     pinned::{Pinned, Source, Terms},
     registrar::Registrar,
+    windows::Operation,
 };
 use crate::{
     memory::{Storage, pool::Pool},
@@ -137,8 +138,12 @@ impl Rails {
     pub fn close(&mut self, id: ChannelId) {
         let Some(End { pairs, lent, reads, .. }) = self.ends.remove(id) else { return };
         let cut_short: Vec<_> = pairs.iter().flat_map(|pair| self.context(pair.rail).close(pair.key)).collect();
-        // A software device may still be writing to it.
-        reads.values().for_each(|read| self.lasting.evict(read.sink.address as usize));
+        // A software device may still be writing to them.
+        let gets = cut_short.iter().filter_map(|purpose| match purpose {
+            Purpose::Access(_, operation) if let Operation::Get(sink) = &**operation => Some(sink),
+            _ => None,
+        });
+        gets.chain(reads.values().map(|read| &read.sink)).for_each(|sink| self.lasting.evict(sink.address as usize));
         if !(lent.is_empty() && reads.is_empty() && cut_short.is_empty()) {
             self.registrar.discard((cut_short, lent, reads));
         }
