@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::slice;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
 
 use bytes::Bytes;
@@ -58,6 +58,8 @@ impl WindowMemory {
     /// Every processor sees the bytes when this returns.
     #[inline(always)]
     pub fn write(&self, mut offset: usize, payload: &Payload) {
+        // Whoever sees the bytes also sees this rank's earlier atomic operations.
+        fence(Release);
         let (start, len) = (offset, payload.len());
         while offset - start < len {
             let run = payload.run_at(offset - start);
