@@ -88,7 +88,8 @@ impl Window {
     }
 
     /// Ends the window, for all clones. It is a collective: it waits until every rank has called it, and their earlier
-    /// operations have ended. If a rank is lost it fails, and the window is closed all the same.
+    /// operations have ended. If a rank is lost it fails, and the window is closed all the same. A rank's memory is freed
+    /// once it, and the other ranks of its host, have dropped their last clones.
     ///
     /// # Cancel safety
     /// A dropped close goes on, for as long as a clone of the window exists.
@@ -114,14 +115,16 @@ impl Window {
     }
 
     #[inline(never)]
-    fn start(&self, rank: usize, access: Access) -> Box<Pending<Started>> {
-        let access = match access {
-            // An adapter takes one run of bytes.
-            Access::Put(offset, payload) if payload.first_run().0.len() < payload.len() => {
-                Access::Put(offset, payload.into_bytes().into())
+    fn start(&self, rank: usize, mut access: Access) -> Box<Pending<Started>> {
+        // An adapter takes one run of bytes.
+        if let Access::Put(_, payload) = &mut access
+            && payload.first_run().0.len() < payload.len()
+        {
+            match payload.copy_in_one_run() {
+                Some(copy) => *payload = copy,
+                None => return Box::new(Pending::new(&self.group.handle, Err(no_memory(&access)))),
             }
-            other => other,
-        };
+        }
         let group = self.group.id;
         Box::new(Pending::start(&self.group.handle, |core| {
             let number = core.runner.window(group).start(&mut core.engine, &mut core.links, rank, access)?;

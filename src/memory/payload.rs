@@ -100,6 +100,15 @@ impl Payload {
         }
     }
 
+    /// `None` if there is no memory for one.
+    pub(crate) fn copy_in_one_run(&self) -> Option<Payload> {
+        let mut copy = Storage::allocate(self.len())?;
+        while let run @ [_, ..] = self.run_at(copy.as_slice().len()) {
+            copy.extend(run);
+        }
+        Some(copy.into_bytes().into())
+    }
+
     /// Whether it owns no memory beyond itself.
     pub(crate) fn is_inline(&self) -> bool {
         matches!(self.0, Repr::Inline { .. })

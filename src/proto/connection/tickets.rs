@@ -79,12 +79,16 @@ impl Connections {
         }
     }
 
-    /// Has a send whose bytes are in one run go on from a copy of them.
+    /// Has a send whose bytes are in one run go on from a copy of them. Without memory for a long one it goes on as it
+    /// was, which its lender waits for.
     pub fn copy_body(&mut self, ticket: &SendTicket) {
-        if let SendTicket::Pending(id) = *ticket {
-            let body = &mut self.shared.sends[id].body;
-            *body = Body::Owned(body.run_at(0).into());
-        }
+        let SendTicket::Pending(id) = *ticket else { return };
+        let body = &mut self.shared.sends[id].body;
+        let copy = match body {
+            Body::Lent(short) => Some(short[..].into()),
+            Body::Owned(payload) => payload.copy_in_one_run(),
+        };
+        copy.into_iter().for_each(|copy| *body = Body::Owned(copy));
     }
 
     pub fn mark_borrowed(&mut self, ticket: &SendTicket) {

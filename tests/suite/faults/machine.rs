@@ -206,3 +206,23 @@ fn message_beyond_the_address_space_limit_is_an_error(variant: Variant) {
         }
     });
 }
+
+#[test]
+fn a_failed_scope_or_a_put_in_segments_that_has_no_memory_for_its_copy_does_not_abort() {
+    const LEN: usize = 256 * MIB;
+    Job::new(2).variant(Variant::EPOLL).each(Process::unprivileged).run_world(async |me, world| {
+        let window = world.window(LEN).await.unwrap();
+        if me.rank == 0 {
+            let (long, segment) = (vec![7u8; LEN], bytes::Bytes::from(pattern(0, MIB)));
+            let cap = Some((own_memory("VmSize") + LEN / 2) as u64);
+            rustix::process::setrlimit(Resource::As, Rlimit { current: cap, maximum: cap }).unwrap();
+            let put = window.put(1, 0, tagwire::Payload::from_segments(vec![segment; LEN / MIB]));
+            assert_fails(put.await, ErrorKind::TooLarge, &["ulimit -v"]);
+            let outcome = world.scope(|scope| [1, 2].into_iter().for_each(|to| scope.send(to, 0, &long)));
+            assert_fails(outcome, ErrorKind::InvalidInput, &["rank 2"]);
+        } else {
+            assert!(world.recv(0, 0).await.unwrap().into_payload() == vec![7u8; LEN]);
+        }
+        window.close().await.unwrap();
+    });
+}
