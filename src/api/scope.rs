@@ -53,7 +53,7 @@ impl Group {
     /// # Errors
     /// The first error of a send or receive. After that, or a panic in `body`, receives that no message has matched are
     /// withdrawn, and unfinished sends go on from a copy. It still waits for the messages that are arriving, and for a
-    /// process that is in the middle of writing to a slice, even one that counts as lost.
+    /// process that is in the middle of reading or writing a slice, even one that counts as lost.
     pub fn scope<'env, R>(&self, body: impl FnOnce(&Scope<'env>) -> R) -> Result<R> {
         let transfers =
             Transfers { unfinished: SPARE.try_with(Cell::take).unwrap_or_default(), ..Transfers::default() };
@@ -227,10 +227,6 @@ impl Transfers {
             // Such a worker never runs its engine again. In a forked child, other processes cannot reach the slices.
             awaited.operation.fail(poisoned.into());
             awaited.operation.lender.take_if(|_| poisoned == Poisoned::ByFork);
-            if poisoned == Poisoned::ByPanic {
-                let with_loans = reactor.lock_even_if_poisoned().engine.take_transfers();
-                drop(with_loans);
-            }
         }
         let Transfers { unfinished, copies, lender, error, .. } = awaited.operation;
         if unfinished.is_empty() && unfinished.capacity() <= LOOKS {

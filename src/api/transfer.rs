@@ -11,8 +11,8 @@ use super::scope::SHORTEST_DIRECT_BYTES;
 use super::watch::Watch;
 use crate::memory::{Lender, Loan, LoanMut, Storage};
 use crate::proto::{Body, Delivery, Outgoing, RecvId, RecvTarget, SendTicket};
-use crate::reactor::{Awaited, Driven, Operation};
-use crate::{Envelope, Group, Payload, Result, Source, TagFilter};
+use crate::reactor::{Awaited, Driven, Operation, Poisoned};
+use crate::{Envelope, Error, Group, Payload, Result, Source, TagFilter};
 
 /// Keeps track of memory that links may be using.
 #[derive(Default)]
@@ -63,6 +63,13 @@ impl Loans {
             self.0 = lending.poll(cx);
             if self.0.is_some() { Poll::Pending } else { Poll::Ready(()) }
         })
+    }
+
+    /// The worker has stopped. After a panic it drops its loans; in a forked child nothing can reach the memory.
+    #[cold]
+    fn handle_stop(&mut self, poisoned: Poisoned) -> Error {
+        self.0.take_if(|_| poisoned == Poisoned::ByFork);
+        poisoned.into()
     }
 }
 
@@ -227,8 +234,11 @@ impl Transfer {
                 State::Send(send, SendMode::Standard | SendMode::Gathered) => {
                     (!send.operation.is_ready(core)).then(|| {
                         let ticket = send.stop_waiting(core);
+                        if core.engine.cancel_send(ticket) {
+                            return Ending::Withdrawn;
+                        }
                         core.engine.copy_send(ticket);
-                        if core.engine.cancel_send(ticket) { Ending::Withdrawn } else { Ending::Sent }
+                        Ending::Sent
                     })
                 }
                 State::Receive(receive, _) if core.engine.is_unmatched(receive.operation) => {
@@ -257,7 +267,8 @@ impl Transfer {
                     let id = *receive.stop_waiting(core);
                     core.engine.collect_recv_by(id, open)
                 }
-            ))?;
+            ));
+            let collected = collected.unwrap_or_else(|poisoned| Err(self.loans.handle_stop(poisoned)));
             let ending = collected
                 .map(|Delivery { tag, source, contents: (len, message), .. }| (Envelope { tag, source, len }, message));
             self.state = match ending {
@@ -278,7 +289,8 @@ impl Transfer {
                 // A revocation fails a send that is still under way.
                 core.engine.copy_send(ticket);
                 core.engine.collect_send(ticket).map(|()| Ending::Sent)
-            }))?,
+            }))
+            .unwrap_or_else(|poisoned| Err(self.loans.handle_stop(poisoned))),
             State::Receive(..) => unreachable!("it has ended"),
             State::Elsewhere(arrived) => {
                 ready!(self.loans.poll_returned(cx));
@@ -392,5 +404,29 @@ pub(super) mod tests {
             finish(receive, &world)
         });
         assert_eq!(endings, [Ending::Matched(Envelope { tag: 1, source: 0, len: 0 }), Ending::Withdrawn]);
+    }
+}
+
+#[test]
+fn a_worker_that_has_panicked_fails_its_operations_and_returns_what_they_were_lent() {
+    use std::future::poll_fn;
+
+    use super::in_place::{Exchange, exchange};
+    use crate::block_on;
+
+    let ranks = block_on(crate::local_job(2)).unwrap();
+    let (group, mut memory, mut loans) = (&ranks[0], [(); 3].map(|()| vec![0u8; 1 << 20]), Loans::default());
+    let [sent, received, room] = memory.each_mut().map(|bytes| NonNull::from(&mut bytes[..]));
+    // SAFETY: the memory is left alone until all three have ended.
+    let (mut send, mut receive, room) = unsafe {
+        let send = Transfer::send(group, 1, 0, sent, SendMode::Synchronous).unwrap();
+        (send, Transfer::recv(group, 1.into(), 0.into(), received), loans.lend_room(room).unwrap())
+    };
+    let gather = exchange(group, Exchange::AllGather([1u8].into()), vec![(1, room)]);
+    group.handle.reactor.lock().unwrap().poison_for_panic();
+    assert!(block_on(gather).is_err());
+    assert!(loans.poll_returned(&mut Context::from_waker(std::task::Waker::noop())).is_ready());
+    for transfer in [&mut *send, &mut receive] {
+        assert!(block_on(poll_fn(|cx| transfer.poll(group, cx))).is_err() && transfer.loans.0.is_none());
     }
 }

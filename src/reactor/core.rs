@@ -385,6 +385,11 @@ impl Driven for Core {
         self.engine.output_mut().deferred.extend(self.links.remove_all().into_iter().map(Deferred::Drop));
     }
 
+    fn drop_operations(&mut self) {
+        let operations = (self.engine.take_transfers(), self.runner.take_calls());
+        self.jobs.push(Job::new(move || drop(operations)));
+    }
+
     fn wake_all(&mut self) {
         self.waiters.wake_all();
     }

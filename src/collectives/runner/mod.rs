@@ -346,6 +346,12 @@ impl Runner {
         all
     }
 
+    /// Takes all calls, and so all loans, out of a runner that will never run again.
+    pub fn take_calls(&mut self) -> impl Sized + use<> {
+        let vectors: Vec<_> = self.groups.values_mut().map(|group| group.vector.take()).collect();
+        (std::mem::take(&mut self.calls), vectors)
+    }
+
     /// Lets the call run to its end without a future.
     pub fn abandon(&mut self, engine: &mut Engine, id: CallId) {
         self.calls[id].owner = Owner::Nobody;

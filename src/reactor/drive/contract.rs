@@ -44,6 +44,9 @@ pub trait Driven: Send + 'static {
     /// Drops every link, so that the peers see the end.
     fn drop_links(&mut self);
 
+    /// The core will never run again: defers dropping its operations, whose callers may wait for memory that they lent.
+    fn drop_operations(&mut self) {}
+
     /// Whether [`Driven::push`] has anything to do.
     fn has_output(&self) -> bool;
 

@@ -149,6 +149,7 @@ impl<C: Driven, P: Platform> Shared<C, P> {
     fn poison(&self, state: &mut State<C, P>) {
         state.poisoned = Some(Poisoned::ByPanic);
         contain_panic(|| state.core.drop_links());
+        contain_panic(|| state.core.drop_operations());
         contain_panic(|| state.core.wake_all());
         self.platform.kick();
     }
