@@ -1,8 +1,8 @@
 //! Copies long runs into memory that another core reads, through the cache or past it, whichever is faster just now.
 //!
-//! Between cores that share a cache, ordinary stores are about twice as fast as streaming ones. Between cores that do
-//! not (two dies, two sockets), each line has to be taken from the reader first, and streaming stores are the faster by
-//! as much. Threads move, and a virtual machine does not know its cores, so the choice is made by timing both.
+//! Between cores that share a cache, ordinary stores are the faster. Between cores that do not (two dies, two sockets),
+//! each line has to be taken from the reader first, and streaming stores are several times as fast. Threads move, and a
+//! virtual machine does not know its cores, so the choice is made by timing both.
 
 use std::time::{Duration, Instant};
 
@@ -84,7 +84,7 @@ impl Copier {
 
 /// Streaming also makes the reader go to memory, so it has to win clearly.
 fn beats(rate: u64, other: u64) -> bool {
-    rate > other + other / 2
+    rate > 2 * other
 }
 
 #[cfg(test)]

@@ -21,6 +21,9 @@ pub(super) struct Cuts {
     segment_bytes: usize,
     cell_bytes: usize,
     element_bytes: usize,
+    /// Of each block: in a whole segment, and in all segments together.
+    pieces_in_segment: usize,
+    piece_count: usize,
 }
 
 impl Cuts {
@@ -28,30 +31,30 @@ impl Cuts {
     pub fn of(call: &Call, member: &Member) -> Option<Cuts> {
         let (Algorithm::Ring, &Some(Reducer::Kernel(kernel))) = (call.algorithm, &call.reducer) else { return None };
         let (size, element_bytes) = (member.size(), call.element_bytes as usize);
+        let vector_bytes = call.vector.as_ref()?.as_slice().len();
+        let segment_bytes = call.algorithm.segment_bytes(size, member.tuning)?.next_multiple_of(element_bytes);
+        let cell_bytes =
+            Some(member.tuning.share_bytes / size.next_power_of_two()).filter(|&it| it >= element_bytes)?;
+        // Those of the longest block.
+        let pieces_in = |bytes: usize| (bytes.div_ceil(size * element_bytes) * element_bytes).div_ceil(cell_bytes);
+        let pieces_in_segment = pieces_in(segment_bytes);
+        let piece_count = vector_bytes / segment_bytes * pieces_in_segment + pieces_in(vector_bytes % segment_bytes);
         Some(Cuts {
             kernel,
             size,
-            vector_bytes: call.vector.as_ref()?.as_slice().len(),
-            segment_bytes: call.algorithm.segment_bytes(size, member.tuning)?.next_multiple_of(element_bytes),
-            cell_bytes: Some(member.tuning.share_bytes / size.next_power_of_two()).filter(|&it| it >= element_bytes)?,
+            vector_bytes,
+            segment_bytes,
+            cell_bytes,
             element_bytes,
+            pieces_in_segment,
+            piece_count,
         })
-    }
-
-    /// The pieces of the longest block, in a segment of `bytes`.
-    fn pieces_in(&self, bytes: usize) -> usize {
-        ((bytes / self.element_bytes).div_ceil(self.size) * self.element_bytes).div_ceil(self.cell_bytes)
-    }
-
-    pub fn piece_count(&self) -> usize {
-        let (whole, rest) = (self.vector_bytes / self.segment_bytes, self.vector_bytes % self.segment_bytes);
-        whole * self.pieces_in(self.segment_bytes) + self.pieces_in(rest)
     }
 
     /// Its place in the vector, counting on through the segments. Empty for `None`, and beyond the last.
     fn piece(&self, block: usize, number: Option<usize>) -> Range<usize> {
-        let Some(number) = number.filter(|&number| number < self.piece_count()) else { return 0..0 };
-        let per_segment = self.pieces_in(self.segment_bytes);
+        let Some(number) = number.filter(|&number| number < self.piece_count) else { return 0..0 };
+        let per_segment = self.pieces_in_segment;
         let start = number / per_segment * self.segment_bytes;
         let segment = start..self.vector_bytes.min(start + self.segment_bytes);
         let block = Span::block(block, self.size).within(segment, self.element_bytes);
@@ -89,6 +92,6 @@ impl Board {
             operands.for_each(|operand| (cuts.kernel)(sum.to_mut(), operand));
             (cuts.kernel)(own, &sum);
         }
-        self.pieces == cuts.piece_count()
+        self.pieces == cuts.piece_count
     }
 }
