@@ -15,8 +15,7 @@ use crate::collectives::parts::Parts;
 
 const WORD_BYTES: usize = size_of::<u64>();
 const ORIGIN_WORDS: usize = 3;
-/// A piece has at most so many shares' bytes, and a round's pieces together about so many, since the worker is locked.
-const MOST_SHARES_IN_PIECE: usize = 4;
+/// A round's pieces together have about so many shares' bytes, since the worker is locked while they are read.
 const MOST_SHARES_IN_ROUND: usize = 32;
 
 /// A process, and a word that only it has at that address, for as long as it keeps its parts.
@@ -32,7 +31,7 @@ fn table_bytes(size: usize) -> usize {
 }
 
 fn piece_bytes(member: &Member) -> usize {
-    (MOST_SHARES_IN_ROUND / member.size()).clamp(1, MOST_SHARES_IN_PIECE) * member.tuning.share_bytes
+    (MOST_SHARES_IN_ROUND / member.size()).max(1) * member.tuning.share_bytes
 }
 
 impl Board {

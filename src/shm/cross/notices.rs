@@ -10,7 +10,7 @@ use crate::memory::Segment;
 /// Behind the rings' controls. A build that knows nothing of direct copies leaves this part zero.
 const OFFSET: usize = 2 << 10;
 /// The longest piece, since the worker is locked while one is copied.
-const PIECE_BYTES: usize = 256 << 10;
+const PIECE_BYTES: usize = 512 << 10;
 const PAGE_BYTES: usize = 4 << 10;
 const INDEX_BITS: u32 = 24;
 /// Set in `Request::helped` if the helper could not write its piece.
