@@ -162,8 +162,8 @@ fn a_part_that_comes_over_the_stage_into_its_room_is_given_as_an_empty_one() {
     assert_eq!(room, [3; 100]);
 }
 
-/// Parts are read in pieces of 256 bytes, and of 64 among 32 ranks.
-const READS: Tuning = Tuning { short_bytes: 600, share_bytes: 64, shortest_read_bytes: 150, ..TINY };
+/// Parts are read in pieces of 256 bytes between two ranks, of 160 among three, and of 16 among 32.
+const READS: Tuning = Tuning { short_bytes: 600, share_bytes: 16, shortest_read_bytes: 150, ..TINY };
 
 fn long_part(seed: usize, from: usize, to: usize, longest: usize) -> Vec<u8> {
     let len = Random((seed * 1024 + from * 32 + to) as u64).below(longest + 1);
@@ -204,8 +204,8 @@ fn parts_are_read_where_they_lie_beside_short_and_staged_ones_and_through_a_tria
 fn a_read_that_is_refused_halfway_begins_the_call_anew_with_the_same_rooms() {
     let (members, mut room) = (members(&[0; 3], false, &READS), [0u8; 700]);
     let part = |rank: usize| Vec::from_iter((0..[20, 700, 601][rank]).map(|at| (at + rank) as u8));
-    // The third piece of rank 2's part.
-    let calls = on_boards(&mut boards(&Refusing(|len| len == 601 - 512), &members), &members, |me| {
+    // The fourth piece of rank 2's part.
+    let calls = on_boards(&mut boards(&Refusing(|len| len == 601 - 480), &members), &members, |me| {
         let mut call = me.all_gather(Kind::AllGather, part(me.rank).into());
         if me.rank == 0 {
             // SAFETY: the room is left alone until the call has been dropped.

@@ -4,7 +4,7 @@ use std::io::Read;
 
 use super::*;
 
-const LEN: usize = 1 << 20;
+const LEN: usize = 2 << 20;
 
 struct End {
     cross: Cross,
