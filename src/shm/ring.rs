@@ -202,6 +202,23 @@ impl Writer {
         self.ring.bytes.as_ptr().wrapping_add(offset(self.start) + WORD + at)
     }
 
+    /// Fills the open record. The line that the reader polls comes last, so that it need not be taken back twice.
+    ///
+    /// # Safety
+    /// The record has room for both.
+    #[inline(always)]
+    unsafe fn fill(&self, head: &[u8], body: &[u8]) {
+        let (polled, rest) = body.split_at(body.len().min((LINE - WORD).saturating_sub(head.len())));
+        // SAFETY: `room` keeps the record within the ring, and in a part that the reader has handed back.
+        unsafe {
+            if !rest.is_empty() {
+                access::copy(rest, self.place(head.len() + polled.len()));
+            }
+            access::copy(head, self.place(0));
+            access::copy_short(polled, self.place(head.len()));
+        }
+    }
+
     /// Takes all of a short write, or nothing.
     #[inline(always)]
     pub fn write_small(&mut self, head: &[u8], body: &[u8]) -> bool {
@@ -220,11 +237,8 @@ impl Writer {
             }
             self.open += len;
         } else {
-            // SAFETY: as in `write`. Outside a burst the record is empty.
-            unsafe {
-                access::copy(head, self.place(0));
-                access::copy_short(body, self.place(head.len()));
-            }
+            // SAFETY: the bytes were just seen to fit. Outside a burst the record is empty.
+            unsafe { self.fill(head, body) };
             self.seal_inline(len);
         }
         self.fetch_ahead();
@@ -257,13 +271,13 @@ impl Writer {
             return 0;
         }
         let (head, body) = (&head[..head.len().min(count)], &body[..count.saturating_sub(head.len())]);
-        // SAFETY: `room` keeps the record within the ring, and in a part that the reader has handed back.
+        // SAFETY: the record has room for `count` bytes.
         unsafe {
-            let to = self.place(0);
-            access::copy(head, to);
-            match body.len() {
-                ..LONG_RUN_BYTES => access::copy(body, to.add(head.len())),
-                _ => self.copier.copy(body, to.add(head.len())),
+            if body.len() < LONG_RUN_BYTES {
+                self.fill(head, body);
+            } else {
+                access::copy(head, self.place(0));
+                self.copier.copy(body, self.place(head.len()));
             }
         }
         self.in_burst = true;
@@ -278,12 +292,8 @@ impl Writer {
         if len == 0 {
             return;
         }
-        let (polled, rest) = self.gathered[..len].split_at(len.min(LINE - WORD));
-        // SAFETY: as in `write`; the room was there when the bytes were gathered.
-        unsafe {
-            access::copy(rest, self.place(polled.len()));
-            access::copy(polled, self.place(0));
-        }
+        // SAFETY: the room was there when the bytes were gathered.
+        unsafe { self.fill(&[], &self.gathered[..len]) };
         self.seal(len);
     }
 
