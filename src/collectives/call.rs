@@ -286,7 +286,7 @@ impl Call {
     /// What a scatter's root sent to `rank`.
     pub fn into_part(self, rank: usize, size: usize) -> Bytes {
         let slot = (rank + size - self.signature.root()) % size;
-        self.parts.map_or_else(Bytes::new, |parts| parts.into_slot(slot))
+        self.parts.map_or_else(Bytes::new, |mut parts| parts.take_slot(slot))
     }
 
     pub fn root(&self) -> usize {

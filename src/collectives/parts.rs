@@ -217,7 +217,7 @@ impl Parts {
         held.into_iter().map(Option::unwrap_or_default).collect()
     }
 
-    pub fn into_slot(mut self: Box<Parts>, slot: usize) -> Bytes {
+    pub fn take_slot(&mut self, slot: usize) -> Bytes {
         self.held[slot].take().unwrap_or_default()
     }
 }
