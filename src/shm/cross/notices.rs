@@ -8,7 +8,7 @@ use super::process::Proof;
 use crate::memory::Segment;
 
 /// Behind the rings' controls. A build that knows nothing of direct copies leaves this part zero.
-const OFFSET: usize = 2 << 10;
+const OFFSET: usize = 3 << 10;
 /// The longest piece, since the worker is locked while one is copied.
 const PIECE_BYTES: usize = 512 << 10;
 const PAGE_BYTES: usize = 4 << 10;
