@@ -5,6 +5,7 @@
 
 use std::collections::VecDeque;
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use super::block::Block;
 
@@ -16,12 +17,17 @@ const LEAST_LIMIT_BYTES: usize = 32 << 20;
 const MOST_LIMIT_BYTES: usize = 256 << 20;
 /// Of the blocks that had to make room, so many are remembered.
 const MOST_EVICTED: usize = 64;
+/// From one ageing to the next, however many workers ask for it.
+const SHORTEST_AGE: Duration = Duration::from_millis(200);
 
 pub(crate) struct Cache {
     /// Oldest first.
     blocks: VecDeque<Block>,
     bytes: usize,
     limit_bytes: usize,
+    /// The limit may grow only while somebody is bound to call [`age`] or [`trim`].
+    is_tended: bool,
+    last_aged: Option<Instant>,
     /// The least that `bytes` has been since [`age`] was last called.
     unused_bytes: usize,
     /// The capacities of the blocks that have made room, oldest first.
@@ -33,6 +39,8 @@ impl Cache {
         blocks: VecDeque::new(),
         bytes: 0,
         limit_bytes: LEAST_LIMIT_BYTES,
+        is_tended: false,
+        last_aged: None,
         unused_bytes: 0,
         evicted: VecDeque::new(),
     };
@@ -40,7 +48,9 @@ impl Cache {
     fn take(&mut self, capacity: usize) -> Option<Block> {
         let Some(at) = self.blocks.iter().rposition(|block| block.capacity() == capacity) else {
             self.evicted.remove(self.evicted.iter().rposition(|&evicted| evicted == capacity)?);
-            self.limit_bytes = (self.limit_bytes + capacity).min(MOST_LIMIT_BYTES);
+            if self.is_tended {
+                self.limit_bytes = (self.limit_bytes + capacity).min(MOST_LIMIT_BYTES);
+            }
             return None;
         };
         self.bytes -= capacity;
@@ -64,7 +74,11 @@ impl Cache {
     }
 
     /// Returns the blocks that are no longer kept.
-    fn age(&mut self) -> Vec<Block> {
+    fn age(&mut self, now: Instant) -> Vec<Block> {
+        if self.last_aged.is_some_and(|last| now < last + SHORTEST_AGE) {
+            return Vec::new();
+        }
+        self.last_aged = Some(now);
         self.lower_limit(self.unused_bytes)
     }
 
@@ -112,16 +126,23 @@ pub(super) fn put(mut block: Block) {
     }
 }
 
-/// Some fraction of a second has passed: lowers the limit by what has lain unused all that time.
+/// The caller will call [`age`], [`trim`] or [`abandon`] before long.
+pub(crate) fn tend() {
+    lock().is_tended = true;
+}
+
+/// Lowers the limit by what has lain unused since the last time. The caller goes on tending the cache.
 pub(crate) fn age() {
-    let surplus = lock().age();
+    let surplus = lock().age(Instant::now());
     drop(surplus);
 }
 
-/// For when nobody may be left to call [`age`] or [`trim`].
-pub(crate) fn reset_limit() {
-    let surplus = lock().lower_limit(usize::MAX);
-    drop(surplus);
+/// Nobody may be left to tend the cache, so its limit goes back to the least.
+pub(crate) fn abandon() {
+    let mut cache = lock();
+    cache.is_tended = false;
+    let surplus = cache.lower_limit(usize::MAX);
+    drop((cache, surplus));
 }
 
 /// Gives the cached memory back to the system.
@@ -145,9 +166,10 @@ mod tests {
     }
 
     #[test]
-    fn the_limit_grows_for_a_burst_that_repeats_but_not_without_bound() {
+    fn the_limit_grows_for_a_burst_that_repeats_but_only_while_tended_and_not_without_bound() {
         let mut cache = Cache::EMPTY;
-        assert_eq!((misses(&mut cache, 7), cache.bytes), (7, LEAST_LIMIT_BYTES));
+        assert_eq!(([(); 3].map(|()| misses(&mut cache, 7)), cache.bytes), ([7, 5, 5], LEAST_LIMIT_BYTES));
+        cache.is_tended = true;
         assert_eq!([(); 2].map(|()| misses(&mut cache, 7)), [5, 0]);
         assert_eq!([(); 3].map(|()| misses(&mut cache, 20)), [13, 13, 4]);
         assert_eq!(cache.bytes, MOST_LIMIT_BYTES);
@@ -155,10 +177,12 @@ mod tests {
 
     #[test]
     fn the_limit_shrinks_by_what_lies_unused() {
-        let mut cache = Cache::EMPTY;
+        let (mut cache, mut now) = (Cache { is_tended: true, ..Cache::EMPTY }, Instant::now());
         let freed = [7, 7, 7, 4, 4, 0].map(|count| {
             misses(&mut cache, count);
-            cache.age().len()
+            now += SHORTEST_AGE;
+            // The second is another worker's.
+            cache.age(now).len() + cache.age(now).len()
         });
         assert_eq!((freed, cache.bytes), ([0, 0, 0, 3, 0, 2], LEAST_LIMIT_BYTES));
     }

@@ -372,12 +372,12 @@ impl Driven for Core {
         let now = self.housekeeper.now();
         self.push();
         self.engine.handle_time(&mut self.links, now);
-        if self.housekeeper.keep_house(now, &mut self.links, &mut self.engine) == Round::Idle {
+        if self.housekeeper.keep_house(now, self.meter().bytes(), &mut self.links, &mut self.engine) == Round::Idle {
             self.engine.trim();
             self.runner.trim(&self.engine);
         }
         self.push();
-        self.housekeeper.set_alarm(now, &self.links, self.engine.next_deadline());
+        self.housekeeper.set_alarm(now, self.meter().bytes(), &self.links, self.engine.next_deadline());
         self.jobs.extend(self.links.take_jobs());
     }
 

@@ -46,15 +46,20 @@ impl Housekeeper {
         links.poller().alarm().set(Duration::ZERO);
     }
 
-    /// Does a round if one is due. Its slow part is left among the links' jobs.
-    pub fn keep_house(&mut self, now: Duration, links: &mut LinkSet, receiver: &mut impl Receiver) -> Round {
+    /// Does a round if one is due. Its slow part is left among the links' jobs. `bytes` counts all of the worker's traffic.
+    pub fn keep_house(
+        &mut self,
+        now: Duration,
+        bytes: u64,
+        links: &mut LinkSet,
+        receiver: &mut impl Receiver,
+    ) -> Round {
         if self.next_round.take_if(|due| *due <= now).is_none() {
             return Round::NotDue;
         }
         links.keep_house(receiver);
-        let bytes = links.meter().bytes();
         if std::mem::replace(&mut self.bytes_at_last_round, bytes) != bytes {
-            self.next_round = Some(now + PERIOD);
+            self.plan_round(now);
             links.defer(cache::age);
             return Round::Busy;
         }
@@ -67,10 +72,17 @@ impl Housekeeper {
         Round::Idle
     }
 
+    fn plan_round(&mut self, now: Duration) {
+        if self.next_round.is_none_or(|due| due > now + PERIOD) {
+            self.next_round = Some(now + PERIOD);
+            cache::tend();
+        }
+    }
+
     /// Has the alarm go off by the next round, and by the engine's next `deadline`.
-    pub fn set_alarm(&mut self, now: Duration, links: &LinkSet, deadline: Option<Duration>) {
-        if links.needs_housekeeping() || links.meter().bytes() != self.bytes_at_last_round {
-            self.next_round = earlier(self.next_round, Some(now + PERIOD));
+    pub fn set_alarm(&mut self, now: Duration, bytes: u64, links: &LinkSet, deadline: Option<Duration>) {
+        if links.needs_housekeeping() || bytes != self.bytes_at_last_round {
+            self.plan_round(now);
         } else if self.next_round.is_none()
             && (self.pool.is_oversized() || links.fabric().is_some_and(|it| it.is_oversized()))
         {
@@ -88,7 +100,7 @@ impl Housekeeper {
 
 impl Drop for Housekeeper {
     fn drop(&mut self) {
-        cache::reset_limit();
+        cache::abandon();
     }
 }
 

@@ -21,7 +21,7 @@ use crate::memory::LONG_RUN_BYTES;
 
 /// A broadcast's root fills so many shares at most, since the others wait for its first piece.
 const BROADCAST_SHARES: usize = 4;
-/// The stage has at least so many shares: a line that has left its reader's own cache is quicker to write again.
+/// The stage of a small group has about so many shares: a line that has left its reader's own cache is quicker to write again.
 const LEAST_SHARES: usize = 16;
 
 /// How many layers there are. Two would do.
