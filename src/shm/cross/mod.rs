@@ -1,7 +1,7 @@
 //! Copies a long message straight from its sender's memory to its receiver's, between ends that trust each other.
 //!
-//! The receiver reads it piece by piece from one end. A sender that has nothing else to do writes pieces from the
-//! other, so that two cores copy at once; one that is busy or asleep holds nobody up. Whatever fails, at any point, the
+//! The receiver reads it piece by piece from the front. A sender that has nothing else to do writes pieces from the
+//! back, so that two cores copy at once; one that is busy or asleep holds nobody up. Whatever fails, at any point, the
 //! receiver declines, and the whole message comes through the ring.
 //!
 //! Invariants:
@@ -158,7 +158,7 @@ impl Cross {
         let may_go_on = |fetch: &Fetch| {
             self.stage == Stage::Unposted
                 || request.has_free_piece()
-                || request.outcome(Pieces::of(fetch.len, self.side)).is_some()
+                || request.outcome(Pieces::of(fetch.len)).is_some()
         };
         self.fetches.front().is_some_and(may_go_on) || (self.may_write && self.theirs().request.has_free_piece())
     }
@@ -175,7 +175,7 @@ impl Cross {
 
     fn read_piece(&mut self, jobs: &mut Jobs, wake: impl Fn()) -> Step {
         let Some(fetch) = self.fetches.front_mut() else { return Step::default() };
-        let (request, pieces) = (&Notices::of(&self.segment, self.side).request, Pieces::of(fetch.len, self.side));
+        let (request, pieces) = (&Notices::of(&self.segment, self.side).request, Pieces::of(fetch.len));
         if self.stage == Stage::Unposted {
             let since = Instant::now();
             if !(self.may_read && self.choice.accepts(fetch.len, since)) {
@@ -222,7 +222,7 @@ impl Cross {
             return 0;
         };
         let all = self.named.get(&offer).map_or(&[][..], |payload| payload.run_at(0));
-        let bytes = Pieces::of(all.len(), 1 - self.side).bytes(index..index + 1);
+        let bytes = Pieces::of(all.len()).bytes(index..index + 1);
         let written = match bytes.is_empty() {
             true => Err(io::Error::other("it asked for a piece that no message has")),
             // SAFETY: the other end keeps a buffer of the message's length there until the piece is reported.
@@ -245,7 +245,7 @@ impl Cross {
         self.ours().request.claim_all();
         if self.stage != Stage::Unposted
             && let Some(fetch) = self.fetches.pop_front()
-            && self.ours().request.outcome(Pieces::of(fetch.len, self.side)).is_none()
+            && self.ours().request.outcome(Pieces::of(fetch.len)).is_none()
         {
             keep_until_hang_up(fetch.storage, socket);
         }

@@ -55,22 +55,16 @@ impl Notices {
 }
 
 /// How a message is cut: into an even number of pieces, so that two ends can take as many each.
-///
-/// They are numbered from the front for one side's reads, and from the back for the other's. So each side copies the same
-/// half whichever way a message goes, and a buffer that is sent back, or filled again, stays in the same two caches.
 #[derive(Clone, Copy, Debug)]
 pub struct Pieces {
     len: usize,
     piece_bytes: usize,
-    is_from_back: bool,
 }
 
 impl Pieces {
-    /// For a message that the end on `reading_side` gets.
-    pub fn of(len: usize, reading_side: usize) -> Pieces {
+    pub fn of(len: usize) -> Pieces {
         let count = len.div_ceil(PIECE_BYTES).next_multiple_of(2).clamp(2, 1 << (INDEX_BITS - 1));
-        let piece_bytes = len.div_ceil(count).next_multiple_of(PAGE_BYTES).max(PAGE_BYTES);
-        Pieces { len, piece_bytes, is_from_back: reading_side == 1 }
+        Pieces { len, piece_bytes: len.div_ceil(count).next_multiple_of(PAGE_BYTES).max(PAGE_BYTES) }
     }
 
     pub fn count(self) -> usize {
@@ -85,16 +79,11 @@ impl Pieces {
     /// Empty beyond the last.
     pub fn bytes(self, pieces: Range<usize>) -> Range<usize> {
         let edge = |index: usize| index.saturating_mul(self.piece_bytes).min(self.len);
-        let mirrored = |index: usize| edge(self.count().saturating_sub(index));
-        if self.is_from_back {
-            mirrored(pieces.end)..mirrored(pieces.start)
-        } else {
-            edge(pieces.start)..edge(pieces.end)
-        }
+        edge(pieces.start)..edge(pieces.end)
     }
 }
 
-/// The message that this end is reading. It takes the first pieces, and its sender may help with the last.
+/// The message that this end is reading. It takes pieces from the front, and its sender may help from the back.
 #[repr(C, align(128))]
 pub struct Request {
     /// The first free piece, and the end of the free ones.
@@ -121,7 +110,7 @@ impl Request {
         self.claims.store(pieces.count() as u64, Release);
     }
 
-    /// Takes up to `most` of the first free pieces.
+    /// Takes up to `most` pieces from the front.
     pub fn claim_first(&self, most: usize) -> Range<usize> {
         let taken = |claims| free(claims).len().min(most);
         let claim = |claims| Some(claims + ((taken(claims) as u64) << INDEX_BITS)).filter(|&new| new != claims);
@@ -161,16 +150,10 @@ impl Request {
 }
 
 #[test]
-fn pieces_cover_a_message_from_either_end_and_none_is_long() {
+fn pieces_cover_a_message_and_none_is_long() {
     for len in [1, 4097, 65_536, 262_144, 524_289, 1 << 20, 3_000_001, 1 << 32] {
-        let [all, mut from_back] = [0, 1].map(|side| {
-            let pieces = Pieces::of(len, side);
-            assert!(pieces.bytes(pieces.count()..pieces.count() + 1).is_empty());
-            assert_eq!(pieces.bytes(0..pieces.count()), 0..len);
-            (0..pieces.count()).map(|index| pieces.bytes(index..index + 1)).collect::<Vec<_>>()
-        });
-        from_back.reverse();
-        assert_eq!(all, from_back);
+        let pieces = Pieces::of(len);
+        let all: Vec<_> = (0..pieces.count()).map(|index| pieces.bytes(index..index + 1)).collect();
         assert!(all.iter().all(|piece| (1..=PIECE_BYTES).contains(&piece.len())), "{len}");
         assert!(
             all[0].start == 0
