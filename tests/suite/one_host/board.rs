@@ -124,11 +124,12 @@ fn rank_killed_while_its_parts_are_read_fails_the_call_and_tears_no_part() {
 
 #[test]
 fn long_broadcast_all_gather_all_to_all_and_all_reduce_take_no_message() {
-    for size in [2, 5] {
-        Job::new(size).rank(1, |process| process.refuse(SYS_process_vm_readv, EPERM)).run_world(async |me, world| {
+    for (size, may_read) in [(2, true), (2, false), (5, true), (5, false)] {
+        let limit = |process: Process| if may_read { process } else { process.refuse(SYS_process_vm_readv, EPERM) };
+        Job::new(size).rank(1, limit).run_world(async |me, world| {
             warm_up(world).await;
             let before = world.worker().stats().total.sent.messages;
-            let part = |rank: usize| pattern(rank, [3, 3 * MIB + 1, 0, 9000, MIB][rank]);
+            let part = |rank: usize| pattern(rank, [0, 3, 9000, MIB, 3 * MIB + 1][5 - size + rank]);
             let all = Vec::from_iter((0..size).map(part));
             assert!(world.all_gather(part(me.rank)).await.unwrap() == all);
             assert!(world.all_to_all(vec![part(me.rank); size]).await.unwrap() == all);
