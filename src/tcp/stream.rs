@@ -20,6 +20,9 @@ use crate::transport::{Jobs, Poller, Token};
 const GATHERED_BODY_BYTES: usize = 4 << 10;
 /// Gathering stops here until the socket has taken some.
 const GATHER_LIMIT_BYTES: usize = 64 << 10;
+/// One system call gets no more of a long body. The kernel puts acknowledgements aside during a call, and so cannot reuse
+/// its pages while they are still in the cache. This is just under six segments of the largest size.
+const WRITTEN_AT_ONCE_BYTES: usize = 383 << 10;
 /// So much of a long body is encrypted for one system call: whole records, which stay in the cache meanwhile.
 const ENCRYPTED_AT_ONCE_BYTES: usize = 64 << 10;
 
@@ -85,6 +88,7 @@ impl Link {
         if self.tls.is_some() {
             return self.send_encrypted(driver, head, body);
         }
+        let body = &body[..body.len().min(WRITTEN_AT_ONCE_BYTES)];
         let outcome = driver.run_one(Op::send(self.socket.as_fd(), [&self.gathered, head, body]));
         self.sent(outcome, head.len() + body.len())
     }
