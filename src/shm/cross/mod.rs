@@ -10,6 +10,7 @@
 
 mod choice;
 mod notices;
+mod pieces;
 mod process;
 
 use std::collections::VecDeque;
@@ -24,7 +25,8 @@ use foldhash::HashMap;
 
 use self::choice::Choice;
 pub use self::choice::LONG_RECORD_BYTES;
-use self::notices::{Notices, Pieces};
+use self::notices::Notices;
+use self::pieces::{Lean, Pieces, Slower};
 pub(super) use self::process::{Process, Proof};
 use crate::memory::{Payload, Segment, Storage};
 use crate::proto::wire::Remote;
@@ -81,6 +83,8 @@ pub struct Cross {
     fetches: VecDeque<Fetch>,
     stage: Stage,
     choice: Choice,
+    /// It changes only between fetches.
+    lean: Lean,
 }
 
 impl Cross {
@@ -88,7 +92,7 @@ impl Cross {
         let (other, ours) = (Process::behind(socket)?, Notices::of(segment, side));
         ours.set_token(getrandom::u64().ok()? | 1);
         ours.set_wants_offers(true);
-        let (named, fetches, choice) = Default::default();
+        let (named, fetches, choice, lean) = Default::default();
         let segment = segment.clone();
         Some(Cross {
             segment,
@@ -101,6 +105,7 @@ impl Cross {
             fetches,
             stage: Stage::Unposted,
             choice,
+            lean,
         })
     }
 
@@ -158,7 +163,7 @@ impl Cross {
         let may_go_on = |fetch: &Fetch| {
             self.stage == Stage::Unposted
                 || request.has_free_piece()
-                || request.outcome(Pieces::of(fetch.len)).is_some()
+                || request.outcome(Pieces::of(fetch.len, self.lean)).is_some()
         };
         self.fetches.front().is_some_and(may_go_on) || (self.may_write && self.theirs().request.has_free_piece())
     }
@@ -175,7 +180,7 @@ impl Cross {
 
     fn read_piece(&mut self, jobs: &mut Jobs, wake: impl Fn()) -> Step {
         let Some(fetch) = self.fetches.front_mut() else { return Step::default() };
-        let (request, pieces) = (&Notices::of(&self.segment, self.side).request, Pieces::of(fetch.len));
+        let (request, pieces) = (&Notices::of(&self.segment, self.side).request, Pieces::of(fetch.len, self.lean));
         if self.stage == Stage::Unposted {
             let since = Instant::now();
             if !(self.may_read && self.choice.accepts(fetch.len, since)) {
@@ -205,6 +210,9 @@ impl Cross {
             // SAFETY: this end or the other has written every piece.
             unsafe { fetch.storage.advance(fetch.len) };
             self.choice.handle_direct_copy(fetch.len, since.elapsed());
+            if request.was_helped() {
+                self.lean.handle_copy(if bytes.is_empty() { Slower::Helper } else { Slower::Reader });
+            }
         }
         Step { copied_bytes: bytes.len(), fetched: outcome.and_then(|_| self.take_first()) }
     }
@@ -222,7 +230,7 @@ impl Cross {
             return 0;
         };
         let all = self.named.get(&offer).map_or(&[][..], |payload| payload.run_at(0));
-        let bytes = Pieces::of(all.len()).bytes(index..index + 1);
+        let bytes = Pieces::of(all.len(), theirs.request.lean()).bytes(index..index + 1);
         let written = match bytes.is_empty() {
             true => Err(io::Error::other("it asked for a piece that no message has")),
             // SAFETY: the other end keeps a buffer of the message's length there until the piece is reported.
@@ -245,7 +253,7 @@ impl Cross {
         self.ours().request.claim_all();
         if self.stage != Stage::Unposted
             && let Some(fetch) = self.fetches.pop_front()
-            && self.ours().request.outcome(Pieces::of(fetch.len)).is_none()
+            && self.ours().request.outcome(Pieces::of(fetch.len, self.lean)).is_none()
         {
             keep_until_hang_up(fetch.storage, socket);
         }

@@ -1,18 +1,15 @@
 //! What the two ends tell each other about direct copies, in their segment's first page.
 
 use std::ops::Range;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicI8, AtomicU64};
 
+use super::pieces::{INDEX_BITS, Lean, Pieces};
 use super::process::Proof;
 use crate::memory::Segment;
 
 /// Behind the rings' controls. A build that knows nothing of direct copies leaves this part zero.
-const OFFSET: usize = 3 << 10;
-/// The longest piece, since the worker is locked while one is copied.
-const PIECE_BYTES: usize = 512 << 10;
-const PAGE_BYTES: usize = 4 << 10;
-const INDEX_BITS: u32 = 24;
+const OFFSET: usize = 1 << 10;
 /// Set in `Request::helped` if the helper could not write its piece.
 const FAILED: u64 = 1 << 63;
 
@@ -54,43 +51,16 @@ impl Notices {
     }
 }
 
-/// How a message is cut: into an even number of pieces, so that two ends can take as many each.
-#[derive(Clone, Copy, Debug)]
-pub struct Pieces {
-    len: usize,
-    piece_bytes: usize,
-}
-
-impl Pieces {
-    pub fn of(len: usize) -> Pieces {
-        let count = len.div_ceil(PIECE_BYTES).next_multiple_of(2).clamp(2, 1 << (INDEX_BITS - 1));
-        Pieces { len, piece_bytes: len.div_ceil(count).next_multiple_of(PAGE_BYTES).max(PAGE_BYTES) }
-    }
-
-    pub fn count(self) -> usize {
-        self.len.div_ceil(self.piece_bytes)
-    }
-
-    /// How many may be copied at once.
-    pub fn per_step(self) -> usize {
-        (PIECE_BYTES / self.piece_bytes).max(1)
-    }
-
-    /// Empty beyond the last.
-    pub fn bytes(self, pieces: Range<usize>) -> Range<usize> {
-        let edge = |index: usize| index.saturating_mul(self.piece_bytes).min(self.len);
-        edge(pieces.start)..edge(pieces.end)
-    }
-}
-
 /// The message that this end is reading. It takes pieces from the front, and its sender may help from the back.
 #[repr(C, align(128))]
 pub struct Request {
     /// The first free piece, and the end of the free ones.
     claims: AtomicU64,
-    /// The offer's id, and the buffer in the reader's process. They stay while a piece is free or being written.
+    /// The offer's id, the buffer in the reader's process, and how it is cut. They stay while a piece is free or being
+    /// written.
     offer: AtomicU64,
     address: AtomicU64,
+    lean: AtomicI8,
     /// How many pieces the helper is done with.
     helped: AtomicU64,
 }
@@ -106,6 +76,7 @@ impl Request {
     pub fn post(&self, offer: u64, address: u64, pieces: Pieces) {
         self.offer.store(offer, Relaxed);
         self.address.store(address, Relaxed);
+        self.lean.store(pieces.lean().0, Relaxed);
         self.helped.store(0, Relaxed);
         self.claims.store(pieces.count() as u64, Release);
     }
@@ -130,6 +101,11 @@ impl Request {
         (helped & !FAILED >= claimed as u64).then_some(helped & FAILED == 0)
     }
 
+    /// Whether the helper is done with any piece.
+    pub fn was_helped(&self) -> bool {
+        self.helped.load(Relaxed) != 0
+    }
+
     pub fn has_free_piece(&self) -> bool {
         !free(self.claims.load(Relaxed)).is_empty()
     }
@@ -144,21 +120,12 @@ impl Request {
         Some((self.offer.load(Relaxed), self.address.load(Relaxed), free(claims).end - 1))
     }
 
+    /// Of the request that the helper has a piece of.
+    pub fn lean(&self) -> Lean {
+        Lean(self.lean.load(Relaxed))
+    }
+
     pub fn report(&self, is_written: bool) {
         self.helped.store((self.helped.load(Relaxed) + 1) | if is_written { 0 } else { FAILED }, Release);
-    }
-}
-
-#[test]
-fn pieces_cover_a_message_and_none_is_long() {
-    for len in [1, 4097, 65_536, 262_144, 524_289, 1 << 20, 3_000_001, 1 << 32] {
-        let pieces = Pieces::of(len);
-        let all: Vec<_> = (0..pieces.count()).map(|index| pieces.bytes(index..index + 1)).collect();
-        assert!(all.iter().all(|piece| (1..=PIECE_BYTES).contains(&piece.len())), "{len}");
-        assert!(
-            all[0].start == 0
-                && all.windows(2).all(|pair| pair[0].end == pair[1].start)
-                && all[all.len() - 1].end == len
-        );
     }
 }
