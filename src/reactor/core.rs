@@ -268,6 +268,11 @@ impl Driven for Core {
     }
 
     #[inline]
+    fn polls_one_socket(&self) -> bool {
+        self.links.polls_one_socket() && !self.runner.watches_boards()
+    }
+
+    #[inline]
     fn relies_on_poller(&self) -> bool {
         self.links.relies_on_poller(self.runner.watches_boards())
     }

@@ -75,6 +75,12 @@ impl Sockets {
         self.busy_ticks > 0
     }
 
+    /// Whether a socket is read directly.
+    #[inline]
+    pub fn has_hot(&self) -> bool {
+        self.hot.is_some()
+    }
+
     /// A tick has passed.
     pub fn age(&mut self) {
         self.busy_ticks = self.busy_ticks.saturating_sub(1);

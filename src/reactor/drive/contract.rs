@@ -24,6 +24,11 @@ pub trait Driven: Send + 'static {
     /// How many links are polled in every pass.
     fn hot_count(&self) -> usize;
 
+    /// Whether a pass reads one socket, and nothing else.
+    fn polls_one_socket(&self) -> bool {
+        false
+    }
+
     /// Whether a pass must also poll the cold links.
     fn relies_on_poller(&self) -> bool;
 

@@ -14,6 +14,8 @@ use crate::transport::Turn;
 
 /// A future that may not spin still looks at the hot links once, if they are no more than this.
 const FEW_LINKS: usize = 4;
+/// Between two reads of a silent socket. Each takes the socket's lock, which the kernel needs to deliver the answer.
+const SOCKET_PAUSES: usize = 24;
 
 /// When a result costs one unit of the task's cooperative budget.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -178,6 +180,9 @@ impl<C: Driven, P: Platform> Shared<C, P> {
                 empty_passes += 1;
                 // Without this the processor runs ahead through further passes, and has to undo them.
                 spin_loop();
+                if state.core.polls_one_socket() {
+                    (0..SOCKET_PAUSES).for_each(|_| spin_loop());
+                }
             }
             let reads_clock = state.step(Stride::Spinning) || (!moved && state.yielding.is_crowded());
             if reads_clock || state.core.has_deferred() {

@@ -46,6 +46,12 @@ impl LinkSet {
         self.hot.len() + usize::from(self.port.is_hot())
     }
 
+    /// Whether a pass reads one socket, and nothing else.
+    #[inline]
+    pub fn polls_one_socket(&self) -> bool {
+        self.sockets.has_hot() && self.hot_count() == 1 && !self.sockets.are_busy()
+    }
+
     /// Reads each hot link for a turn, and offers room on those for which the receiver waits.
     #[inline(always)]
     pub fn poll_hot(&mut self, receiver: &mut impl Receiver, turn: Turn) {
