@@ -4,8 +4,10 @@ use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
+use bytes::Bytes;
+
 use super::pending::{GiveUp, Pending};
-use crate::collectives::{Call, CallId};
+use crate::collectives::{Call, CallId, Parts};
 use crate::proto::WaiterId;
 use crate::reactor::{Core, Operation};
 use crate::{Group, Result, Worker};
@@ -32,8 +34,8 @@ pub struct CollectiveFuture<T> {
 /// How a call that has ended becomes its result.
 enum Finish<T> {
     FromCall(fn(Call, Caller<'_>) -> Result<T>),
-    /// The call owns no data, and so need not leave the worker.
-    Alone(fn() -> T),
+    /// With the caller's rank. The call owns nothing else, and so need not leave the worker.
+    FromParts(fn(Option<Box<Parts>>, usize) -> T),
 }
 
 impl CollectiveFuture<()> {
@@ -44,7 +46,16 @@ impl CollectiveFuture<()> {
     /// For a call that owns no memory once it has ended.
     #[inline(always)]
     pub(super) fn without_result(group: &Group, call: Result<impl Into<Call>>) -> CollectiveFuture<()> {
-        CollectiveFuture::start_with(group, call, Finish::Alone(|| ()))
+        CollectiveFuture::start_with(group, call, Finish::FromParts(|_, _| ()))
+    }
+}
+
+impl CollectiveFuture<Vec<Bytes>> {
+    /// For a call that gives what each rank sent to this one.
+    #[inline(always)]
+    pub(super) fn of_parts(group: &Group, call: Result<Call>) -> CollectiveFuture<Vec<Bytes>> {
+        let finish = |parts: Option<Box<Parts>>, rank| parts.map_or_else(Vec::new, |parts| parts.into_received(rank));
+        CollectiveFuture::start_with(group, call, Finish::FromParts(finish))
     }
 }
 
@@ -106,7 +117,10 @@ impl<T> Future for CollectiveFuture<T> {
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<T>> {
         match self.finish {
-            Finish::Alone(result) => self.call.poll_with(cx, |id, core| core.runner.collect_by(*id, |_| result())),
+            Finish::FromParts(finish) => {
+                let parts = ready!(self.call.poll_with(cx, |id, core| core.runner.collect_by(*id, Call::take_parts)))?;
+                Poll::Ready(Ok(finish(parts, self.place[0] as usize)))
+            }
             Finish::FromCall(finish) => {
                 let call = ready!(self.call.poll_with(cx, |id, core| core.runner.collect_by(*id, Call::take)))?;
                 let [rank, size] = self.place.map(|it| it as usize);

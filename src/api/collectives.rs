@@ -90,14 +90,13 @@ impl Group {
     /// Gives every rank every rank's part, in rank order; their lengths may differ. A rank's own comes back as it was
     /// given, without a copy.
     pub fn all_gather(&self, part: impl Into<Payload>) -> CollectiveFuture<Vec<Bytes>> {
-        let call = self.member.all_gather(Kind::AllGather, part.into());
-        CollectiveFuture::start(self, Ok(call), |call, me| Ok(call.into_parts(me.rank)))
+        CollectiveFuture::of_parts(self, Ok(self.member.all_gather(Kind::AllGather, part.into())))
     }
 
     /// Sends `parts[r]` to each rank `r`, and gives what each rank sent to this one, in rank order. Lengths may differ.
     /// A rank's own part comes back as it was given, without a copy.
     pub fn all_to_all<P: Into<Payload>>(&self, parts: Vec<P>) -> CollectiveFuture<Vec<Bytes>> {
-        CollectiveFuture::start(self, self.member.all_to_all(parts), |call, me| Ok(call.into_parts(me.rank)))
+        CollectiveFuture::of_parts(self, self.member.all_to_all(parts))
     }
 
     /// Gives every rank all ranks' records in one vector, in rank order, and how many came from each.

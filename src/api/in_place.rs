@@ -100,7 +100,7 @@ pub fn exchange(group: &Group, what: Exchange, rooms: Vec<(usize, Room)>) -> Col
     if let Ok(call) = &mut call {
         rooms.into_iter().for_each(|(from, room)| member.add_room(call, from, room.0));
     }
-    CollectiveFuture::start(group, call, |call, me| Ok(call.into_parts(me.rank)))
+    CollectiveFuture::of_parts(group, call)
 }
 
 #[test]

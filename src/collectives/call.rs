@@ -148,6 +148,7 @@ impl Member {
     }
 
     /// An all-gather, under its own name or as the first half of a split.
+    #[inline(always)]
     pub fn all_gather(&self, kind: Kind, part: Payload) -> Call {
         self.moving(kind, 0, Parts::for_all(part, self.size(), self.tuning))
     }
@@ -165,13 +166,14 @@ impl Member {
         } else {
             parts.clear();
         }
-        let parts = Parts::for_each(parts.into_iter().map(P::into), self.rank, self.size(), self.tuning);
+        let parts = Parts::for_each(parts, self.rank, self.size(), self.tuning);
         Ok(self.moving(Kind::Scatter, root, parts))
     }
 
+    #[inline(always)]
     pub fn all_to_all<P: Into<Payload>>(&self, parts: Vec<P>) -> Result<Call> {
         self.check_count(Kind::AllToAll, parts.len())?;
-        let parts = Parts::for_each(parts.into_iter().map(P::into), self.rank, self.size(), self.tuning);
+        let parts = Parts::for_each(parts, self.rank, self.size(), self.tuning);
         Ok(self.moving(Kind::AllToAll, 0, parts))
     }
 
@@ -190,6 +192,7 @@ impl Member {
         call.parts.as_mut().expect("the call moves parts").add_room(slot, room);
     }
 
+    #[inline(always)]
     fn moving(&self, kind: Kind, root: usize, parts: Box<Parts>) -> Call {
         Call { parts: Some(parts), ..self.call(kind, root, 0, true) }
     }
@@ -202,6 +205,7 @@ impl Member {
         }
     }
 
+    #[inline]
     fn check_count(&self, kind: Kind, count: usize) -> Result<()> {
         match self.size() {
             size if count == size => Ok(()),
@@ -243,6 +247,12 @@ impl Call {
     #[inline(always)]
     pub fn take(&mut self) -> Call {
         std::mem::replace(self, Call::placeholder())
+    }
+
+    /// The same, for a call that owns nothing but its parts.
+    #[inline(always)]
+    pub fn take_parts(&mut self) -> Option<Box<Parts>> {
+        self.parts.take()
     }
 
     #[inline]

@@ -1,8 +1,8 @@
 //! Collectives: each algorithm as a plan of sends, receives and reductions, and the runner that carries plans out.
 //!
-//! There is no I/O or clock here but through [`Segments`]. A call is checked and packed in `call`, queued by `runner`,
-//! and stepped through its `plan` by `execution`, whose messages `port` hands to the engine. On one host, most calls go
-//! by the `board` instead.
+//! All I/O, and all time that decides what ranks exchange, comes through [`Segments`]. A call is checked and packed in
+//! `call`, queued by `runner`, and stepped through its `plan` by `execution`, whose messages `port` hands to the engine.
+//! On one host, most calls go by the `board` instead.
 //!
 //! Invariants:
 //! - A group's calls run one after another, so messages between two ranks pair up by their order alone. Each carries
@@ -29,6 +29,7 @@ pub(crate) mod window;
 
 pub(crate) use board::{Origin, SegmentName, Segments};
 pub(crate) use call::{Call, Member};
+pub(crate) use parts::Parts;
 pub(crate) use plan::Layout;
 #[cfg(test)]
 pub(crate) use plan::Tuning;

@@ -60,7 +60,7 @@ impl Parts {
     fn new(size: usize, outgoing_count: usize, tuning: &Tuning) -> Box<Parts> {
         let mut parts = SPARE.try_with(Cell::take).ok().flatten().unwrap_or_default();
         parts.bundled_bytes = if tuning.bundles(size) { tuning.bundled_bytes } else { 0 };
-        parts.held = (0..size).map(|_| None).collect();
+        parts.held.resize_with(size, || None);
         parts.outgoing.resize_with(outgoing_count, || None);
         parts
     }
@@ -93,22 +93,23 @@ impl Parts {
     }
 
     /// A part for each rank in rank order, or none at all.
-    pub fn for_each(each: impl IntoIterator<Item = Payload>, rank: usize, size: usize, tuning: &Tuning) -> Box<Parts> {
+    pub fn for_each(each: Vec<impl Into<Payload>>, rank: usize, size: usize, tuning: &Tuning) -> Box<Parts> {
         let mut parts = Parts::new(size, size, tuning);
-        for (slot, part) in (size - rank..size).chain(0..size - rank).zip(each) {
+        for (to, part) in each.into_iter().enumerate() {
+            let slot = if to < rank { to + size - rank } else { to - rank };
+            let (held, outgoing) = (&mut parts.held[slot], &mut parts.outgoing[slot]);
             if slot == 0 {
-                parts.held[0] = Some(part.into_bytes());
-            } else if part.len() < parts.bundled_bytes {
+                held.get_or_insert_with(|| part.into().into_bytes());
+            } else if outgoing.get_or_insert_with(|| part.into()).len() < parts.bundled_bytes {
                 // A copy, since the slot is overwritten under the worker's lock, where no user's destructor may run.
-                parts.held[slot] = Some(Bytes::copy_from_slice(&part.into_bytes()));
-            } else {
-                parts.outgoing[slot] = Some(part);
+                *held = outgoing.take().map(|part| Bytes::copy_from_slice(&part.into_bytes()));
             }
         }
         parts
     }
 
     /// Before anything has moved: this rank's part for the rank `distance` ahead, unless it is in several pieces.
+    #[inline]
     pub fn own(&self, distance: usize) -> Option<&[u8]> {
         match self.outgoing.get(distance).and_then(Option::as_ref) {
             Some(payload) => Some(payload.first_run()).filter(|&(run, len)| run.len() == len).map(|(run, _)| run),
@@ -172,6 +173,7 @@ impl Parts {
         self.held(slot).filter(|part| part.len() >= self.bundled_bytes)
     }
 
+    #[inline]
     pub fn hold(&mut self, slot: u32, part: Storage) {
         self.held[slot as usize] = Some(part.into_aligned_bytes());
     }
@@ -207,14 +209,14 @@ impl Parts {
     /// What each rank sent to `rank`, in rank order.
     pub fn into_received(mut self: Box<Parts>, rank: usize) -> Vec<Bytes> {
         self.proof.withdraw();
-        let mut held = std::mem::take(&mut self.held);
+        let (up_to_own, after_own) = self.held.split_at_mut(rank + 1);
+        let slots = up_to_own.iter_mut().rev().chain(after_own.iter_mut().rev());
+        let received = slots.map(|slot| slot.take().unwrap_or_default()).collect();
         self.outgoing.clear();
         if self.arriving.is_empty() && self.rooms.is_empty() {
             let _ = SPARE.try_with(|spare| spare.set(Some(self)));
         }
-        held[..=rank].reverse();
-        held[rank + 1..].reverse();
-        held.into_iter().map(Option::unwrap_or_default).collect()
+        received
     }
 
     pub fn take_slot(&mut self, slot: usize) -> Bytes {
