@@ -1,6 +1,6 @@
 //! A ring of four lines, so that a few records fill it and wrap. It has no short laps.
 
-#[path = "../../../src/shm/ring.rs"]
+#[path = "../../../src/shm/ring/mod.rs"]
 #[expect(dead_code, reason = "no model shrinks the ring")]
 mod real;
 #[path = "transfer.rs"]

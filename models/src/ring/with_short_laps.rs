@@ -1,6 +1,6 @@
 //! A ring of sixteen lines, with the shortest short lap that the ring allows.
 
-#[path = "../../../src/shm/ring.rs"]
+#[path = "../../../src/shm/ring/mod.rs"]
 #[expect(dead_code, reason = "no model shrinks the ring")]
 mod real;
 #[path = "transfer.rs"]

@@ -1,24 +1,13 @@
-//! A byte stream from one process to another, as records in a ring.
-//!
-//! A record starts on a cache line, with a word that holds its length. The reader polls that word, so a small message
-//! costs one cache line's trip. The writer zeroes the next record's word before it publishes a record, so the reader
-//! never mistakes old bytes for a new one. Positions only grow, and wrap with their type.
+//! The end of a ring that writes, and how it gets the cache lines for that in good time.
 
-use std::ptr::NonNull;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::access::{self, AtomicU64, Copier, LONG_RUN_BYTES, fence};
+use super::access::{self, Copier, LONG_RUN_BYTES};
 use super::sizes::{
     CONTROL_BYTES, GATHER_BYTES, HAND_BACK_BYTES, PIECE_BYTES, RING_BYTES, SHARED_LAP_BYTES, SHORT_LAP_BYTES,
 };
+use super::{LINE, Ring, WORD, WRAPS, after, fall_asleep, must_ring, offset, wake_up};
 
-/// Both directions' controls, then both rings.
-pub const SEGMENT_BYTES: usize = CONTROL_BYTES + 2 * RING_BYTES;
-
-const LINE: usize = 64;
-const WORD: usize = 8;
-/// Set in a record's word if the next record is at the start of the ring.
-const WRAPS: u64 = 1 << 32;
 /// Each piece costs a fence, so while at least eight are left they grow, up to this many times.
 const PIECE_GROWTH: usize = 4;
 /// So many records in a row, with none coming the other way, are taken for a stream,
@@ -31,119 +20,22 @@ const SHORT_LAP_LAG_BYTES: usize = HAND_BACK_BYTES as usize + 4 * LINE;
 // Such a reader has then left the first line, whose word the writer zeroes next.
 const _: () = assert!(SHORT_LAP_LAG_BYTES + 2 * LINE <= SHORT_LAP_BYTES);
 
-/// On cache lines of its own, also where they are fetched in pairs.
-#[repr(C, align(128))]
-struct Padded(AtomicU64);
-
-#[repr(C)]
-struct Control {
-    /// The reader is done with everything before this position.
-    consumed: Padded,
-    /// Not zero while that side wants the doorbell. Whoever rings it clears the flag.
-    reader_asleep: Padded,
-    writer_asleep: Padded,
-}
-
-/// One direction's memory.
-#[derive(Debug)]
-struct Ring {
-    control: NonNull<Control>,
-    bytes: NonNull<u8>,
-}
-
-// SAFETY: the pointers lead to shared memory that is not tied to a thread.
-unsafe impl Send for Ring {}
-
-impl Ring {
-    #[inline]
-    fn control(&self) -> &Control {
-        // SAFETY: `halves` was promised that it is mapped, and it holds only atomics.
-        unsafe { self.control.as_ref() }
-    }
-
-    /// The word of the record at `position`, a multiple of `LINE`.
-    #[inline]
-    fn word(&self, position: u64) -> &AtomicU64 {
-        // SAFETY: it is within the ring and aligned.
-        unsafe { self.bytes.add(offset(position)).cast().as_ref() }
-    }
-}
-
-#[inline]
-fn offset(position: u64) -> usize {
-    position as usize % RING_BYTES
-}
-
-/// Where the record after the one at `position` starts.
-#[inline]
-fn after(position: u64, len: usize, wraps: bool) -> u64 {
-    let step = if wraps { RING_BYTES - offset(position) } else { (WORD + len + LINE - 1) & !(LINE - 1) };
-    position.wrapping_add(step as u64)
-}
-
-/// After a change that the other side may be waiting for: whether to ring its doorbell.
-#[inline]
-fn must_ring(asleep: &Padded) -> bool {
-    // Pairs with the fence in `fall_asleep`: either the sleeper sees the change, or this sees the sleeper.
-    fence(SeqCst);
-    asleep.0.load(Relaxed) != 0 && asleep.0.swap(0, Relaxed) != 0
-}
-
-/// The caller must then look once more for what it waits for.
-fn fall_asleep(asleep: &Padded) {
-    asleep.0.store(1, Relaxed);
-    fence(SeqCst);
-}
-
-fn wake_up(asleep: &Padded) {
-    if asleep.0.load(Relaxed) != 0 {
-        asleep.0.store(0, Relaxed);
-    }
-}
-
-/// The writer and the reader of `side`, 0 or 1.
-///
-/// # Safety
-/// `segment` is page-aligned, and `SEGMENT_BYTES` of it stay mapped for as long as either half lives.
-pub unsafe fn halves(segment: NonNull<u8>, side: usize) -> (Writer, Reader) {
-    // SAFETY: both offsets are within the segment.
-    let ring = |direction: usize| unsafe {
-        Ring { control: segment.cast().add(direction), bytes: segment.add(CONTROL_BYTES + direction * RING_BYTES) }
-    };
-    let writer = Writer {
-        ring: ring(side),
-        side,
-        start: 0,
-        open: 0,
-        gathered: Box::new([0; GATHER_BYTES]),
-        consumed: 0,
-        zeroed: 0,
-        limit: 0,
-        in_burst: false,
-        unanswered: 0,
-        spread: false,
-        shares_cache: false,
-        copier: Copier::default(),
-    };
-    (writer, Reader { ring: ring(1 - side), position: 0, handed_back: 0 })
-}
-
 #[derive(Debug)]
 pub struct Writer {
-    ring: Ring,
+    pub(super) ring: Ring,
     side: usize,
     /// The position of the record that is being written. Its word is zero.
-    start: u64,
+    pub(super) start: u64,
     /// The bytes in that record. They wait in `gathered`: a reader that polls the record's word would take its cache line
     /// back after every write.
     open: usize,
     gathered: Box<[u8; GATHER_BYTES]>,
     /// The reader's position when last looked at; never after `start`.
-    consumed: u64,
+    pub(super) consumed: u64,
     /// The lines after `start`, up to this one, begin with a word that is zero already.
-    zeroed: u64,
+    pub(super) zeroed: u64,
     /// A record's bytes fit if their count, added to `start`, does not pass this. It may be lower than need be.
-    limit: u64,
+    pub(super) limit: u64,
     /// Something was written since the last flush.
     in_burst: bool,
     /// Records since this end last read one, up to `STREAM_RECORDS`.
@@ -155,6 +47,24 @@ pub struct Writer {
 }
 
 impl Writer {
+    pub(super) fn new(ring: Ring, side: usize) -> Writer {
+        Writer {
+            ring,
+            side,
+            start: 0,
+            open: 0,
+            gathered: Box::new([0; GATHER_BYTES]),
+            consumed: 0,
+            zeroed: 0,
+            limit: 0,
+            in_burst: false,
+            unanswered: 0,
+            spread: false,
+            shares_cache: false,
+            copier: Copier::default(),
+        }
+    }
+
     /// The bytes from `start` on that the reader is known to be done with.
     #[inline]
     fn free(&self) -> usize {
@@ -395,128 +305,5 @@ impl Writer {
             self.spread = false;
         }
         !self.spread
-    }
-}
-
-#[derive(Debug)]
-pub struct Reader {
-    ring: Ring,
-    /// The position of the next record.
-    position: u64,
-    /// What the writer was last told of it.
-    handed_back: u64,
-}
-
-impl Reader {
-    #[inline(always)]
-    pub fn is_empty(&self) -> bool {
-        self.ring.word(self.position).load(Relaxed) == 0
-    }
-
-    /// Shows the next record to `take`, and returns its length: 0 if there is none, `None` if it cannot be one.
-    #[inline]
-    pub fn read(&mut self, take: impl FnOnce(&[u8])) -> Option<usize> {
-        // Pairs with the release in `Writer::seal_inline`.
-        let word = self.ring.word(self.position).load(Acquire);
-        if word == 0 {
-            return Some(0);
-        }
-        let (at, len) = (offset(self.position) + WORD, word & !WRAPS);
-        if len == 0 || len > (RING_BYTES - at) as u64 {
-            return None;
-        }
-        // SAFETY: the bytes are within the ring, and the writer leaves them alone until they are handed back. One that
-        // does not, a process of the same user, changes only what is copied: headers are copied before they are parsed.
-        take(unsafe { std::slice::from_raw_parts(self.ring.bytes.add(at).as_ptr(), len as usize) });
-        self.position = after(self.position, len as usize, word & WRAPS != 0);
-        Some(len as usize)
-    }
-
-    /// Hands space back if enough has come together, and says whether to ring the doorbell.
-    #[inline]
-    pub fn hand_back(&mut self) -> bool {
-        self.position.wrapping_sub(self.handed_back) >= HAND_BACK_BYTES && self.publish_position()
-    }
-
-    fn publish_position(&mut self) -> bool {
-        self.handed_back = self.position;
-        // Pairs with the acquire in `Writer::look_at_reader`.
-        self.ring.control().consumed.0.store(self.position, Release);
-        must_ring(&self.ring.control().writer_asleep)
-    }
-
-    /// Asks for the doorbell on the next record. Says whether there is none yet, and whether to ring the writer's.
-    pub fn arm(&mut self) -> (bool, bool) {
-        let ring_writer = self.position != self.handed_back && self.publish_position();
-        fall_asleep(&self.ring.control().reader_asleep);
-        (self.is_empty(), ring_writer)
-    }
-
-    pub fn disarm(&mut self) {
-        wake_up(&self.ring.control().reader_asleep);
-    }
-}
-
-#[cfg(all(test, not(loom)))]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::super::Segment;
-    use super::*;
-
-    /// One direction of a new segment, with its positions at `origin`.
-    fn ring_from(origin: u64) -> (Segment, Writer, Reader) {
-        let (segment, _) = Segment::create(SEGMENT_BYTES).unwrap();
-        // SAFETY: the segment is returned with the halves.
-        let ((mut writer, _), (_, mut reader)) = unsafe { (halves(segment.start(), 0), halves(segment.start(), 1)) };
-        (writer.start, writer.consumed, writer.zeroed, writer.limit) = (origin, origin, origin, origin);
-        (reader.position, reader.handed_back) = (origin, origin);
-        reader.publish_position();
-        (segment, writer, reader)
-    }
-
-    proptest! {
-        #![proptest_config(crate::proto::seeded(40))]
-
-        #[test]
-        fn bytes_arrive_in_order_while_positions_wrap(
-            largest in prop::sample::select(vec![100usize, 3000, 100_000, 600_000]),
-            shares_cache in any::<bool>(),
-            steps in prop::collection::vec((any::<usize>(), 0..3u8, 0..4usize), 0..1500),
-        ) {
-            let source: Vec<u8> = (0..600_300).map(|at| (at % 251) as u8).collect();
-            let (_segment, mut writer, mut reader) = ring_from(0u64.wrapping_sub(RING_BYTES as u64));
-            writer.share_cache(shares_cache);
-            let (mut written, mut read) = (0, 0);
-            let mut read_one = |reader: &mut Reader| {
-                let len = reader.read(|bytes| assert!(bytes == &source[read % 251..][..bytes.len()])).unwrap();
-                reader.hand_back();
-                read += len;
-                len
-            };
-            for (len, flush, reads) in steps {
-                let bytes = &source[written % 251..][..len % largest];
-                let (head, body) = bytes.split_at(bytes.len().min(32));
-                let is_small = head.len() == 32 && writer.write_small(head, body);
-                written += if is_small { bytes.len() } else { writer.write(head, body) };
-                if flush > 0 {
-                    writer.flush();
-                }
-                (0..reads).for_each(|_| _ = read_one(&mut reader));
-                if flush > 1 {
-                    writer.handle_answer();
-                }
-            }
-            writer.flush();
-            while read_one(&mut reader) > 0 {}
-            prop_assert_eq!(read, written);
-        }
-    }
-
-    #[test]
-    fn a_record_that_leaves_the_ring_is_refused() {
-        let (_segment, writer, mut reader) = ring_from(0);
-        writer.ring.word(0).store(RING_BYTES as u64, Release);
-        assert_eq!(reader.read(|_| panic!("nothing may be read")), None);
     }
 }
