@@ -63,7 +63,7 @@ mod tests {
         assert_eq!(pauses_for(&mut hold_off, 0, 40), 0);
         assert!((19..=20).contains(&pauses_for(&mut hold_off, 20, 40)));
         assert_eq!(pauses_for(&mut hold_off, 100, 40), 0);
-        assert_eq!(pauses_for(&mut hold_off, 10, 300), 0);
+        assert_eq!(pauses_for(&mut hold_off, 10, 3000), 0);
     }
 
     #[test]
