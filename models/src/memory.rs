@@ -81,6 +81,7 @@ pub unsafe fn gather(from: &[u8], to: *mut u8) {
 
 /// A hint, which changes nothing that a program can see.
 pub fn prefetch_for_writing<T>(_: T) {}
+pub const EARLY_LINES: usize = 20;
 
 /// Streaming stores are outside loom's memory model, so every run is copied plainly.
 pub const LONG_RUN_BYTES: usize = 64;

@@ -1,4 +1,5 @@
-//! Copies for which `memcpy` is not the quickest: of a few bytes, and to memory that is in no cache.
+//! Copies for which `memcpy` is not the quickest: of a few bytes, and to memory that is in no cache. Also the hints that
+//! go before a copy.
 
 use std::mem::MaybeUninit;
 
@@ -59,6 +60,24 @@ pub unsafe fn stream(from: &[u8], to: *mut u8) {
 pub unsafe fn stream(from: &[u8], to: *mut u8) {
     // SAFETY: passed on from the caller.
     unsafe { to.copy_from_nonoverlapping(from.as_ptr(), from.len()) }
+}
+
+/// So many cache lines are asked for ahead of their use, at most. A core cannot wait for many more at once.
+pub const EARLY_LINES: usize = 20;
+pub const EARLY_BYTES: usize = EARLY_LINES * 64;
+
+/// A hint that `bytes`, whose first cache line has just been read, are about to be read in full.
+#[inline(always)]
+pub fn prefetch_rest(bytes: &[u8]) {
+    let into_line = bytes.as_ptr().addr() % 64;
+    for line in 1..(into_line + bytes.len()).div_ceil(64).min(EARLY_LINES) {
+        let _address = bytes.as_ptr().wrapping_add(line * 64 - into_line);
+        // SAFETY: a prefetch touches no memory and never faults.
+        #[cfg(target_arch = "x86_64")]
+        unsafe {
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
+        }
+    }
 }
 
 /// A hint that `address` is about to be written.

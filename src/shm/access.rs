@@ -3,7 +3,7 @@
 
 pub use std::sync::atomic::{AtomicU64, fence};
 
-pub(super) use crate::memory::{Copier, LONG_RUN_BYTES, prefetch_for_writing};
+pub(super) use crate::memory::{Copier, EARLY_LINES, LONG_RUN_BYTES, prefetch_for_writing};
 
 /// # Safety
 /// `to` is valid for writing `from.len()` bytes, apart from `from`.

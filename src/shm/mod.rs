@@ -23,7 +23,7 @@ use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags};
 
 use crate::memory::pool::Pool;
-use crate::memory::{Payload, Segment, Storage};
+use crate::memory::{EARLY_BYTES, Payload, Segment, Storage, prefetch_rest};
 use crate::proto::wire::{Remote, ZeroCopy};
 use crate::transport::{Context, Flush, Followup, Polling, Receiver, Transport, Turn, Upkeep};
 pub use cross::probe as probe_direct_copies;
@@ -42,6 +42,13 @@ const RINGS_IN_CACHE: usize = 3;
 /// How many links the worker polls in every pass.
 #[derive(Debug)]
 pub struct HotLinks(pub usize);
+
+impl HotLinks {
+    #[inline]
+    fn compete(&self) -> bool {
+        self.0 > RINGS_IN_CACHE
+    }
+}
 
 /// Whether this process may use shared memory at all.
 pub fn probe() -> io::Result<()> {
@@ -101,7 +108,7 @@ impl Link {
     /// Copies a prefix of `head` and `body`, and returns its length.
     #[inline]
     pub fn write_prefix(&mut self, head: &[u8], body: &[u8], hot_links: &HotLinks) -> usize {
-        self.writer.share_cache(hot_links.0 > RINGS_IN_CACHE);
+        self.writer.share_cache(hot_links.compete());
         let mut taken = self.writer.write(head, body);
         // The ring takes a piece at a time. A message that it takes whole here need not be kept by the engine.
         while (head.len()..TURN_BYTES.min(head.len() + body.len())).contains(&taken) {
@@ -136,11 +143,20 @@ impl Link {
     /// Shows the next record to `take`, and returns its length: 0 if there is none. The error is why none will come.
     #[inline]
     pub fn read_record(&mut self, take: impl FnOnce(&[u8])) -> Result<usize, &'static str> {
+        let take = |record: &[u8]| {
+            // In a stream or a long record, the processor looks ahead better by itself.
+            if self.writer.awaits_answer() {
+                if record.len() <= EARLY_BYTES {
+                    prefetch_rest(record);
+                }
+                self.writer.handle_answer();
+            }
+            take(record)
+        };
         let Some(len) = self.reader.read(take) else { return Err("it corrupted the shared ring") };
         if len == 0 {
             return if self.hung_up { Err("its process ended, or dropped the connection") } else { Ok(0) };
         }
-        self.writer.handle_answer();
         if self.reader.hand_back() {
             self.ring();
         }
@@ -244,6 +260,8 @@ impl Transport for Link {
 
     #[inline]
     fn read(&mut self, cx: Context<'_, HotLinks>, receiver: &mut impl Receiver, turn: Turn) -> Followup {
+        // A link that only ever writes through `write_small` learns it here.
+        self.writer.share_cache(cx.shared.compete());
         let mut cost = 0;
         loop {
             let len = self.read_record(|bytes| receiver.handle_bytes(cx.conn, bytes)).unwrap_or_else(|cause| {

@@ -11,8 +11,10 @@ const PARTS: u32 = 8;
 const RISE: u32 = 2;
 /// For an answer that takes longer than this, one trip more hardly counts.
 const MOST_PAUSES: u64 = 24;
-/// An answer of several lines is quicker if the reader fetches the first while the others are written.
-const LINE_BYTES: u64 = 64;
+/// An answer may take a pause more for so many of its bytes, since it has more lines to lose.
+const BYTES_PER_PAUSE: u64 = 32;
+/// The writer of a longer answer does not get all its lines in advance.
+const LONGEST_BYTES: u64 = 1280;
 
 #[derive(Debug, Default)]
 pub struct HoldOff {
@@ -36,8 +38,9 @@ impl HoldOff {
     /// After those pauses and so many empty passes, an answer of `bytes` has come.
     #[inline(always)]
     pub fn handle_answer(&mut self, empty_passes: u64, bytes: u64) {
-        let was_early = empty_passes > 0 && u64::from(self.parts / PARTS) + empty_passes <= MOST_PAUSES;
-        self.parts = if was_early && bytes < LINE_BYTES { self.parts + RISE } else { self.parts.saturating_sub(1) };
+        let is_quick = u64::from(self.parts / PARTS) + empty_passes <= MOST_PAUSES + bytes / BYTES_PER_PAUSE;
+        let was_early = empty_passes > 0 && is_quick && bytes <= LONGEST_BYTES;
+        self.parts = if was_early { self.parts + RISE } else { self.parts.saturating_sub(1) };
     }
 }
 
@@ -63,6 +66,7 @@ mod tests {
         assert_eq!(pauses_for(&mut hold_off, 0, 40), 0);
         assert!((19..=20).contains(&pauses_for(&mut hold_off, 20, 40)));
         assert_eq!(pauses_for(&mut hold_off, 100, 40), 0);
+        assert!((39..=40).contains(&pauses_for(&mut hold_off, 40, 1056)));
         assert_eq!(pauses_for(&mut hold_off, 10, 3000), 0);
     }
 

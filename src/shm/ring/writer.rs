@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::access::{self, Copier, LONG_RUN_BYTES};
+use super::access::{self, Copier, EARLY_LINES, LONG_RUN_BYTES};
 use super::sizes::{
     CONTROL_BYTES, GATHER_BYTES, HAND_BACK_BYTES, PIECE_BYTES, RING_BYTES, SHARED_LAP_BYTES, SHORT_LAP_BYTES,
 };
@@ -40,6 +40,8 @@ pub struct Writer {
     in_burst: bool,
     /// Records since this end last read one, up to `STREAM_RECORDS`.
     unanswered: u8,
+    /// The length of the last record. In an exchange, the next is taken to be as long.
+    last_len: usize,
     /// Pages beyond the short lap are in use.
     spread: bool,
     shares_cache: bool,
@@ -59,6 +61,7 @@ impl Writer {
             limit: 0,
             in_burst: false,
             unanswered: 0,
+            last_len: 0,
             spread: false,
             shares_cache: false,
             copier: Copier::default(),
@@ -89,11 +92,16 @@ impl Writer {
         moved
     }
 
-    /// Asks for a line that will be written soon, which the reader last had. The fence of a flush would wait for it.
+    /// Asks for the line that lies `ahead` bytes after `start`, in order to write it. One beyond the ring does no harm.
     #[inline(always)]
-    fn fetch_ahead(&self) {
-        let ahead = self.start.wrapping_add((self.open + 6 * LINE) as u64);
-        access::prefetch_for_writing(self.ring.bytes.as_ptr().wrapping_add(offset(ahead)));
+    fn fetch(&self, ahead: usize) {
+        access::prefetch_for_writing(self.ring.bytes.as_ptr().wrapping_add(offset(self.start) + ahead));
+    }
+
+    /// The most that a record of short writes holds. The first write after a flush is not gathered, and may be longer.
+    #[inline(always)]
+    fn longest_small(&self) -> usize {
+        if self.in_burst { GATHER_BYTES } else { LONG_RUN_BYTES.max(GATHER_BYTES) }
     }
 
     /// Sees to it that the open record can take `len` more bytes and stay short, if it can.
@@ -103,7 +111,7 @@ impl Writer {
             self.publish();
         }
         self.limit = self.start.wrapping_add(self.room() as u64);
-        self.open + len <= self.room().min(GATHER_BYTES)
+        self.open + len <= self.room().min(self.longest_small())
     }
 
     /// Where a byte of the open record belongs.
@@ -134,7 +142,7 @@ impl Writer {
     pub fn write_small(&mut self, head: &[u8], body: &[u8]) -> bool {
         let len = head.len() + body.len();
         let known_room = self.limit.wrapping_sub(self.start) as i64;
-        let fits = self.open + len <= GATHER_BYTES && (self.open + len) as i64 <= known_room;
+        let fits = self.open + len <= self.longest_small() && (self.open + len) as i64 <= known_room;
         if !(fits || self.make_small_room(len)) {
             return false;
         }
@@ -151,7 +159,8 @@ impl Writer {
             unsafe { self.fill(head, body) };
             self.seal_inline(len);
         }
-        self.fetch_ahead();
+        // The reader had it last, and the fence of a later flush would wait for it.
+        self.fetch(self.open + 6 * LINE);
         true
     }
 
@@ -222,21 +231,23 @@ impl Writer {
         }
         // Pairs with the acquire in `Reader::read`.
         self.ring.word(self.start).store(len as u64 | if wraps { WRAPS } else { 0 }, Release);
-        self.start = next;
+        (self.start, self.last_len) = (next, len);
         self.unanswered += u8::from(self.unanswered < STREAM_RECORDS);
         if self.zeroed == next {
-            self.claim_ahead(len);
+            self.claim_ahead();
         }
     }
 
     /// Zeroes the first word of some free lines. That takes them from the reader's cache now and all at once, rather than
-    /// one by one on the way of later records. In an exchange, the next record is taken to be as long as the last.
+    /// one by one on the way of later records.
     #[inline(always)]
-    fn claim_ahead(&mut self, last_len: usize) {
-        let lines = match last_len {
-            LONG_RUN_BYTES.. => 1,
+    fn claim_ahead(&mut self) {
+        let lines = match (WORD + self.last_len).div_ceil(LINE) {
+            _ if self.last_len >= LONG_RUN_BYTES => 1,
             _ if self.unanswered == STREAM_RECORDS => STREAM_LINES,
-            _ => (WORD + last_len).div_ceil(LINE),
+            // `handle_answer` will ask for all of these.
+            lines @ ..=EARLY_LINES => lines.min(2),
+            lines => lines,
         };
         for _ in 0..lines.min((self.free() / LINE).saturating_sub(1)) {
             self.zeroed = self.zeroed.wrapping_add(LINE as u64);
@@ -244,10 +255,20 @@ impl Writer {
         }
     }
 
-    /// A record has come the other way.
+    /// Whether it has written since a record last came the other way.
+    #[inline(always)]
+    pub fn awaits_answer(&self) -> bool {
+        self.unanswered > 0
+    }
+
+    /// A record has come the other way. The next one's lines are asked for now, to arrive while that is dealt with. Those
+    /// that were claimed may be gone again, since the reader's processor fetches beyond the record that it reads.
     #[inline(always)]
     pub fn handle_answer(&mut self) {
         self.unanswered = 0;
+        for line in 0..(WORD + self.last_len).div_ceil(LINE).min(EARLY_LINES) {
+            self.fetch(line * LINE);
+        }
     }
 
     /// Whether the next record can start over at the front. Asked about once for each short lap's length.
