@@ -31,18 +31,17 @@ pub(crate) use formation::{SegmentName, Segments};
 
 use self::staged_reduction::Cuts;
 use super::call::{Call, Member};
-use super::signature::Signature;
+use super::signature::{Kind, Signature};
 use crate::Result;
-use crate::memory::{self, Copier, Segment};
+use crate::memory::{self, Copier, EARLY_LINES, Segment};
 
 /// Every rank reads every slot, which in larger groups costs more than the rounds of a plan.
 const MOST_RANKS: usize = 32;
 /// For each rank. Two would do, but with more the next is free while this one is posted, and can be fetched in advance.
 const SLOTS: usize = 4;
+const LINE: usize = 64;
 /// Ranks keep this far apart, since cache lines are fetched in pairs.
-const LINE_PAIR: usize = 128;
-/// For a longer contribution only the header is fetched in advance, since a long copy does not wait for each line.
-const MOST_FETCHED_BYTES: usize = 1 << 10;
+const LINE_PAIR: usize = 2 * LINE;
 /// The low bits of a stamp hold the contribution's length, or one of the four values that follow.
 const LEN_BITS: u32 = 24;
 const LONG: usize = (1 << LEN_BITS) - 1;
@@ -50,7 +49,10 @@ const RETREAT: usize = LONG - 1;
 const PIECE: usize = LONG - 2;
 const ADDRESSES: usize = LONG - 3;
 
-/// The contribution follows it, so one of up to 40 bytes shares its cache line.
+/// So much of a contribution shares the cache line of its header.
+const FIRST_LINE_BYTES: usize = LINE - size_of::<Header>();
+
+/// The contribution follows it.
 #[repr(C)]
 struct Header {
     /// The round's number, from 1, above the length. It is written last.
@@ -191,11 +193,8 @@ impl Board {
         let next_slot = SLOTS * self.rank + (self.round() + 1) % SLOTS;
         let next_slot = self.segment.start().as_ptr().wrapping_add(LINE_PAIR + next_slot * self.slot_bytes);
         // The next contribution is taken to be as long as this one.
-        let mut offset = 0;
-        while offset < size_of::<Header>() + if len <= MOST_FETCHED_BYTES { len } else { 0 } {
-            memory::prefetch_for_writing(next_slot.wrapping_add(offset));
-            offset += LINE_PAIR / 2;
-        }
+        let lines = if len < ADDRESSES { (size_of::<Header>() + len).div_ceil(LINE) } else { 1 };
+        (0..lines.min(EARLY_LINES)).for_each(|line| memory::prefetch_for_writing(next_slot.wrapping_add(line * LINE)));
         (self.missing, self.longest, self.has_woken) = (self.others, len, false);
     }
 
@@ -265,6 +264,9 @@ impl Board {
             if self.signature_of(rank) != self.signature {
                 return Sight::Differs(rank);
             }
+            if (FIRST_LINE_BYTES + 1..ADDRESSES).contains(&(len as usize)) {
+                self.fetch_contribution(rank);
+            }
             self.longest = self.longest.max(len as usize);
             self.missing &= !(1 << rank);
         }
@@ -276,13 +278,23 @@ impl Board {
         }
     }
 
+    /// Asks for the further lines of a post that has been seen, if all of it will be read.
+    #[inline(never)]
+    fn fetch_contribution(&self, rank: usize) {
+        let is_for_all =
+            [Kind::AllReduce, Kind::AllGather, Kind::Broadcast].iter().any(|&kind| self.signature.is(kind));
+        if is_for_all || self.others == 1 << rank {
+            memory::prefetch_rest(self.contribution(rank));
+        }
+    }
+
     /// Of a rank whose post has been seen.
     #[inline(always)]
     pub fn signature_of(&self, rank: usize) -> Signature {
         Signature(self.slot(rank).0.signature.each_ref().map(|word| word.load(Relaxed)))
     }
 
-    /// Of any rank, once all have posted. After a post of `ADDRESSES` or `PIECE`, the whole slot.
+    /// Of a rank whose post has been seen. After a post of `ADDRESSES` or `PIECE`, the whole slot.
     #[inline(always)]
     fn contribution(&self, rank: usize) -> &[u8] {
         let (header, bytes) = self.slot(rank);

@@ -221,6 +221,8 @@ impl Runner {
             _ if !matches!(entry.state, State::Unfinished) => false,
             Some(board) => {
                 board.post(&entry.call, &group.member);
+                // A look would take its line from a rank that is a moment behind, and cost that rank a further trip.
+                std::hint::spin_loop();
                 let sight = board.look();
                 self.act_on_sight(engine, links, id, sight).unwrap_or_else(|| {
                     self.watched.push(id);
