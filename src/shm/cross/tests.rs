@@ -47,6 +47,22 @@ fn sender_may_write_any_number_of_the_pieces() {
 }
 
 #[test]
+fn reader_that_has_to_wait_takes_more_and_both_ends_cut_alike() {
+    let (mut sender, mut receiver) = under_way();
+    finish(&mut receiver);
+    let message = &contents()[..256 << 10];
+    let read_bytes = |offer| {
+        let remote = sender.cross.register(offer, message.into()).unwrap();
+        receiver.cross.fetch(offer, remote, message.len(), Storage::allocate(message.len()).unwrap());
+        let (read, written) = (receiver.step().copied_bytes, sender.step().copied_bytes);
+        assert!(read + written == message.len() && finish(&mut receiver).as_slice() == message);
+        read
+    };
+    let shares: Vec<_> = (10..50).map(read_bytes).collect();
+    assert_eq!((shares[0], shares[39]), (128 << 10, 136 << 10));
+}
+
+#[test]
 fn nothing_is_delivered_that_was_read_after_its_sender_let_go() {
     let (mut sender, mut receiver) = under_way();
     let _still_allocated: Vec<_> = sender.cross.stop(&sender.socket).collect();

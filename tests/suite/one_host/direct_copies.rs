@@ -58,6 +58,30 @@ fn rank_that_may_not_read_gets_them_through_the_ring() {
 }
 
 #[test]
+#[cfg(feature = "cli")]
+fn log_says_once_why_messages_and_once_why_collectives_are_not_read() {
+    let job = job().rank(0, |process| process.refuse(SYS_process_vm_writev, EPERM));
+    job.rank(1, |process| process.refuse(SYS_process_vm_readv, ENOSYS)).run_world(async |me, world| {
+        let log = me.folder.join(format!("log {}", me.rank));
+        let file = std::fs::File::create(&log).unwrap();
+        tracing_subscriber::fmt().with_writer(file).with_max_level(tracing::Level::DEBUG).init();
+        exchange(world).await;
+        for _ in 0..30 {
+            world.all_gather(pattern(me.rank, MIB)).await.unwrap();
+        }
+        if me.rank == 1 {
+            let cause = std::io::Error::from_raw_os_error(ENOSYS).to_string();
+            let lines = |words: &str| {
+                let log = std::fs::read_to_string(&log).unwrap();
+                log.lines().filter(|line| line.contains(words) && line.contains(&cause)).count()
+            };
+            crate::harness::until(|| lines("") >= 2).await;
+            assert_eq!([lines("so the ring is used"), lines("long parts are copied")], [1, 1]);
+        }
+    });
+}
+
+#[test]
 fn sender_that_may_not_write_leaves_the_copying_to_the_receiver() {
     if is_permitted() {
         let job = job().each(|process| process.refuse(SYS_process_vm_writev, EPERM));
