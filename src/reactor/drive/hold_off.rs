@@ -13,14 +13,17 @@ const RISE: u32 = 2;
 const MOST_PAUSES: u64 = 24;
 /// An answer may take a pause more for so many of its bytes, since it has more lines to lose.
 const BYTES_PER_PAUSE: u64 = 32;
-/// The writer of a longer answer does not get all its lines in advance.
+/// A longer answer gains nothing.
 const LONGEST_BYTES: u64 = 1280;
+const LINE_BYTES: u64 = 64;
 
 #[derive(Debug, Default)]
 pub struct HoldOff {
     parts: u32,
     /// A message has gone out on a ring, and no future has waited since.
     expects_answer: bool,
+    /// The lines of the last answer, after its first.
+    further_lines: u64,
 }
 
 impl HoldOff {
@@ -38,9 +41,13 @@ impl HoldOff {
     /// After those pauses and so many empty passes, an answer of `bytes` has come.
     #[inline(always)]
     pub fn handle_answer(&mut self, empty_passes: u64, bytes: u64) {
-        let is_quick = u64::from(self.parts / PARTS) + empty_passes <= MOST_PAUSES + bytes / BYTES_PER_PAUSE;
-        let was_early = empty_passes > 0 && is_quick && bytes <= LONGEST_BYTES;
-        self.parts = if was_early { self.parts + RISE } else { self.parts.saturating_sub(1) };
+        let most_pauses = MOST_PAUSES + bytes.min(LONGEST_BYTES) / BYTES_PER_PAUSE;
+        let was_early = empty_passes > 0 && u64::from(self.parts / PARTS) + empty_passes <= most_pauses;
+        // Among answers of several lengths, the short ones must not wait as long as the others take.
+        let is_like_last = std::mem::replace(&mut self.further_lines, bytes / LINE_BYTES) == bytes / LINE_BYTES;
+        let is_worth_waiting = bytes < LINE_BYTES || (is_like_last && bytes <= LONGEST_BYTES);
+        let parts = if was_early && is_worth_waiting { self.parts + RISE } else { self.parts.saturating_sub(1) };
+        self.parts = parts.min(most_pauses as u32 * PARTS);
     }
 }
 
@@ -68,6 +75,20 @@ mod tests {
         assert_eq!(pauses_for(&mut hold_off, 100, 40), 0);
         assert!((39..=40).contains(&pauses_for(&mut hold_off, 40, 1056)));
         assert_eq!(pauses_for(&mut hold_off, 10, 3000), 0);
+    }
+
+    #[test]
+    fn short_answers_do_not_wait_as_long_ones_do() {
+        let mut hold_off = HoldOff::default();
+        pauses_for(&mut hold_off, 50, 1056);
+        let mut exchange = |delay: u32, bytes| {
+            hold_off.handle_send();
+            let pauses = hold_off.take_pauses().unwrap();
+            hold_off.handle_answer(delay.saturating_sub(pauses).into(), bytes);
+            pauses
+        };
+        let pauses: Vec<_> = (0..500).map(|_| [exchange(10, 40), exchange(50, 1056)]).collect();
+        assert!(pauses[1][0] <= 25 && pauses[499][0] <= 10, "{:?} and {:?}", pauses[1], pauses[499]);
     }
 
     #[test]
