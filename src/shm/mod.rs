@@ -248,7 +248,8 @@ impl Transport for Link {
         0
     }
 
-    fn warm(&mut self, _: Context<'_, HotLinks>) -> Polling {
+    fn warm(&mut self, cx: Context<'_, HotLinks>) -> Polling {
+        self.writer.share_cache(cx.shared.compete());
         self.disarm();
         Polling::Direct
     }
@@ -260,8 +261,6 @@ impl Transport for Link {
 
     #[inline]
     fn read(&mut self, cx: Context<'_, HotLinks>, receiver: &mut impl Receiver, turn: Turn) -> Followup {
-        // A link that only ever writes through `write_small` learns it here.
-        self.writer.share_cache(cx.shared.compete());
         let mut cost = 0;
         loop {
             let len = self.read_record(|bytes| receiver.handle_bytes(cx.conn, bytes)).unwrap_or_else(|cause| {

@@ -283,7 +283,7 @@ impl Board {
     fn fetch_contribution(&self, rank: usize) {
         let is_for_all =
             [Kind::AllReduce, Kind::AllGather, Kind::Broadcast].iter().any(|&kind| self.signature.is(kind));
-        if is_for_all || self.others == 1 << rank {
+        if is_for_all || (self.signature.is(Kind::AllToAll) && self.others == 1 << rank) {
             memory::prefetch_rest(self.contribution(rank));
         }
     }

@@ -245,7 +245,7 @@ impl Writer {
         let lines = match (WORD + self.last_len).div_ceil(LINE) {
             _ if self.last_len >= LONG_RUN_BYTES => 1,
             _ if self.unanswered == STREAM_RECORDS => STREAM_LINES,
-            // `handle_answer` will ask for all of these.
+            // The next record's other lines are left to `handle_answer`.
             lines @ ..=EARLY_LINES => lines.min(2),
             lines => lines,
         };
