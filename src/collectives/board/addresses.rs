@@ -1,22 +1,23 @@
 //! Long parts of an all-gather or all-to-all that stay where they are, for the other ranks to read: one copy, not two.
 //!
-//! A rank posts its [`Origin`] and, for each distance, the address and the length of its part. In each round the others
-//! read a piece. One more round follows the last, and tells it that they are done.
+//! A rank posts its [`Origin`] and, for each distance, the address and the length of its part. The others read it piece by
+//! piece: one in each round, or, if all have posted addresses, without rounds between. One more round follows the last
+//! piece, and tells it that they are done.
 //!
 //! A rank that cannot read posts `RETREAT` in the next round. All then begin the call anew, and post no more
 //! addresses. The parts of a call that has failed may be freed at any time; their proof goes first.
 
 use std::mem::MaybeUninit;
 
-use super::Board;
 use super::stage::{Piece, Source};
+use super::{ADDRESSES, Board, Way};
 use crate::collectives::call::Member;
 use crate::collectives::parts::Parts;
 
 const WORD_BYTES: usize = size_of::<u64>();
 const ORIGIN_WORDS: usize = 3;
-/// A round's pieces together have about so many shares' bytes, since the worker is locked while they are read.
-const MOST_SHARES_IN_ROUND: usize = 32;
+/// A piece from each rank together have about so many shares' bytes, since the worker is locked while they are read.
+const MOST_SHARES_AT_ONCE: usize = 32;
 
 /// A process, and a word that only it has at that address, for as long as it keeps its parts.
 #[derive(Clone, Copy, Debug)]
@@ -31,7 +32,7 @@ fn table_bytes(size: usize) -> usize {
 }
 
 fn piece_bytes(member: &Member) -> usize {
-    (MOST_SHARES_IN_ROUND / member.size()).max(1) * member.tuning.share_bytes
+    (MOST_SHARES_AT_ONCE / member.size()).max(1) * member.tuning.share_bytes
 }
 
 impl Board {
@@ -44,14 +45,24 @@ impl Board {
 
     pub(super) fn put_addresses(&self, parts: &Parts, member: &Member, slot: &mut [MaybeUninit<u8>]) {
         let [process, secret] = self.identity;
-        let first_round = (self.round() - self.pieces) as u64;
-        let proof = (secret ^ first_round << 1) | 1;
+        let proof = (secret ^ (self.first_round as u64) << 1) | 1;
         let places = (1..member.size()).flat_map(|distance| parts.own(distance));
         let places = places.flat_map(|part| [part.as_ptr().expose_provenance() as u64, part.len() as u64]);
         let words = [process, parts.set_proof(proof), proof].into_iter().chain(places);
         slot.chunks_exact_mut(WORD_BYTES)
             .zip(words)
             .for_each(|(to, word)| _ = to.write_copy_of_slice(&word.to_ne_bytes()));
+    }
+
+    /// Whether the next pieces can be read with no round before them. Only a rank that retreats finds otherwise than the rest.
+    pub(super) fn can_read_on(&self, member: &Member) -> bool {
+        let has_more = |distance| {
+            let slot = self.contribution(member.behind(distance));
+            self.piece_at_origin(slot, distance, member).is_some_and(|piece| !piece.is_last)
+        };
+        self.way == Way::Addresses
+            && (0..member.size()).all(|rank| self.posted_len(rank) == ADDRESSES)
+            && (0..member.size()).any(has_more)
     }
 
     /// Of the rank `distance` behind, which has posted the addresses in `slot`. `None` if they are malformed.

@@ -91,8 +91,9 @@ pub(super) struct Board {
     missing: u64,
     /// The greatest of the lengths seen.
     longest: usize,
-    /// The rounds of this call that had pieces.
+    /// How often this call has taken pieces, and the round that had the first.
     pieces: usize,
+    first_round: usize,
     way: Way,
     choice: Choice,
     copier: Copier,
@@ -145,6 +146,7 @@ impl Board {
             missing: 0,
             longest: 0,
             pieces: 0,
+            first_round: 0,
             way: Way::default(),
             choice: Choice::default(),
             copier: Copier::default(),
@@ -203,6 +205,9 @@ impl Board {
     fn put_long(&mut self, call: &Call, member: &Member, slot: &mut [MaybeUninit<u8>]) -> usize {
         let parts = call.parts_for_others();
         let (is_first, system) = (self.pieces == 0, self.system);
+        if is_first {
+            self.first_round = self.round();
+        }
         if is_first && let Some(times) = parts.and_then(|parts| self.worth_of_reading(parts, member)) {
             self.way = self.choice.begin(times);
         }
@@ -241,6 +246,13 @@ impl Board {
             self.choice.handle_end(std::mem::take(&mut self.way), || system.now());
         }
         Ok(is_whole)
+    }
+
+    /// After [`Board::take_pieces`], if the result is not whole: the next look that finds pieces finds the next ones.
+    pub fn go_on(&mut self, call: &Call, member: &Member) {
+        if !self.can_read_on(member) {
+            self.post(call, member);
+        }
     }
 
     /// After [`Sight::Long`].
@@ -294,11 +306,16 @@ impl Board {
         Signature(self.slot(rank).0.signature.each_ref().map(|word| word.load(Relaxed)))
     }
 
+    /// Of a rank whose post has been seen: its length, or what stands for it.
+    #[inline(always)]
+    fn posted_len(&self, rank: usize) -> usize {
+        self.slot(rank).0.stamp.load(Relaxed) as usize & LONG
+    }
+
     /// Of a rank whose post has been seen. After a post of `ADDRESSES` or `PIECE`, the whole slot.
     #[inline(always)]
     fn contribution(&self, rank: usize) -> &[u8] {
-        let (header, bytes) = self.slot(rank);
-        let len = (header.stamp.load(Relaxed) as usize & LONG).min(self.capacity_bytes);
+        let (bytes, len) = (self.slot(rank).1, self.posted_len(rank).min(self.capacity_bytes));
         // SAFETY: the bytes lie within the slot. Its rank leaves them alone until this one has posted its next call.
         unsafe { NonNull::slice_from_raw_parts(bytes, len).as_ref() }
     }

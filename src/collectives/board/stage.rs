@@ -7,7 +7,6 @@
 use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::ptr::NonNull;
-use std::sync::atomic::Ordering::Relaxed;
 
 use super::contents::{no_memory, part_among, place_among, put_table, table_bytes};
 use super::staged_reduction::Cuts;
@@ -110,7 +109,7 @@ impl Board {
     fn piece(&self, distance: usize, call: &Call, member: &Member) -> Option<Piece<'_>> {
         let (rank, size, has_table) = (member.behind(distance), member.size(), call.parts_for_each().is_some());
         let slot = self.contribution(rank);
-        match self.slot(rank).0.stamp.load(Relaxed) as usize & LONG {
+        match self.posted_len(rank) {
             PIECE => {}
             ADDRESSES => return self.piece_at_origin(slot, distance, member),
             _ => {

@@ -86,7 +86,7 @@ impl Runner {
                 match board.take_pieces(call, member) {
                     Ok(false) => {
                         self.deferred.extend(board.refusal.take().map(DeferredWork::LogRefusal));
-                        board.post(call, member);
+                        board.go_on(call, member);
                         return None;
                     }
                     outcome => outcome.map(drop),

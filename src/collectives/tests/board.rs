@@ -201,6 +201,34 @@ fn parts_are_read_where_they_lie_beside_short_and_staged_ones_and_through_a_tria
 }
 
 #[test]
+fn where_all_post_addresses_each_reads_at_its_own_pace_unless_one_is_refused() {
+    // Of rank 1's part, only the last piece has 41 bytes.
+    static REFUSING_LATE: Refusing = Refusing(|len| len == 41);
+    let members = members(&[0; 3], false, &READS);
+    let part = |rank: usize| Vec::from_iter((0..[700, 841, 650][rank]).map(|at| (at + rank) as u8));
+    for (system, expected_laps) in [(&NamedSegments as &dyn Segments, 2..3), (&REFUSING_LATE, 3..100)] {
+        let mut boards = boards(system, &members);
+        let mut calls = Vec::from_iter(members.iter().map(|me| me.all_gather(Kind::AllGather, part(me.rank).into())));
+        (0..3).for_each(|rank| boards[rank].post(&calls[rank], &members[rank]));
+        // In a lap, each rank in turn goes as far as it can.
+        let (mut is_whole, mut laps) = ([false; 3], 0);
+        while is_whole.contains(&false) && laps < 100 {
+            laps += 1;
+            for (rank, (board, call)) in boards.iter_mut().zip(&mut calls).enumerate() {
+                while !is_whole[rank] && board.look() == Sight::Pieces {
+                    is_whole[rank] = board.take_pieces(call, &members[rank]).unwrap();
+                    if !is_whole[rank] {
+                        board.go_on(call, &members[rank]);
+                    }
+                }
+            }
+        }
+        assert!(expected_laps.contains(&laps), "{laps}");
+        assert!(calls.into_iter().enumerate().all(|(rank, call)| call.into_parts(rank) == [0, 1, 2].map(part)));
+    }
+}
+
+#[test]
 fn a_read_that_is_refused_halfway_begins_the_call_anew_with_the_same_rooms() {
     let (members, mut room) = (members(&[0; 3], false, &READS), [0u8; 700]);
     let part = |rank: usize| Vec::from_iter((0..[20, 700, 601][rank]).map(|at| (at + rank) as u8));
