@@ -166,14 +166,14 @@ impl Member {
         } else {
             parts.clear();
         }
-        let parts = Parts::for_each(parts, self.rank, self.size(), self.tuning);
+        let parts = Parts::for_each(parts, self);
         Ok(self.moving(Kind::Scatter, root, parts))
     }
 
     #[inline(always)]
     pub fn all_to_all<P: Into<Payload>>(&self, parts: Vec<P>) -> Result<Call> {
         self.check_count(Kind::AllToAll, parts.len())?;
-        let parts = Parts::for_each(parts, self.rank, self.size(), self.tuning);
+        let parts = Parts::for_each(parts, self);
         Ok(self.moving(Kind::AllToAll, 0, parts))
     }
 

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use bytes::Bytes;
 
+use super::call::Member;
 use super::plan::Tuning;
 use crate::memory::{LoanMut, Payload, Storage};
 
@@ -93,10 +94,10 @@ impl Parts {
     }
 
     /// A part for each rank in rank order, or none at all.
-    pub fn for_each(each: Vec<impl Into<Payload>>, rank: usize, size: usize, tuning: &Tuning) -> Box<Parts> {
-        let mut parts = Parts::new(size, size, tuning);
+    pub fn for_each(each: Vec<impl Into<Payload>>, member: &Member) -> Box<Parts> {
+        let mut parts = Parts::new(member.size(), member.size(), member.tuning);
         for (to, part) in each.into_iter().enumerate() {
-            let slot = if to < rank { to + size - rank } else { to - rank };
+            let slot = member.distance_to(to);
             let (held, outgoing) = (&mut parts.held[slot], &mut parts.outgoing[slot]);
             if slot == 0 {
                 held.get_or_insert_with(|| part.into().into_bytes());

@@ -55,15 +55,17 @@ impl HoldOff {
 mod tests {
     use super::*;
 
-    /// The last pause, after many answers that each came `delay` after the send.
+    /// The pause before an answer that comes `delay` after the send.
+    fn exchange(hold_off: &mut HoldOff, delay: u32, bytes: u64) -> u32 {
+        hold_off.handle_send();
+        let pauses = hold_off.take_pauses().unwrap();
+        hold_off.handle_answer(delay.saturating_sub(pauses).into(), bytes);
+        pauses
+    }
+
+    /// The last pause, after many such answers.
     fn pauses_for(hold_off: &mut HoldOff, delay: u32, bytes: u64) -> u32 {
-        let exchange = |_| {
-            hold_off.handle_send();
-            let pauses = hold_off.take_pauses().unwrap();
-            hold_off.handle_answer(delay.saturating_sub(pauses).into(), bytes);
-            pauses
-        };
-        (0..1000).map(exchange).fold(0, |_, last| last)
+        (0..1000).fold(0, |_, _| exchange(hold_off, delay, bytes))
     }
 
     #[test]
@@ -81,13 +83,8 @@ mod tests {
     fn short_answers_do_not_wait_as_long_ones_do() {
         let mut hold_off = HoldOff::default();
         pauses_for(&mut hold_off, 50, 1056);
-        let mut exchange = |delay: u32, bytes| {
-            hold_off.handle_send();
-            let pauses = hold_off.take_pauses().unwrap();
-            hold_off.handle_answer(delay.saturating_sub(pauses).into(), bytes);
-            pauses
-        };
-        let pauses: Vec<_> = (0..500).map(|_| [exchange(10, 40), exchange(50, 1056)]).collect();
+        let pauses: Vec<_> =
+            (0..500).map(|_| [exchange(&mut hold_off, 10, 40), exchange(&mut hold_off, 50, 1056)]).collect();
         assert!(pauses[1][0] <= 25 && pauses[499][0] <= 10, "{:?} and {:?}", pauses[1], pauses[499]);
     }
 
