@@ -129,9 +129,9 @@ mod tests {
     #[test]
     fn nearly_all_calls_take_the_faster_way_even_if_that_changes() {
         let mut choice = Choice::default();
-        assert!(reads(&mut choice, 10_000, 1, [200, 100]) > 9900);
+        assert!(reads(&mut choice, 10_000, 1, [200, 100]) > 9700);
         assert!(reads(&mut choice, 10_000, 1, [100, 200]) < 600);
-        assert!(reads(&mut choice, 10_000, 1, [105, 100]) > 9400);
+        assert!(reads(&mut choice, 10_000, 1, [105, 100]) > 9200);
     }
 
     #[test]

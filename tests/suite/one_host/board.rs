@@ -86,7 +86,7 @@ fn long_parts_arrive_whether_or_not_a_rank_may_read_the_others() {
         Job::new(size).rank(1, limit).run_world(async |me, world| {
             warm_up(world).await;
             // Past the first trial of both ways.
-            for round in 0..9 {
+            for round in 0..26 {
                 let part =
                     |from: usize, to: usize| pattern(round + from + 7 * to, 30_000 + 150_001 * ((from + to) % 3));
                 let parts = world.all_to_all((0..size).map(|to| part(me.rank, to)).collect()).await.unwrap();
@@ -105,7 +105,7 @@ fn rank_killed_while_its_parts_are_read_fails_the_call_and_tears_no_part() {
         warm_up(&world).await;
         let parts = [0, 1, 2].map(|rank| Bytes::from(pattern(rank, 8 * MIB)));
         // All are under way at once, so the kill, which follows the second's end, meets a read.
-        let calls: Vec<_> = (0..100).map(|_| world.all_gather(parts[me.rank].clone())).collect();
+        let calls: Vec<_> = (0..100).map(|_| world.all_to_all(vec![parts[me.rank].clone(); 3])).collect();
         for (at, call) in calls.into_iter().enumerate() {
             match call.await {
                 Ok(gathered) => assert!(gathered == parts, "call {at} is torn"),
