@@ -25,6 +25,7 @@ const TUNING: Tuning = Tuning {
     first_board_call: 1,
     share_bytes: 256,
     shortest_read_bytes: 100,
+    sharing_ranks: 4,
 };
 
 pub struct Run {

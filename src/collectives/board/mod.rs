@@ -204,26 +204,21 @@ impl Board {
     #[inline(never)]
     fn put_long(&mut self, call: &Call, member: &Member, slot: &mut [MaybeUninit<u8>]) -> usize {
         let parts = call.parts_for_others();
-        let (is_first, system) = (self.pieces == 0, self.system);
-        if is_first {
+        if self.pieces == 0 {
             self.first_round = self.round();
+            if let Some(times) = parts.and_then(|parts| self.worth_of_reading(parts, member)) {
+                let readers = if call.parts_for_each().is_some() { 1 } else { member.size() - 1 };
+                self.way = self.choice.begin(times, readers >= member.tuning.sharing_ranks, || self.system.now());
+            }
         }
-        if is_first && let Some(times) = parts.and_then(|parts| self.worth_of_reading(parts, member)) {
-            self.way = self.choice.begin(times);
-        }
-        self.choice.start_watch(|| system.now());
-        let len = match (self.way, parts) {
+        match (self.way, parts) {
             (Way::Retreat, _) => RETREAT,
             (Way::Addresses, Some(parts)) => {
                 self.put_addresses(parts, member, slot);
                 ADDRESSES
             }
             _ => self.put_piece(call, member, slot),
-        };
-        if is_first {
-            self.choice.stop_watch(|| system.now());
         }
-        len
     }
 
     /// After [`Sight::Pieces`]: brings them into the call's result, and says whether that is whole.
@@ -235,15 +230,14 @@ impl Board {
             call.parts.iter_mut().for_each(|parts| parts.forget_arriving());
             return Ok(false);
         }
-        let system = self.system;
-        self.choice.start_watch(|| system.now());
         let is_whole = match Cuts::of(call, member) {
             Some(cuts) => self.take_operands(&cuts, call, member),
             None => self.take_copies(call, member)?,
         };
         self.pieces = if is_whole { 0 } else { self.pieces + 1 };
         if is_whole {
-            self.choice.handle_end(std::mem::take(&mut self.way), || system.now());
+            self.way = Way::default();
+            self.choice.handle_end(|| self.system.now());
         }
         Ok(is_whole)
     }

@@ -28,6 +28,8 @@ pub(crate) struct Tuning {
     pub share_bytes: usize,
     /// On a board, parts that are this long on average may be read from their rank's own memory.
     pub shortest_read_bytes: usize,
+    /// A part that at least so many ranks want goes over the stage, until a trial finds reads faster.
+    pub sharing_ranks: usize,
 }
 
 impl Tuning {
@@ -42,6 +44,7 @@ impl Tuning {
         first_board_call: 8,
         share_bytes: 64 << 10,
         shortest_read_bytes: 16 << 10,
+        sharing_ranks: 2,
     };
 
     /// Whether a group of `size` ranks routes its small parts in bundles.

@@ -28,6 +28,7 @@ pub const TINY: Tuning = Tuning {
     first_board_call: 0,
     share_bytes: 8,
     shortest_read_bytes: usize::MAX,
+    sharing_ranks: usize::MAX,
 };
 
 pub fn members(hosts: &[usize], crowded: bool, tuning: &'static Tuning) -> Vec<Member> {
