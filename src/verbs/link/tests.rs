@@ -14,7 +14,7 @@ use super::{
 use crate::{
     config::Config,
     memory::{Payload, Storage, pool::Pool},
-    proto::{ConnId, wire::Remote},
+    proto::{AccessToken, ConnId, OneSided, wire::Remote},
     verbs::{Choice, Event},
 };
 
@@ -210,6 +210,27 @@ fn verbs_block_that_an_untrusted_peer_has_filled_cannot_be_read() {
     bench.near.rails.fetch(near, 1, own, 8, Storage::allocate(8).unwrap()).unwrap();
     bench.until(|bench| !bench.near.lost.is_empty());
     assert!(bench.near.fetched.is_empty());
+}
+
+#[test]
+fn verbs_block_of_a_read_that_is_cut_short_is_not_used_again() {
+    let Some(mut bench) = Bench::new(true) else { return };
+    for is_get in [false, true] {
+        let [near, far] = bench.connect();
+        let at = bench.register(near, 0, pattern(MIB, 0));
+        // The read takes the block that this lease leaves free.
+        let block = bench.far.rails.lasting.lease(MIB).unwrap().as_ref().as_ptr().addr();
+        // SAFETY: an empty slice may have any address but null.
+        let block = unsafe { std::slice::from_raw_parts(std::ptr::without_provenance(block), 0) };
+        if is_get {
+            assert!(bench.far.rails.access(far, AccessToken::Last(0), at, OneSided::Read(MIB)).is_ok());
+        } else {
+            bench.fetch(far, 0, at, MIB);
+        }
+        assert!(bench.far.rails.lasting.find(block).is_some());
+        bench.far.rails.close(far);
+        assert!(bench.far.rails.lasting.find(block).is_none(), "a get: {is_get}");
+    }
 }
 
 #[test]
