@@ -20,11 +20,15 @@ pub fn obstacle(config: &Config, transport: Transport) -> Option<String> {
     }
 }
 
-/// Why long messages cannot be copied straight between two processes' memories, or can only under some conditions.
-pub fn direct_copy_obstacle() -> Option<String> {
-    match shm::probe_direct_copies() {
-        Ok(()) => yama_obstacle(std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").ok()?.trim()),
-        Err(cause) => Some(format!("process_vm_readv is refused: {cause}; allow it in the seccomp profile")),
+/// Why a receiver cannot read long messages straight from their sender's memory, or can only under some conditions; and why
+/// the sender cannot help by writing.
+pub fn direct_copy_obstacles() -> [Option<String>; 2] {
+    let [read, write] = shm::probe_direct_copies().map(std::io::Result::err);
+    let refusal = |call, cause| format!("{call} is refused: {cause}; allow it in the seccomp profile");
+    let yama = || yama_obstacle(std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").ok()?.trim());
+    match read {
+        Some(cause) => [(); 2].map(|()| Some(refusal("process_vm_readv", &cause))),
+        None => [yama(), write.as_ref().map(|cause| refusal("process_vm_writev", cause)).or_else(yama)],
     }
 }
 

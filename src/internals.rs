@@ -53,9 +53,10 @@ pub fn survey() -> Result<Survey> {
         Status { name, problem }
     });
     let shm_problem = availability::obstacle(&config, Transport::Shm);
-    let direct = Status { name: "direct", problem: shm_problem.clone().or_else(availability::direct_copy_obstacle) };
+    let [read, write] = availability::direct_copy_obstacles();
+    let copies = [("ring", None), ("direct", read), ("halves", write)];
     Ok(Survey {
-        copies: vec![Status { name: "ring", problem: shm_problem }, direct],
+        copies: copies.map(|(name, problem)| Status { name, problem: shm_problem.clone().or(problem) }).into(),
         transports: transports.into(),
         io_drivers: io_drivers.into(),
         rdma_ports: verbs::survey(&config),

@@ -167,6 +167,21 @@ fn info_says_what_is_refused_and_why() {
 }
 
 #[test]
+fn info_names_the_call_that_rules_out_each_direct_copy() {
+    for (call, name, expected) in [
+        (libc::SYS_process_vm_readv, "process_vm_readv", &["direct", "halves"][..]),
+        (libc::SYS_process_vm_writev, "process_vm_writev", &["halves"]),
+    ] {
+        let sandbox = Process::default().refuse(call, libc::EPERM);
+        assert_has(&output(sandbox.clone(), "info"), &["Copies", name]);
+        let info: Value = serde_json::from_str(&output(sandbox, "info --json")).unwrap();
+        let is_ruled_out = |copy: &&Value| copy["reason"].as_str().is_some_and(|reason| reason.contains(name));
+        let ruled_out = info["copies"].as_array().unwrap().iter().filter(is_ruled_out).map(|copy| &copy["name"]);
+        assert_eq!(Vec::from_iter(ruled_out), Vec::from_iter(expected.iter().copied()));
+    }
+}
+
+#[test]
 fn info_shows_the_settings_in_force_but_never_the_secret() {
     let process = Process::default().env("TAGWIRE_RECEIVE_BUDGET", " 8M ").env("TAGWIRE_SECRET", "swordfish");
     for arguments in ["info", "info --json"] {

@@ -36,10 +36,13 @@ use crate::transport::Jobs;
 /// For a shorter message the system calls cost more than a second copy does.
 const SHORTEST_BYTES: usize = 64 << 10;
 
-/// Whether this process may make the system calls at all. Yama may still forbid them between two processes.
-pub fn probe() -> io::Result<()> {
-    let word = 1u64;
-    Process::own().read(0, &mut [], Proof { address: (&raw const word).expose_provenance() as u64, word })
+/// Whether this process may read at all, and whether it may write. Yama may still forbid both between two processes.
+pub fn probe() -> [io::Result<()>; 2] {
+    let (word, mut target) = (1u64, 0u8);
+    let proof = Proof { address: (&raw const word).expose_provenance() as u64, word };
+    // SAFETY: `target` is there to be written.
+    let written = unsafe { Process::own().write((&raw mut target).expose_provenance() as u64, &[1], proof) };
+    [Process::own().read(0, &mut [], proof), written]
 }
 
 #[derive(Debug)]
