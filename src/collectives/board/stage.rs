@@ -141,13 +141,10 @@ impl Board {
     /// Says whether the result is whole.
     pub(super) fn take_copies(&mut self, call: &mut Call, member: &Member) -> Result<bool> {
         let (root, is_broadcast, mut is_whole) = (call.root(), call.signature.is(Kind::Broadcast), true);
-        let (mut staged_bytes, mut read_bytes) = (0, 0);
         for distance in (0..member.size()).filter(|&distance| !is_broadcast || member.behind(distance) == root) {
             let from = member.behind(distance);
             let Piece { source, left, is_last } = self.piece(distance, call, member).ok_or_else(|| malformed(from))?;
             is_whole &= is_last;
-            let sum = if matches!(source, Source::Board(_)) { &mut staged_bytes } else { &mut read_bytes };
-            *sum = left.saturating_add(*sum);
             let result = match (&mut call.vector, &mut call.parts) {
                 _ if distance == 0 => continue,
                 (Some(vector), _) if self.pieces == 0 => make_room(vector, left).then_some(vector),
@@ -168,9 +165,6 @@ impl Board {
                     }
                 }
             }
-        }
-        if self.pieces == 0 {
-            self.choice.handle_posts(staged_bytes, read_bytes);
         }
         call.parts.iter_mut().filter(|_| is_whole).for_each(|parts| parts.hold_arrived());
         Ok(is_whole)

@@ -28,7 +28,8 @@ pub(crate) struct Tuning {
     pub share_bytes: usize,
     /// On a board, parts that are this long on average may be read from their rank's own memory.
     pub shortest_read_bytes: usize,
-    /// A part that at least so many ranks want goes over the stage, until a trial finds reads faster.
+    /// A part that at least so many ranks want goes over the stage, until a trial finds reads faster. Ranks need not
+    /// agree on this one.
     pub sharing_ranks: usize,
 }
 

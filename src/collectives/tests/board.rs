@@ -174,11 +174,12 @@ fn long_part(seed: usize, from: usize, to: usize, longest: usize) -> Vec<u8> {
 fn parts_are_read_where_they_lie_beside_short_and_staged_ones_and_through_a_trial() {
     static READ_COUNT: AtomicUsize = AtomicUsize::new(0);
     static COUNTING: Refusing = Refusing(|_| READ_COUNT.fetch_add(1, Relaxed) == usize::MAX);
-    for size in [2, 3, 7, 32] {
+    // A rank has long parts in a third of the rounds. Fourteen take it through a trial, which is slow in a large group.
+    for (size, third) in [(2, 14), (3, 14), (7, 14), (32, 8)] {
         let members = members(&vec![0; size], false, &READS);
         let mut boards = boards(&COUNTING, &members);
-        for seed in 0..24 {
-            let part = |from: usize, to: usize| match (from + seed / 8) % 3 {
+        for seed in 0..3 * third {
+            let part = |from: usize, to: usize| match (from + seed / third) % 3 {
                 0 => [vec![9; 601], long_part(seed, from, to, 500)].concat(),
                 kind => long_part(seed, from, to, [3, 128][kind - 1]),
             };
@@ -197,6 +198,20 @@ fn parts_are_read_where_they_lie_beside_short_and_staged_ones_and_through_a_tria
                 assert_eq!(call.into_parts(rank), Vec::from_iter((0..size).map(|from| part(from, 0))), "seed {seed}");
             }
         }
+    }
+}
+
+#[test]
+fn a_part_that_several_ranks_want_starts_on_the_stage() {
+    static READ_COUNT: AtomicUsize = AtomicUsize::new(0);
+    static COUNTING: Refusing = Refusing(|_| READ_COUNT.fetch_add(1, Relaxed) == usize::MAX);
+    const TUNING: Tuning = Tuning { sharing_ranks: Tuning::DEFAULT.sharing_ranks, ..READS };
+    let to_all: fn(&Member) -> Call = |me| me.all_gather(Kind::AllGather, vec![1u8; 700].into());
+    let to_each: fn(&Member) -> Call = |me| me.all_to_all(vec![vec![1u8; 700]; me.size()]).unwrap();
+    for (size, call_of, is_read) in [(2, to_all, true), (3, to_all, false), (3, to_each, true)] {
+        let members = members(&vec![0; size], false, &TUNING);
+        on_boards(&mut boards(&COUNTING, &members), &members, call_of);
+        assert_eq!(READ_COUNT.swap(0, Relaxed) > 0, is_read, "{size} ranks");
     }
 }
 
