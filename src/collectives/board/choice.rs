@@ -80,11 +80,13 @@ impl Choice {
             let [read, staged] = std::mem::take(rates).map(second_greatest);
             *has_changed = if is_shared { read > CLEAR_WIN * staged } else { staged > CLEAR_WIN * read };
         }
-        let (is_staged, at) = match step.checked_sub(SAMPLES) {
-            None => (false, Some(step)),
-            Some(staged) if staged < untimed => (true, None),
-            Some(staged) if staged < untimed + SAMPLES => (true, Some(step - untimed)),
-            Some(_) => (is_shared != *has_changed, None),
+        // The way that a class starts with comes second, since a program that has only just begun is slow at first.
+        let (first_read, first_staged) = if is_shared { (0, SAMPLES) } else { (untimed + SAMPLES, 0) };
+        let (is_staged, at) = match (step.wrapping_sub(first_read), step.wrapping_sub(first_staged)) {
+            (read @ ..SAMPLES, _) => (false, Some(read)),
+            (_, staged) if staged < untimed => (true, None),
+            (_, staged) if staged < untimed + SAMPLES => (true, Some(SAMPLES + staged - untimed)),
+            _ => (is_shared != *has_changed, None),
         };
         self.sample = at.map(|at| Sample { class, at, length, start: now() });
         if is_staged { Way::Stage } else { Way::Addresses }
@@ -149,13 +151,23 @@ mod tests {
     #[test]
     fn one_lucky_call_and_two_slow_ones_decide_nothing() {
         let mut choice = Choice::default();
-        let micros = |number: usize| match number.checked_sub(WARM_UP) {
-            Some(0 | 2) => [200, 9000],
-            Some(step) if step == SAMPLES + STAGE_WARM_UP => [10, 100],
+        let micros = |number: usize| match number.checked_sub(WARM_UP + STAGE_WARM_UP) {
+            Some(0) => [10, 100],
+            Some(step) if step == SAMPLES || step == SAMPLES + 2 => [200, 9000],
             _ => [200, 100],
         };
         let ways = Vec::from_iter((0..100).map(|number| reads(&mut choice, 1.0, false, micros(number))));
         assert_eq!(ways[30..], [true; 70]);
+    }
+
+    #[test]
+    fn a_slow_start_changes_nothing() {
+        for (is_shared, micros) in [(false, [150, 100]), (true, [100, 150])] {
+            let mut choice = Choice::default();
+            let at_first = |number| micros.map(|micros| if number < WARM_UP + SAMPLES { 3 * micros } else { micros });
+            let ways = Vec::from_iter((0..100).map(|number| reads(&mut choice, 1.0, is_shared, at_first(number))));
+            assert_eq!(ways[30..], [!is_shared; 70]);
+        }
     }
 
     #[test]
