@@ -28,7 +28,7 @@ pub async fn exchange(world: &Group) -> u64 {
 
 /// Whether two processes that are not started by `tagwire run` may copy directly.
 fn is_permitted() -> bool {
-    let problem = internals::survey().unwrap().copies.pop().unwrap().problem;
+    let problem = internals::survey().unwrap().copies.into_iter().find(|copy| copy.name == "direct").unwrap().problem;
     problem.map(|problem| left_out(&format!("direct copies, but {problem}"))).is_none()
 }
 
