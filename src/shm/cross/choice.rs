@@ -1,11 +1,12 @@
-//! Whether long messages come faster through the ring or straight from their sender's memory.
+//! Whether long messages come fastest through the ring, by their receiver's read, or with both ends copying half.
 //!
 //! The ring copies twice, but on two cores at once and with the fastest instructions. The kernel copies once, but on
-//! some processors at less than half the speed. So the receiver now and then times a few messages in each way. Both
-//! clocks start when it takes a message up, so the ring's time includes the sender's copy.
+//! some processors at less than half the speed. A sender's help halves that time if it has a core to spare, and else only
+//! adds system calls. So the receiver now and then times a few messages in each way. All clocks start when it takes a
+//! message up, so the ring's time includes the sender's copy.
 //!
 //! ```text
-//!  settled ── many bytes have come ──► timing direct copies ──► timing the ring ──► settled
+//!  settled ── many bytes have come ──► timing halves ──► timing reads ──► timing the ring ──► settled
 //! ```
 
 use std::time::{Duration, Instant};
@@ -18,23 +19,26 @@ const WARM_UP_BYTES: usize = 16 << 20;
 const RING_WARM_UP_BYTES: usize = 2 << 20;
 /// The bytes between two trials, as a multiple of those that a trial sent through the ring.
 const PERIOD: usize = 96;
-/// The same after a trial that spoke for a change to the ring, which takes two in a row.
+/// The same after a trial that spoke against halves, which takes two in a row.
 const SHORT_PERIOD: usize = 4;
+/// A way must be so many times as fast as those before it in a trial. The ring keeps both processors busy, and a read
+/// cannot use a sender that becomes idle.
+const CLEAR_WIN: f64 = 1.1;
 /// Shorter records are not part of a long message, but for its end.
 pub const LONG_RECORD_BYTES: usize = 1 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Way {
-    Direct,
-    /// Direct, but the last trial spoke for the ring.
-    DirectInDoubt,
+    /// The receiver reads, and a sender that is idle writes the other half.
+    Halves,
+    Read,
     Ring,
 }
 
 #[derive(Clone, Copy, Debug)]
 enum Phase {
     Settled { bytes_left: usize },
-    TimingDirect { samples_left: u8 },
+    TimingDirect { way: Way, samples_left: u8 },
     TimingRing { samples_left: u8, declined_bytes: usize, run: Option<Run> },
 }
 
@@ -63,20 +67,16 @@ impl Run {
 #[derive(Debug)]
 pub struct Choice {
     way: Way,
+    last_winner: Way,
     phase: Phase,
-    /// The best bytes per second of this trial.
-    direct_rate: f64,
-    ring_rate: f64,
+    /// The best bytes per second of this trial, by way.
+    rates: [f64; 3],
 }
 
 impl Default for Choice {
     fn default() -> Choice {
-        Choice {
-            way: Way::Direct,
-            phase: Phase::Settled { bytes_left: WARM_UP_BYTES },
-            direct_rate: 0.0,
-            ring_rate: 0.0,
-        }
+        let phase = Phase::Settled { bytes_left: WARM_UP_BYTES };
+        Choice { way: Way::Halves, last_winner: Way::Halves, phase, rates: [0.0; 3] }
     }
 }
 
@@ -99,16 +99,22 @@ impl Choice {
         self.wants_offers()
     }
 
-    pub fn handle_direct_copy(&mut self, len: usize, time: Duration) {
-        self.direct_rate = self.direct_rate.max(len as f64 / time.as_secs_f64());
-        match &mut self.phase {
-            Phase::Settled { .. } => self.count(len),
-            Phase::TimingDirect { samples_left: left @ 2.. } => *left -= 1,
-            Phase::TimingDirect { .. } => {
-                self.phase = Phase::TimingRing { samples_left: SAMPLES, declined_bytes: 0, run: None };
-            }
-            Phase::TimingRing { .. } => {}
+    /// Whether the sender may help with the direct copy that begins now.
+    pub fn wants_help(&self) -> bool {
+        match self.phase {
+            Phase::TimingDirect { way, .. } => way == Way::Halves,
+            _ => self.way == Way::Halves,
         }
+    }
+
+    pub fn handle_direct_copy(&mut self, len: usize, time: Duration) {
+        let Phase::TimingDirect { way, samples_left } = self.phase else { return self.count(len) };
+        self.take_sample(way, len, time);
+        self.phase = match (way, samples_left) {
+            (_, 2..) => Phase::TimingDirect { way, samples_left: samples_left - 1 },
+            (Way::Halves, _) => Phase::TimingDirect { way: Way::Read, samples_left: SAMPLES },
+            _ => Phase::TimingRing { samples_left: SAMPLES, declined_bytes: 0, run: None },
+        };
     }
 
     /// A long record has been read from the ring.
@@ -123,9 +129,10 @@ impl Choice {
                 let Some(run) = slot.take_if(is_whole) else { return };
                 let now = now();
                 *slot = run.next(now);
-                self.ring_rate = self.ring_rate.max(run.arrived_bytes as f64 / (now - run.start).as_secs_f64());
                 *samples_left -= u8::from(*declined_bytes > RING_WARM_UP_BYTES);
-                if let (0, trial_bytes) = (*samples_left, *declined_bytes) {
+                let (is_last, trial_bytes) = (*samples_left == 0, *declined_bytes);
+                self.take_sample(Way::Ring, run.arrived_bytes, now - run.start);
+                if is_last {
                     self.decide(trial_bytes);
                 }
             }
@@ -133,24 +140,27 @@ impl Choice {
         }
     }
 
+    fn take_sample(&mut self, way: Way, len: usize, time: Duration) {
+        let best = &mut self.rates[way as usize];
+        *best = best.max(len as f64 / time.as_secs_f64());
+    }
+
     fn count(&mut self, len: usize) {
         let Phase::Settled { bytes_left } = self.phase else { return };
-        (self.direct_rate, self.ring_rate) = (0.0, 0.0);
         self.phase = match bytes_left.saturating_sub(len) {
-            0 => Phase::TimingDirect { samples_left: SAMPLES },
+            0 => Phase::TimingDirect { way: Way::Halves, samples_left: SAMPLES },
             bytes_left => Phase::Settled { bytes_left },
         };
     }
 
     fn decide(&mut self, trial_bytes: usize) {
-        // The ring keeps both processors busy, so it has to win clearly.
-        let ring_wins = self.ring_rate > 1.1 * self.direct_rate;
-        let (way, period) = match (ring_wins, self.way) {
-            (false, _) => (Way::Direct, PERIOD),
-            (true, Way::Direct) => (Way::DirectInDoubt, SHORT_PERIOD),
-            (true, _) => (Way::Ring, PERIOD),
-        };
-        (self.way, self.phase) = (way, Phase::Settled { bytes_left: trial_bytes.saturating_mul(period) });
+        let rates = std::mem::take(&mut self.rates);
+        let better = |best, way| if rates[way as usize] > CLEAR_WIN * rates[best as usize] { way } else { best };
+        let winner = [Way::Read, Way::Ring].into_iter().fold(Way::Halves, better);
+        let is_in_doubt = winner != Way::Halves && self.last_winner == Way::Halves;
+        let (way, period) = if is_in_doubt { (Way::Halves, SHORT_PERIOD) } else { (winner, PERIOD) };
+        (self.way, self.last_winner) = (way, winner);
+        self.phase = Phase::Settled { bytes_left: trial_bytes.saturating_mul(period) };
     }
 }
 
@@ -160,22 +170,48 @@ mod tests {
 
     const MIB: usize = 1 << 20;
 
-    /// Moves `count` messages of 1 MiB on a virtual clock, and returns how many went through the ring.
-    fn through_ring(choice: &mut Choice, count: usize, [direct_micros, ring_micros]: [u64; 2]) -> usize {
-        let mut now = Instant::now();
-        let mut takes_ring = || {
+    /// Moves `count` messages of 1 MiB on a virtual clock. Takes each way's time, and returns how many went each way.
+    fn by_way(choice: &mut Choice, count: usize, micros: [u64; 3]) -> [usize; 3] {
+        let (mut now, mut counts, times) = (Instant::now(), [0; 3], micros.map(Duration::from_micros));
+        for _ in 0..count {
             now += Duration::from_millis(5);
             if choice.wants_offers() && choice.accepts(MIB, now) {
-                choice.handle_direct_copy(MIB, Duration::from_micros(direct_micros));
-                return false;
+                let way = if choice.wants_help() { Way::Halves } else { Way::Read };
+                choice.handle_direct_copy(MIB, times[way as usize]);
+                counts[way as usize] += 1;
+                continue;
             }
             for _ in 0..16 {
-                now += Duration::from_micros(ring_micros) / 16;
+                now += times[Way::Ring as usize] / 16;
                 choice.handle_record(MIB / 16, || now);
             }
-            true
-        };
-        (0..count).filter(|_| takes_ring()).count()
+            counts[Way::Ring as usize] += 1;
+        }
+        counts
+    }
+
+    /// The same, where the sender's help makes no difference.
+    fn through_ring(choice: &mut Choice, count: usize, [direct_micros, ring_micros]: [u64; 2]) -> usize {
+        by_way(choice, count, [direct_micros, direct_micros, ring_micros])[Way::Ring as usize]
+    }
+
+    #[test]
+    fn each_of_the_three_ways_is_taken_while_it_is_the_fastest() {
+        use Way::{Halves, Read, Ring};
+        let mut choice = Choice::default();
+        for fastest in [Halves, Read, Ring, Read, Halves, Ring, Halves] {
+            let micros = [Halves, Read, Ring].map(|way| if way == fastest { 100 } else { 120 });
+            by_way(&mut choice, 600, micros);
+            assert!(by_way(&mut choice, 10_000, micros)[fastest as usize] > 9800, "{fastest:?}");
+        }
+    }
+
+    #[test]
+    fn help_is_not_refused_for_a_narrow_lead_or_one_disturbed_trial() {
+        assert!(by_way(&mut Choice::default(), 10_000, [105, 100, 200])[Way::Read as usize] < 70);
+        let mut choice = Choice::default();
+        assert_eq!(by_way(&mut choice, 30, [900, 200, 200]), [22, 3, 5]);
+        assert_eq!(by_way(&mut choice, 300, [100, 200, 200]), [292, 3, 5]);
     }
 
     #[test]

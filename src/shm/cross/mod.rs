@@ -1,8 +1,8 @@
 //! Copies a long message straight from its sender's memory to its receiver's, between ends that trust each other.
 //!
 //! The receiver reads it piece by piece from the front. A sender that has nothing else to do writes pieces from the
-//! back, so that two cores copy at once; one that is busy or asleep holds nobody up. Whatever fails, at any point, the
-//! receiver declines, and the whole message comes through the ring.
+//! back, so that two cores copy at once, unless the receiver has found that it is faster alone. A sender that is busy or
+//! asleep holds nobody up. Whatever fails, at any point, the receiver declines, and the whole message comes through the ring.
 //!
 //! Invariants:
 //! - A sender clears its token before it frees a message that it has named, and every read ends with that token.
@@ -168,7 +168,7 @@ impl Cross {
                 || request.has_free_piece()
                 || request.outcome(Pieces::of(fetch.len, self.lean)).is_some()
         };
-        self.fetches.front().is_some_and(may_go_on) || (self.may_write && self.theirs().request.has_free_piece())
+        self.fetches.front().is_some_and(may_go_on) || (self.may_write && self.theirs().request.wants_help())
     }
 
     /// Copies one piece at most. `wake` is called when the other end has something new to see.
@@ -189,16 +189,16 @@ impl Cross {
             if !(self.may_read && self.choice.accepts(fetch.len, since)) {
                 return Step { copied_bytes: 0, fetched: self.take_first() };
             }
-            request.post(
-                fetch.offer,
-                fetch.storage.spare()[..fetch.len].as_mut_ptr().expose_provenance() as u64,
-                pieces,
-            );
+            let address = fetch.storage.spare()[..fetch.len].as_mut_ptr().expose_provenance() as u64;
+            request.post(fetch.offer, address, pieces, self.choice.wants_help());
             self.stage = Stage::Reading { since };
-            wake();
+            if self.choice.wants_help() {
+                wake();
+            }
         }
         // A sender that has a message of ours to read will hardly help.
-        let bytes = pieces.bytes(request.claim_first(if self.named.is_empty() { 1 } else { pieces.per_step() }));
+        let expects_help = self.choice.wants_help() && self.named.is_empty();
+        let bytes = pieces.bytes(request.claim_first(if expects_help { 1 } else { pieces.per_step() }));
         if !bytes.is_empty() {
             let (from, proof) =
                 (fetch.address.wrapping_add(bytes.start as u64), Notices::of(&self.segment, 1 - self.side).proof());

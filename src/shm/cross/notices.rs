@@ -13,6 +13,9 @@ const OFFSET: usize = 1 << 10;
 /// Set in `Request::helped` if the helper could not write its piece.
 const FAILED: u64 = 1 << 63;
 
+/// Set in `Request::claims` if the reader wants no help.
+const ALONE: u64 = 1 << 63;
+
 /// One end's.
 #[repr(C, align(128))]
 pub struct Notices {
@@ -70,15 +73,19 @@ fn free(claims: u64) -> Range<usize> {
     index(claims >> INDEX_BITS)..index(claims)
 }
 
+fn is_open_to_helper(claims: u64) -> bool {
+    claims & ALONE == 0 && !free(claims).is_empty()
+}
+
 /// The reader's side.
 impl Request {
     /// The helper must be done with the one before.
-    pub fn post(&self, offer: u64, address: u64, pieces: Pieces) {
+    pub fn post(&self, offer: u64, address: u64, pieces: Pieces, wants_help: bool) {
         self.offer.store(offer, Relaxed);
         self.address.store(address, Relaxed);
         self.lean.store(pieces.lean().0, Relaxed);
         self.helped.store(0, Relaxed);
-        self.claims.store(pieces.count() as u64, Release);
+        self.claims.store(pieces.count() as u64 | if wants_help { 0 } else { ALONE }, Release);
     }
 
     /// Takes up to `most` pieces from the front.
@@ -113,9 +120,13 @@ impl Request {
 
 /// The helper's side.
 impl Request {
+    pub fn wants_help(&self) -> bool {
+        is_open_to_helper(self.claims.load(Relaxed))
+    }
+
     /// The offer's id, the buffer's address, and the number of the piece that is now the helper's.
     pub fn claim_last(&self) -> Option<(u64, u64, usize)> {
-        let claim = |claims| (!free(claims).is_empty()).then(|| claims - 1);
+        let claim = |claims| is_open_to_helper(claims).then(|| claims - 1);
         let claims = self.claims.fetch_update(Acquire, Relaxed, claim).ok()?;
         Some((self.offer.load(Relaxed), self.address.load(Relaxed), free(claims).end - 1))
     }

@@ -63,6 +63,20 @@ fn reader_that_has_to_wait_takes_more_and_both_ends_cut_alike() {
 }
 
 #[test]
+fn sender_is_neither_woken_nor_let_in_while_the_receiver_reads_alone() {
+    let (mut sender, mut receiver) = under_way();
+    finish(&mut receiver);
+    while receiver.cross.choice.wants_help() {
+        receiver.cross.choice.handle_direct_copy(LEN, std::time::Duration::from_millis(1));
+    }
+    let remote = sender.cross.register(8, contents().into()).unwrap();
+    receiver.cross.fetch(8, remote, LEN, Storage::allocate(LEN).unwrap());
+    assert_eq!(receiver.cross.step(&mut Jobs::default(), || panic!("woken")).copied_bytes, LEN / 4);
+    assert_eq!((sender.cross.has_work(), sender.step().copied_bytes), (false, 0));
+    assert!(receiver.cross.has_work() && finish(&mut receiver).as_slice() == contents());
+}
+
+#[test]
 fn nothing_is_delivered_that_was_read_after_its_sender_let_go() {
     let (mut sender, mut receiver) = under_way();
     let _still_allocated: Vec<_> = sender.cross.stop(&sender.socket).collect();
