@@ -74,22 +74,16 @@ impl Choice {
         let doublings = ((length as usize).ilog2() as usize).min(CLASSES - 1);
         let class = doublings + if is_shared { CLASSES } else { 0 };
         let Class { call, has_changed, rates } = &mut self.classes[class];
-        let (step, untimed) = (call.wrapping_sub(WARM_UP), STAGE_WARM_UP >> doublings.saturating_sub(2));
+        let (step, untimed) = (call.checked_sub(WARM_UP), STAGE_WARM_UP >> doublings.saturating_sub(2));
         *call = (*call + 1) % PERIOD;
-        if step == 2 * SAMPLES + untimed {
+        if step == Some(trial(is_shared, untimed).count()) {
             let [read, staged] = std::mem::take(rates).map(second_greatest);
             *has_changed = if is_shared { read > CLEAR_WIN * staged } else { staged > CLEAR_WIN * read };
         }
-        // The way that a class starts with comes second, since a program that has only just begun is slow at first.
-        let (first_read, first_staged) = if is_shared { (0, SAMPLES) } else { (untimed + SAMPLES, 0) };
-        let (is_staged, at) = match (step.wrapping_sub(first_read), step.wrapping_sub(first_staged)) {
-            (read @ ..SAMPLES, _) => (false, Some(read)),
-            (_, staged) if staged < untimed => (true, None),
-            (_, staged) if staged < untimed + SAMPLES => (true, Some(SAMPLES + staged - untimed)),
-            _ => (is_shared != *has_changed, None),
-        };
+        let chosen = if is_shared == *has_changed { Way::Addresses } else { Way::Stage };
+        let (way, at) = step.and_then(|step| trial(is_shared, untimed).nth(step)).unwrap_or((chosen, None));
         self.sample = at.map(|at| Sample { class, at, length, start: now() });
-        if is_staged { Way::Stage } else { Way::Addresses }
+        way
     }
 
     /// The call has ended on the board.
@@ -108,6 +102,15 @@ impl Choice {
     pub fn handle_refusal(&mut self) {
         (self.sample, self.is_refused) = (None, true);
     }
+}
+
+/// The calls of a trial: each one's way, and its place among the rates if it is timed.
+fn trial(is_shared: bool, untimed: usize) -> impl Iterator<Item = (Way, Option<usize>)> {
+    let reads = |count| (0..count).map(|at| (Way::Addresses, Some(at)));
+    let staged = std::iter::repeat_n(None, untimed).chain((SAMPLES..2 * SAMPLES).map(Some)).map(|at| (Way::Stage, at));
+    // The way that a class starts with comes second, since a program that has only just begun is slow at first.
+    let (before, after) = if is_shared { (SAMPLES, 0) } else { (0, SAMPLES) };
+    reads(before).chain(staged).chain(reads(after))
 }
 
 fn second_greatest(mut rates: [f32; SAMPLES]) -> f32 {
@@ -158,6 +161,18 @@ mod tests {
         };
         let ways = Vec::from_iter((0..100).map(|number| reads(&mut choice, 1.0, false, micros(number))));
         assert_eq!(ways[30..], [true; 70]);
+    }
+
+    #[test]
+    fn waiting_for_a_late_rank_does_not_hide_a_greater_difference() {
+        for is_shared in [false, true] {
+            for (micros, is_read) in [([200, 100], true), ([100, 200], false)] {
+                let mut choice = Choice::default();
+                let late = |number: u64| micros.map(|micros| micros + 50 + number * 37 % 60);
+                let ways = Vec::from_iter((0..100).map(|number| reads(&mut choice, 1.0, is_shared, late(number))));
+                assert_eq!(ways[30..], [is_read; 70]);
+            }
+        }
     }
 
     #[test]

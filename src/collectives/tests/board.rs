@@ -1,6 +1,6 @@
 //! A call on the board gives what its plan gives, to the bit.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::cell::Cell;
 
 use super::network::{Random, TINY, members, run};
 use super::system::Refusing;
@@ -10,6 +10,16 @@ use crate::collectives::plan::Tuning;
 use crate::collectives::{Kind, Op, Segments};
 use crate::memory::LoanMut;
 use crate::shm::NamedSegments;
+
+thread_local! {
+    static READ_COUNT: Cell<usize> = const { Cell::new(0) };
+}
+
+/// Refuses no read, and counts those of each test's thread.
+static COUNTING: Refusing = Refusing(|_| {
+    READ_COUNT.set(READ_COUNT.get() + 1);
+    false
+});
 
 fn boards(system: &'static dyn Segments, members: &[Member]) -> Vec<Board> {
     let len = Board::segment_bytes(&members[0]);
@@ -172,8 +182,6 @@ fn long_part(seed: usize, from: usize, to: usize, longest: usize) -> Vec<u8> {
 
 #[test]
 fn parts_are_read_where_they_lie_beside_short_and_staged_ones_and_through_a_trial() {
-    static READ_COUNT: AtomicUsize = AtomicUsize::new(0);
-    static COUNTING: Refusing = Refusing(|_| READ_COUNT.fetch_add(1, Relaxed) == usize::MAX);
     // A rank has long parts in a third of the rounds. Fourteen take it through a trial, which is slow in a large group.
     for (size, third) in [(2, 14), (3, 14), (7, 14), (32, 8)] {
         let members = members(&vec![0; size], false, &READS);
@@ -183,7 +191,7 @@ fn parts_are_read_where_they_lie_beside_short_and_staged_ones_and_through_a_tria
                 0 => [vec![9; 601], long_part(seed, from, to, 500)].concat(),
                 kind => long_part(seed, from, to, [3, 128][kind - 1]),
             };
-            let before = READ_COUNT.load(Relaxed);
+            let before = READ_COUNT.get();
             let to_each = |me: &Member| me.all_to_all((0..size).map(|to| part(me.rank, to)).collect()).unwrap();
             for (rank, call) in on_boards(&mut boards, &members, to_each).into_iter().enumerate() {
                 assert_eq!(
@@ -192,7 +200,7 @@ fn parts_are_read_where_they_lie_beside_short_and_staged_ones_and_through_a_tria
                     "seed {seed}"
                 );
             }
-            assert!(seed > 0 || READ_COUNT.load(Relaxed) > before);
+            assert!(seed > 0 || READ_COUNT.get() > before);
             let to_all = |me: &Member| me.all_gather(Kind::AllGather, part(me.rank, 0).into());
             for (rank, call) in on_boards(&mut boards, &members, to_all).into_iter().enumerate() {
                 assert_eq!(call.into_parts(rank), Vec::from_iter((0..size).map(|from| part(from, 0))), "seed {seed}");
@@ -203,15 +211,13 @@ fn parts_are_read_where_they_lie_beside_short_and_staged_ones_and_through_a_tria
 
 #[test]
 fn a_part_that_several_ranks_want_starts_on_the_stage() {
-    static READ_COUNT: AtomicUsize = AtomicUsize::new(0);
-    static COUNTING: Refusing = Refusing(|_| READ_COUNT.fetch_add(1, Relaxed) == usize::MAX);
     const TUNING: Tuning = Tuning { sharing_ranks: Tuning::DEFAULT.sharing_ranks, ..READS };
     let to_all: fn(&Member) -> Call = |me| me.all_gather(Kind::AllGather, vec![1u8; 700].into());
     let to_each: fn(&Member) -> Call = |me| me.all_to_all(vec![vec![1u8; 700]; me.size()]).unwrap();
     for (size, call_of, is_read) in [(2, to_all, true), (3, to_all, false), (3, to_each, true)] {
         let members = members(&vec![0; size], false, &TUNING);
         on_boards(&mut boards(&COUNTING, &members), &members, call_of);
-        assert_eq!(READ_COUNT.swap(0, Relaxed) > 0, is_read, "{size} ranks");
+        assert_eq!(READ_COUNT.take() > 0, is_read, "{size} ranks");
     }
 }
 
