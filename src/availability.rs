@@ -25,11 +25,12 @@ pub fn obstacle(config: &Config, transport: Transport) -> Option<String> {
 pub fn direct_copy_obstacles() -> [Option<String>; 2] {
     let [read, write] = shm::probe_direct_copies().map(std::io::Result::err);
     let refusal = |call, cause| format!("{call} is refused: {cause}; allow it in the seccomp profile");
-    let yama = || yama_obstacle(std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").ok()?.trim());
-    match read {
-        Some(cause) => [(); 2].map(|()| Some(refusal("process_vm_readv", &cause))),
-        None => [yama(), write.as_ref().map(|cause| refusal("process_vm_writev", cause)).or_else(yama)],
+    if let Some(cause) = read {
+        return [(); 2].map(|()| Some(refusal("process_vm_readv", &cause)));
     }
+    let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
+    let yama = yama_obstacle(scope.trim());
+    [yama.clone(), write.as_ref().map(|cause| refusal("process_vm_writev", cause)).or(yama)]
 }
 
 fn yama_obstacle(scope: &str) -> Option<String> {

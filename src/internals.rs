@@ -52,11 +52,16 @@ pub fn survey() -> Result<Survey> {
         };
         Status { name, problem }
     });
-    let shm_problem = availability::obstacle(&config, Transport::Shm);
-    let [read, write] = availability::direct_copy_obstacles();
-    let copies = [("ring", None), ("direct", read), ("halves", write)];
+    let [ring, read, write] = match availability::obstacle(&config, Transport::Shm) {
+        None => {
+            let [read, write] = availability::direct_copy_obstacles();
+            [None, read, write]
+        }
+        problem => [problem.clone(), problem.clone(), problem],
+    };
+    let copies = [("ring", ring), ("direct", read), ("halves", write)];
     Ok(Survey {
-        copies: copies.map(|(name, problem)| Status { name, problem: shm_problem.clone().or(problem) }).into(),
+        copies: copies.map(|(name, problem)| Status { name, problem }).into(),
         transports: transports.into(),
         io_drivers: io_drivers.into(),
         rdma_ports: verbs::survey(&config),
