@@ -84,13 +84,19 @@ impl<'a> Op<'a> {
 
     #[inline]
     pub fn outcome(&self) -> Outcome {
-        match self.result.expect("the operation has run") {
-            count @ 0.. => Ok(Some(count as usize)),
-            errno => match -errno as i32 {
-                libc::EAGAIN | libc::EINTR | libc::ENOBUFS | libc::ENOMEM => Ok(None),
-                errno => Err(io::Error::from_raw_os_error(errno)),
-            },
-        }
+        outcome_of(self.result.expect("the operation has run"))
+    }
+}
+
+/// Reads the kernel's result: a count, or a negated error number.
+#[inline]
+pub(super) fn outcome_of(result: isize) -> Outcome {
+    match result {
+        count @ 0.. => Ok(Some(count as usize)),
+        errno => match -errno as i32 {
+            libc::EAGAIN | libc::EINTR | libc::ENOBUFS | libc::ENOMEM | libc::ECANCELED => Ok(None),
+            errno => Err(io::Error::from_raw_os_error(errno)),
+        },
     }
 }
 

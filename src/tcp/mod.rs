@@ -1,12 +1,12 @@
 //! The link over a TCP or Unix socket, and the two drivers that move its bytes: io_uring, and plain calls beside epoll.
 //!
-//! No operation ever waits in the kernel. A batch is submitted and complete within one call, so nothing needs
-//! cancelling, and any thread may drive. Only `zero_copy` leaves buffers with the kernel. Readiness comes from the
-//! reactor's epoll set.
+//! A batch is submitted and complete within one call, so any thread may drive. Readiness comes from the reactor's epoll
+//! set. Only `zero_copy` leaves buffers with the kernel, and only `multishot` leaves operations there.
 
 mod driver;
 mod encrypted;
 mod health;
+mod multishot;
 mod sockets;
 mod stream;
 mod transport;

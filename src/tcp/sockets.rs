@@ -2,8 +2,12 @@
 //!
 //! Sockets are cold as a rule: the poller says which are ready. One that keeps being the only one is taken out of the
 //! poller and read directly, which saves a system call for each message here, and a wake-up in the sender's kernel.
+//! So are many that are busy at once, which get a [`Multishot`] receive each.
+
+use std::os::fd::RawFd;
 
 use super::driver::{Driver, Op};
+use super::multishot::Multishot;
 use super::stream::Link;
 use crate::proto::{ConnId, DirectTarget};
 use crate::transport::{Common, Job, Receiver};
@@ -31,6 +35,7 @@ pub trait Table {
 #[derive(Debug)]
 pub struct Sockets {
     pub(super) driver: Driver,
+    pub(super) multishot: Multishot,
     /// Allocated on first use. The receiver keeps what it needs, so all links share it.
     scratch: Vec<u8>,
     readable: Vec<ConnId>,
@@ -46,6 +51,7 @@ impl Sockets {
     pub fn new(io: Option<IoDriver>) -> Result<Sockets> {
         Ok(Sockets {
             driver: Driver::new(io)?,
+            multishot: Multishot::default(),
             scratch: Vec::new(),
             readable: Vec::new(),
             unflushed: Vec::new(),
@@ -57,6 +63,11 @@ impl Sockets {
 
     pub fn io_driver(&mut self) -> IoDriver {
         self.driver.kind()
+    }
+
+    /// What keeps sockets open, besides their own descriptors.
+    pub fn descriptor(&self) -> Option<RawFd> {
+        self.multishot.descriptor()
     }
 
     /// The driver's log events.
@@ -84,10 +95,17 @@ impl Sockets {
     /// A tick has passed.
     pub fn age(&mut self) {
         self.busy_ticks = self.busy_ticks.saturating_sub(1);
+        self.multishot.handle_tick();
+    }
+
+    /// Sees that the poller watches every cold socket.
+    pub fn arm(&mut self, links: &mut impl Table, common: &Common, receiver: &mut impl Receiver) {
+        self.rest();
+        self.multishot.arm(links, common, receiver);
     }
 
     /// No more traffic is expected on cold sockets.
-    pub fn rest(&mut self) {
+    fn rest(&mut self) {
         (self.busy_ticks, self.streak.1) = (0, 0);
     }
 
@@ -149,6 +167,21 @@ impl Sockets {
         }
     }
 
+    /// Reads sockets that have a multishot receive, if it is their turn. Says whether any had something.
+    #[inline]
+    pub fn read_multishot(
+        &mut self,
+        links: &mut impl Table,
+        common: &mut Common,
+        receiver: &mut impl Receiver,
+    ) -> bool {
+        let has_read = self.multishot.is_in_use() && self.multishot.read(links, common, receiver);
+        if has_read {
+            (self.busy_ticks, self.streak.1) = (BUSY_TICKS, 0);
+        }
+        has_read
+    }
+
     /// Reads the sockets that the poller found readable. Returns the one that has turned hot, if any.
     pub fn read_ready(
         &mut self,
@@ -156,13 +189,16 @@ impl Sockets {
         common: &mut Common,
         receiver: &mut impl Receiver,
     ) -> Option<ConnId> {
+        let is_crowd = self.multishot.handle_poll(self.readable.len()) && self.driver.kind() == IoDriver::Uring;
         if self.readable.is_empty() {
             return None;
         }
         if self.scratch.is_empty() {
             self.scratch = vec![0; SCRATCH_BYTES];
         }
-        if let [conn] = self.readable[..] {
+        if let [conn] = self.readable[..]
+            && !is_crowd
+        {
             self.readable.clear();
             let link = links.get_mut(conn)?;
             self.read(link, conn, common, receiver);
@@ -174,10 +210,13 @@ impl Sockets {
             let in_body = receiver.direct_target(conn, FIRST_READ_BYTES).is_some();
             if in_body && let Some(link) = links.get_mut(conn) {
                 self.read(link, conn, common, receiver);
+                if is_crowd {
+                    self.multishot.handle_read(conn, usize::MAX);
+                }
             }
             !in_body
         });
-        ready.chunks(BATCH).for_each(|batch| self.read_batch(batch, links, common, receiver));
+        ready.chunks(BATCH).for_each(|batch| self.read_batch(batch, is_crowd, links, common, receiver));
         ready.clear();
         self.readable = ready;
         None
@@ -186,11 +225,12 @@ impl Sockets {
     fn read_batch(
         &mut self,
         batch: &[ConnId],
+        is_crowd: bool,
         links: &mut impl Table,
         common: &mut Common,
         receiver: &mut impl Receiver,
     ) {
-        let Sockets { driver, scratch, .. } = self;
+        let Sockets { driver, multishot, scratch, .. } = self;
         let members = || batch.iter().filter_map(|&conn| Some((conn, links.get(conn)?)));
         let places = scratch.chunks_mut(FIRST_READ_BYTES);
         let mut ops: Vec<_> = members().zip(places).map(|((_, link), place)| Op::recv(link.socket(), place)).collect();
@@ -203,6 +243,9 @@ impl Sockets {
             match link.received(outcome) {
                 Ok(count) => {
                     pass_on(link, conn, &place[..count], common, receiver);
+                    if is_crowd {
+                        multishot.handle_read(conn, count);
+                    }
                     unfinished.extend((count == place.len()).then_some(conn));
                 }
                 Err(cause) => receiver.handle_link_end(conn, &cause),
@@ -249,9 +292,11 @@ impl Sockets {
         }
         common.meter.count_system_calls(self.unflushed.len());
         for &conn in &self.unflushed {
-            if let Some(Err(cause)) = links.get_mut(conn).map(|link| link.update_watch(&common.poller, conn)) {
-                receiver.handle_link_end(conn, &cause);
+            let Some(link) = links.get_mut(conn) else { continue };
+            if link.needs_poller() {
+                self.multishot.release(conn, link, common, receiver);
             }
+            link.update_watch(&common.poller, conn).unwrap_or_else(|cause| receiver.handle_link_end(conn, &cause));
         }
     }
 
@@ -262,7 +307,7 @@ impl Sockets {
 
 /// Gives the receiver what has come out of the socket.
 #[inline]
-fn pass_on(link: &mut Link, conn: ConnId, bytes: &[u8], common: &mut Common, receiver: &mut impl Receiver) {
+pub(super) fn pass_on(link: &mut Link, conn: ConnId, bytes: &[u8], common: &mut Common, receiver: &mut impl Receiver) {
     let take = |bytes: &[u8]| {
         common.meter.count_bytes(bytes.len());
         receiver.handle_bytes(conn, bytes);

@@ -29,7 +29,7 @@ const ENCRYPTED_AT_ONCE_BYTES: usize = 64 << 10;
 /// What the poller reports of a socket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Watch {
-    /// The socket is hot, and not in the poller.
+    /// The socket is hot or has a multishot receive, and is not in the poller.
     Nothing,
     Input,
     InputAndRoom,
@@ -212,7 +212,17 @@ impl Link {
         if self.blocked { Watch::InputAndRoom } else { Watch::Input }
     }
 
-    /// Puts a hot socket back into the poller.
+    /// Whether the poller watches it for input alone: not for room, nor for the kernel's report on a send.
+    pub(super) fn may_leave_poller(&self) -> bool {
+        self.watch == Watch::Input && !self.needs_poller()
+    }
+
+    #[inline]
+    pub(super) fn needs_poller(&self) -> bool {
+        self.blocked || self.zero_copy.as_ref().is_some_and(|sends| sends.awaits_report())
+    }
+
+    /// Puts a socket back into the poller.
     pub(super) fn watch(&mut self, poller: &Poller, conn: ConnId) -> Result<(), String> {
         self.watch = self.wanted_watch();
         poller.add(self.socket(), Token::Link(conn), self.blocked).map_err(unwatchable)

@@ -19,6 +19,7 @@ impl Transport for Link {
 
     fn stop(&mut self, cx: Context<'_, Sockets>) -> Vec<Payload> {
         cx.shared.cool(cx.conn);
+        cx.shared.multishot.forget(cx.conn, self);
         self.release_sent(&mut cx.common.jobs);
         self.keep_unsent();
         Vec::new()

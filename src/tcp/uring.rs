@@ -1,7 +1,6 @@
-//! The io_uring driver.
+//! The io_uring driver's batches.
 //!
-//! Entries carry `MSG_DONTWAIT`, so the kernel completes them while it submits them. Entries that wait would be
-//! completed by the thread that submitted them, which may by then be computing, or gone.
+//! Entries carry `MSG_DONTWAIT`, so the kernel completes them while it submits them, and any thread may use the ring.
 
 use std::fmt;
 use std::io::{self, Write};

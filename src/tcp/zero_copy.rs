@@ -57,6 +57,10 @@ impl ZeroCopySends {
         len >= SHORTEST_BYTES && !self.is_in_vain
     }
 
+    pub fn awaits_report(&self) -> bool {
+        !self.unreported.is_empty()
+    }
+
     /// Sends a prefix of `body`. `None` means that its pages cannot be pinned, as beyond `ulimit -l`, and must be copied.
     pub fn send(&mut self, socket: &Socket, body: &Bytes) -> Option<Outcome> {
         match socket.send_with_flags(body, FLAGS | libc::MSG_ZEROCOPY) {

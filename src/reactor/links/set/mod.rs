@@ -158,8 +158,9 @@ impl LinkSet {
     /// No link is used or dropped afterwards.
     pub unsafe fn close_descriptors(&self) {
         let descriptors = self.slots.0.iter().filter_map(|slot| with_transport!(&slot.link, |link| link.descriptor()));
+        let descriptors = descriptors.map(|fd| fd.as_raw_fd()).chain(self.sockets.descriptor());
         // SAFETY: passed on from the caller.
-        descriptors.for_each(|fd| unsafe { rustix::io::close(fd.as_raw_fd()) });
+        descriptors.for_each(|fd| unsafe { rustix::io::close(fd) });
     }
 
     pub fn fabric(&self) -> Option<Arc<dyn verbs::Fabric>> {

@@ -107,6 +107,9 @@ impl LinkSet {
 
     /// Serves the cold links that have raised an event.
     pub fn poll_cold(&mut self, receiver: &mut impl Receiver) -> Alarm {
+        if self.sockets.read_multishot(&mut self.slots, &mut self.common, receiver) {
+            return Alarm::Silent;
+        }
         let mut events = [const { std::mem::MaybeUninit::uninit() }; WAKE_BATCH];
         self.common.meter.count_system_calls(1);
         let mut alarm = Alarm::Silent;
@@ -148,7 +151,7 @@ impl LinkSet {
 
     /// Cools every link; `false` if one has work.
     pub fn arm(&mut self, receiver: &mut impl Receiver) -> bool {
-        self.sockets.rest();
+        self.sockets.arm(&mut self.slots, &self.common, receiver);
         self.port.arm(&mut self.common, receiver);
         self.offer_room_on_port(receiver);
         self.cool(receiver, |_| true);

@@ -1,5 +1,8 @@
 //! Real links, with a receiver that only keeps what it is told.
 
+mod multishot;
+
+use std::collections::HashMap;
 use std::io::Read;
 use std::net::{TcpListener, TcpStream};
 use std::os::unix::net::UnixStream;
@@ -15,13 +18,14 @@ use crate::{shm, tcp};
 
 #[derive(Default)]
 struct Record {
-    bytes: Vec<u8>,
+    streams: HashMap<ConnId, Vec<u8>>,
+    ended: Vec<ConnId>,
     flushed: Vec<ConnId>,
 }
 
 impl Receiver for Record {
-    fn handle_bytes(&mut self, _: ConnId, bytes: &[u8]) {
-        self.bytes.extend(bytes);
+    fn handle_bytes(&mut self, conn: ConnId, bytes: &[u8]) {
+        self.streams.entry(conn).or_default().extend(bytes);
     }
 
     fn direct_target(&mut self, _: ConnId, _: usize) -> Option<DirectTarget<'_>> {
@@ -32,7 +36,9 @@ impl Receiver for Record {
 
     fn handle_fetched(&mut self, _: ConnId, _: u64, _: Storage) {}
 
-    fn handle_link_end(&mut self, _: ConnId, _: &str) {}
+    fn handle_link_end(&mut self, conn: ConnId, _: &str) {
+        self.ended.push(conn);
+    }
 
     fn is_blocked(&self, _: ConnId) -> bool {
         false
@@ -75,7 +81,7 @@ fn a_cheap_flush_after_a_lone_write_leaves_nothing_to_do() {
     assert_eq!(links.write(conn, &[1; 32], &[1; 8]), 40);
     assert!(links.has_unflushed() && links.flush_if_cheap(conn) && !links.has_unflushed());
     links.poll_hot(&mut record, Turn::Full);
-    assert_eq!(record.bytes, [1; 40]);
+    assert_eq!(record.streams[&ConnId::new(1)], [1; 40]);
 }
 
 #[test]
