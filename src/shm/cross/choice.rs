@@ -19,7 +19,7 @@ const WARM_UP_BYTES: usize = 16 << 20;
 const RING_WARM_UP_BYTES: usize = 2 << 20;
 /// The bytes between two trials, as a multiple of those that a trial sent through the ring.
 const PERIOD: usize = 96;
-/// The same after a trial that spoke against halves, which takes two in a row.
+/// The same after a trial that spoke for a change to reads or to the ring, which takes two in a row.
 const SHORT_PERIOD: usize = 4;
 /// A way must be so many times as fast as those before it in a trial. The ring keeps both processors busy, and a read
 /// cannot use a sender that becomes idle.
@@ -154,11 +154,11 @@ impl Choice {
     }
 
     fn decide(&mut self, trial_bytes: usize) {
-        let rates = std::mem::take(&mut self.rates);
-        let better = |best, way| if rates[way as usize] > CLEAR_WIN * rates[best as usize] { way } else { best };
-        let winner = [Way::Read, Way::Ring].into_iter().fold(Way::Halves, better);
-        let is_in_doubt = winner != Way::Halves && self.last_winner == Way::Halves;
-        let (way, period) = if is_in_doubt { (Way::Halves, SHORT_PERIOD) } else { (winner, PERIOD) };
+        let [halves, read, ring] = std::mem::take(&mut self.rates);
+        let direct = if read > CLEAR_WIN * halves { Way::Read } else { Way::Halves };
+        let winner = if ring > CLEAR_WIN * halves.max(read) { Way::Ring } else { direct };
+        let is_in_doubt = ![Way::Halves, self.way, self.last_winner].contains(&winner);
+        let (way, period) = if is_in_doubt { (self.way, SHORT_PERIOD) } else { (winner, PERIOD) };
         (self.way, self.last_winner) = (way, winner);
         self.phase = Phase::Settled { bytes_left: trial_bytes.saturating_mul(period) };
     }
@@ -204,6 +204,15 @@ mod tests {
             by_way(&mut choice, 600, micros);
             assert!(by_way(&mut choice, 10_000, micros)[fastest as usize] > 9800, "{fastest:?}");
         }
+    }
+
+    #[test]
+    fn the_ring_has_to_beat_reads_too_clearly_and_twice() {
+        assert!(by_way(&mut Choice::default(), 10_000, [111, 102, 100])[Way::Ring as usize] < 120);
+        let mut choice = Choice::default();
+        assert_eq!(by_way(&mut choice, 100, [200, 100, 200])[Way::Ring as usize], 10);
+        while by_way(&mut choice, 1, [200, 900, 100])[Way::Ring as usize] == 0 {}
+        assert_eq!(by_way(&mut choice, 20, [200, 900, 100]), [0, 16, 4]);
     }
 
     #[test]
