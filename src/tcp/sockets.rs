@@ -2,7 +2,7 @@
 //!
 //! Sockets are cold as a rule: the poller says which are ready. One that keeps being the only one is taken out of the
 //! poller and read directly, which saves a system call for each message here, and a wake-up in the sender's kernel.
-//! So are many that are busy at once, which get a [`Multishot`] receive each.
+//! Many that are busy at once may leave the poller too, for a [`Multishot`] receive each.
 
 use std::os::fd::RawFd;
 
@@ -93,9 +93,9 @@ impl Sockets {
     }
 
     /// A tick has passed.
-    pub fn age(&mut self) {
+    pub fn age(&mut self, links: &mut impl Table, common: &Common, receiver: &mut impl Receiver) {
         self.busy_ticks = self.busy_ticks.saturating_sub(1);
-        self.multishot.handle_tick();
+        self.multishot.handle_tick(links, common, receiver);
     }
 
     /// Sees that the poller watches every cold socket.

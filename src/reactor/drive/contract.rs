@@ -37,7 +37,7 @@ pub trait Driven: Send + 'static {
 
     fn poll_hot(&mut self, turn: Turn);
 
-    /// Serves the cold links that have raised an event, and the alarm.
+    /// Serves a batch of the cold links that have something, and the alarm.
     fn poll_cold(&mut self);
 
     /// A tick has passed: cools the links that have been quiet for long.
@@ -55,7 +55,7 @@ pub trait Driven: Send + 'static {
     /// Whether [`Driven::push`] has anything to do.
     fn has_output(&self) -> bool;
 
-    /// Whether all that it has to do is to flush a batch that has room for more.
+    /// Whether all that it has to do is to flush links, of which the last waits in a batch that has room for more.
     fn is_gathering_batch(&self) -> bool;
 
     /// Gives each connection that has something to say one turn, and flushes.
@@ -116,7 +116,7 @@ pub trait Driven: Send + 'static {
         self.meter().bytes() != before
     }
 
-    /// Looks at every link once, hot or cold.
+    /// Looks at hot and cold links alike. Where very many have something, some are left for later passes.
     fn look_everywhere(&mut self) {
         self.poll_cold();
         self.pass(Turn::Full);

@@ -2,10 +2,9 @@
 //!
 //! That pays for tens to hundreds of busy sockets with short messages, as long as one thread reads them. A socket has to
 //! earn its place, since coming and going costs as much as many reads save. It goes back to the poller when it brings a
-//! long message or needs more than input watched. All go back when the [`Crowd`] ends, or the worker sleeps.
+//! long message, falls silent, or needs more than input watched. All go back when the [`Crowd`] ends, or the worker sleeps.
 //!
-//! The ring and the poller take turns, in each of which every ready socket is read about once. So neither's sockets are
-//! favoured.
+//! The ring and the poller take turns. The ring's ends when it has nothing, or has made as many reads as it has sockets.
 
 mod crowd;
 mod ring;
@@ -25,14 +24,17 @@ use crate::transport::{Common, Receiver};
 
 /// A socket earns its place with so many short reads in a row.
 const SHORT_READS: u8 = 32;
+/// Silent sockets are looked for every so many ticks. That frees their places, and finds a hang-up that a receive has missed,
+/// as some kernels' do when it comes together with the last bytes.
+const SWEEP_TICKS: u8 = 200;
 
 /// What a connection has in the ring.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum State {
     /// Nothing.
     Polled { short_reads: u8 },
-    /// A receive, and its socket is not in the poller.
-    Receiving,
+    /// A receive, and its socket is not in the poller. It `has_read` since the last sweep.
+    Receiving { has_read: bool },
     /// A receive that is to be cancelled, and may read until then.
     Leaving,
     /// The same, of a link that has gone. The connection may have another by now.
@@ -54,6 +56,7 @@ pub struct Multishot {
     joining: Vec<ConnId>,
     cancelling: Vec<ConnId>,
     crowd: Crowd,
+    ticks_since_sweep: u8,
     /// The reads that are left of the ring's turn. At zero the poller has its own.
     reads_left: usize,
 }
@@ -69,8 +72,20 @@ impl Multishot {
         self.in_ring > 0 || !self.joining.is_empty()
     }
 
-    pub fn handle_tick(&mut self) {
+    pub fn handle_tick(&mut self, links: &mut impl Table, common: &Common, receiver: &mut impl Receiver) {
         self.crowd.handle_tick();
+        self.ticks_since_sweep = (self.ticks_since_sweep + 1) % SWEEP_TICKS;
+        if self.ticks_since_sweep > 0 || self.receiving == 0 {
+            return;
+        }
+        for conn in (0..self.states.len()).map(ConnId::new) {
+            if let State::Receiving { has_read } = &mut self.states[conn.index()]
+                && !std::mem::take(has_read)
+                && let Some(link) = links.get_mut(conn)
+            {
+                self.release(conn, link, common, receiver);
+            }
+        }
     }
 
     /// The poller has reported so many sockets. Says whether [`Multishot::handle_read`] should hear of each.
@@ -144,7 +159,7 @@ impl Multishot {
                 && ring.queue_receive(conn, link.socket())
             {
                 link.unwatch(&common.poller);
-                self.states[conn.index()] = State::Receiving;
+                self.states[conn.index()] = State::Receiving { has_read: true };
                 (self.receiving, self.in_ring) = (self.receiving + 1, self.in_ring + 1);
             }
         }
@@ -157,6 +172,9 @@ impl Multishot {
         common: &mut Common,
         receiver: &mut impl Receiver,
     ) {
+        if let State::Receiving { has_read } = &mut self.states[conn.index()] {
+            *has_read = true;
+        }
         if let Some(link) = links.get_mut(conn).filter(|_| self.states[conn.index()] != State::Orphaned) {
             match link.received(outcome) {
                 Ok(0) => {}
@@ -201,7 +219,7 @@ impl Multishot {
 
     /// Says whether `conn` was `Receiving`.
     fn leave(&mut self, conn: ConnId) -> bool {
-        let Some(state @ State::Receiving) = self.states.get_mut(conn.index()) else { return false };
+        let Some(state @ State::Receiving { .. }) = self.states.get_mut(conn.index()) else { return false };
         *state = State::Leaving;
         self.receiving -= 1;
         self.cancelling.push(conn);

@@ -44,6 +44,8 @@ pub struct Ring {
     /// How many buffers the kernel has taken so far. It takes them in turn.
     head: u16,
     thread: ThreadId,
+    /// Empty between runs.
+    completed: Vec<cqueue::Entry>,
 }
 
 impl fmt::Debug for Ring {
@@ -59,7 +61,7 @@ impl Ring {
         builder.dontfork().setup_cqsize(COMPLETIONS).setup_submit_all();
         let uring = builder.setup_single_issuer().setup_defer_taskrun().build(SUBMISSIONS)?;
         let memory = Segment::private(LIST_BYTES + usize::from(BUFFERS) * BUFFER_BYTES)?;
-        let ring = Ring { uring, memory, head: 0, thread: thread::current().id() };
+        let ring = Ring { uring, memory, head: 0, thread: thread::current().id(), completed: Vec::new() };
         // SAFETY: the list starts the new mapping, which is zeroed, aligned to a page, and not yet known to the kernel.
         let list = unsafe { slice::from_raw_parts_mut(ring.list(), BUFFERS.into()) };
         for (id, entry) in (0..).zip(list) {
@@ -113,19 +115,21 @@ impl Ring {
         // SAFETY: it is given no pointer.
         let entered =
             unsafe { self.uring.submitter().enter::<()>(queued as u32, 0, EnterFlags::GETEVENTS.bits(), None) };
-        while let Some(entry) = { self.uring.completion().next() } {
-            let mut bytes = &[][..];
-            if let Some(id) = cqueue::buffer_select(entry.flags()) {
-                self.head = self.head.wrapping_add(1);
-                // SAFETY: the kernel has written so many bytes to that buffer, and writes no more before the next run.
-                bytes = unsafe { slice::from_raw_parts(self.buffer(id), entry.result().max(0) as usize) };
-            }
-            if entry.user_data() != CANCELLATION {
-                let (conn, is_last) = (ConnId::new(entry.user_data() as usize), !cqueue::more(entry.flags()));
-                handle(Completion { conn, outcome: outcome_of(entry.result() as isize), bytes, is_last });
-            }
-        }
+        self.completed.extend(self.uring.completion());
+        let used = self.completed.iter().filter_map(|entry| cqueue::buffer_select(entry.flags())).count();
+        self.head = self.head.wrapping_add(used as u16);
         self.offer(0);
+        for entry in self.completed.iter().filter(|entry| entry.user_data() != CANCELLATION) {
+            // SAFETY: the kernel has written so many bytes to that buffer, and writes no more before the next run.
+            let filled = |id| unsafe { slice::from_raw_parts(self.buffer(id), entry.result().max(0) as usize) };
+            handle(Completion {
+                conn: ConnId::new(entry.user_data() as usize),
+                outcome: outcome_of(entry.result() as isize),
+                bytes: cqueue::buffer_select(entry.flags()).map_or(&[], filled),
+                is_last: !cqueue::more(entry.flags()),
+            });
+        }
+        self.completed.clear();
         if entered? < queued { Err(io::Error::other("the kernel did not take all entries")) } else { Ok(()) }
     }
 

@@ -105,7 +105,8 @@ impl LinkSet {
         }
     }
 
-    /// Serves the cold links that have raised an event.
+    /// Serves a batch of the cold links that have something: those that have raised an event, or, in their turn, those with
+    /// a multishot receive.
     pub fn poll_cold(&mut self, receiver: &mut impl Receiver) -> Alarm {
         if self.sockets.read_multishot(&mut self.slots, &mut self.common, receiver) {
             return Alarm::Silent;
@@ -140,7 +141,7 @@ impl LinkSet {
 
     /// A tick has passed: cools the links that have been quiet for long.
     pub fn age(&mut self, receiver: &mut impl Receiver) {
-        self.sockets.age();
+        self.sockets.age(&mut self.slots, &self.common, receiver);
         self.port.age(&mut self.common, receiver);
         self.offer_room_on_port(receiver);
         self.cool(receiver, |slot| {

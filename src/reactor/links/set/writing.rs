@@ -19,10 +19,10 @@ impl LinkSet {
         self.last_written.is_some() | !self.unflushed.is_empty()
     }
 
-    /// Whether the latest write was to a socket, and fewer links wait than make a batch.
+    /// Whether fewer links wait for it than make a batch, and the last in line is a socket.
     pub fn is_gathering_batch(&self) -> bool {
-        let latest = self.last_written.as_ref().or(self.unflushed.as_slice().last());
-        self.unflushed.len() + 1 < tcp::BATCH && latest.is_none_or(|&conn| tcp::Table::get(&self.slots, conn).is_some())
+        let last = self.last_written.as_ref().or(self.unflushed.as_slice().last());
+        self.unflushed.len() + 1 < tcp::BATCH && last.is_none_or(|&conn| tcp::Table::get(&self.slots, conn).is_some())
     }
 
     /// How often [`LinkSet::flush`] has been called.
