@@ -2,14 +2,13 @@
 
 use std::{fs, panic, thread, time::Duration};
 
-use futures::{FutureExt, executor::block_on, future::join_all};
-use tagwire::{ErrorKind, Op, Peer, Result, Worker};
+use futures::{FutureExt, executor::block_on};
+use tagwire::{ErrorKind, Op, Result, Worker};
 
 use super::exchange_with_all;
 use crate::harness::*;
 
 over_transports!(forked_child_gets_errors_and_leaves_its_parent_unharmed, forked_child_hides_no_death);
-variant_tests!(forked_child_hides_no_death_from_many_busy_peers: uring = Variant::URING, tls = Variant::TLS);
 
 /// Returns the child's id in the parent. The child ends with status 0 unless `body` panics.
 fn fork(body: impl FnOnce()) -> libc::pid_t {
@@ -77,53 +76,21 @@ fn forked_child_gets_errors_and_leaves_its_parent_unharmed(variant: Variant) {
     });
 }
 
-/// The child ends when the other rank has noticed, or the harness removes the job's folder.
-fn die_before_a_child(me: &Rank) -> ! {
-    fork(|| {
-        while me.peek("noticed").is_none() && fs::exists(&me.folder).unwrap() {
-            thread::sleep(Duration::from_millis(20));
-        }
-    });
-    me.die()
-}
-
 fn forked_child_hides_no_death(variant: Variant) {
     Job::new(2).variant(variant).env("TAGWIRE_PEER_TIMEOUT", "10h").rank(1, Process::is_killed).run(async |me| {
         let world = tagwire::init().await.unwrap();
         exchange_with_all(&world).await.unwrap();
         me.meet().await;
         if me.rank == 1 {
-            die_before_a_child(&me);
+            // It outlives this rank, and ends when the other has noticed or the harness removes the job's folder.
+            fork(|| {
+                while me.peek("noticed").is_none() && fs::exists(&me.folder).unwrap() {
+                    thread::sleep(Duration::from_millis(20));
+                }
+            });
+            me.die();
         }
         assert_fails(world.recv(1, 9).await, ErrorKind::PeerLost, &["rank 1"]);
-        me.post("noticed", "");
-    });
-}
-
-/// So many busy connections get multishot receives, each of which keeps its socket open.
-fn forked_child_hides_no_death_from_many_busy_peers(variant: Variant) {
-    let job = Job::new(2).variant(variant).env("TAGWIRE_PEER_TIMEOUT", "10h").env("TAGWIRE_SPIN", "always");
-    job.rank(1, Process::is_killed).run(async |me| {
-        let (worker, mut peers) = (Worker::new().unwrap(), Vec::new());
-        let listener = worker.listen("127.0.0.1:0").await.unwrap();
-        me.post(&format!("address {}", me.rank), listener.local_addr());
-        let address = me.wait("address 0").await;
-        for _ in 0..40 {
-            peers.push(if me.rank == 0 { listener.accept().await } else { worker.connect(&address).await }.unwrap());
-        }
-        let exchange = async |peer: &Peer| {
-            for round in 0..300 {
-                peer.send(0, pattern(round, 20)).await.unwrap();
-                assert_pattern(&peer.recv(0).await.unwrap(), round, 20);
-            }
-        };
-        join_all(peers.iter().map(exchange)).await;
-        if me.rank == 1 {
-            die_before_a_child(&me);
-        }
-        for peer in peers {
-            assert_fails(peer.recv(0).await, ErrorKind::PeerLost, &[]);
-        }
         me.post("noticed", "");
     });
 }

@@ -1,5 +1,6 @@
 //! What services use beyond plain messages: streams, calls, serving, encryption, fan-out and the view inside.
 
+mod busy_peers;
 mod byte_streams;
 mod calls;
 mod encryption;

@@ -6,10 +6,12 @@ use std::mem::MaybeUninit;
 use std::net::{TcpListener, TcpStream};
 use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
-use std::thread;
+use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
+use std::{env, thread};
 
 use rustix::io::ioctl_fionread;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::Record;
 use crate::proto::{ConnId, Links};
@@ -31,6 +33,8 @@ struct Rig {
 
 impl Rig {
     fn new(sockets: usize, io: Option<IoDriver>) -> Rig {
+        let limit = getrlimit(Resource::Nofile);
+        setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
         let (record, near, far, sent) = Default::default();
         let mut rig = Rig { links: LinkSet::new(io).unwrap(), record, near, far, sent };
         rig.far = Vec::from_iter((0..sockets).map(|index| rig.connect(ConnId::new(index))));
@@ -40,9 +44,8 @@ impl Rig {
 
     /// Twenty sockets that all have a multishot receive. `None` if this machine has none.
     fn crowded() -> Option<Rig> {
-        let mut builder = io_uring::IoUring::<io_uring::squeue::Entry>::builder();
-        if let Err(why) = builder.setup_single_issuer().setup_defer_taskrun().build(2) {
-            assert!(std::env::var("TEST_REQUIRE_ALL").as_deref() != Ok("1"), "{why}");
+        if let Err(why) = <io_uring::IoUring>::builder().setup_single_issuer().setup_defer_taskrun().build(2) {
+            assert!(env::var("TEST_REQUIRE_ALL").as_deref() != Ok("1"), "{why}");
             writeln!(std::io::stderr(), "LEFT OUT: a test of multishot receives needs Linux 6.1 ({why})").unwrap();
             return None;
         }
@@ -179,6 +182,25 @@ fn all_go_back_to_the_poller_before_a_sleep_and_when_the_crowd_has_gone() {
 }
 
 #[test]
+fn silent_sockets_go_back_to_the_poller_while_the_others_stay() {
+    let Some(mut rig) = Rig::crowded() else { return };
+    for _ in 0..500 {
+        rig.send(0..15, 10);
+        rig.receive_all();
+        rig.links.age(&mut rig.record);
+    }
+    assert_eq!((rig.in_poller(0..15), rig.in_poller(15..20)), (0, 5));
+}
+
+#[test]
+fn a_reset_is_reported() {
+    let Some(mut rig) = Rig::crowded() else { return };
+    socket2::SockRef::from(&rig.far.pop().unwrap()).set_linger(Some(Duration::ZERO)).unwrap();
+    rig.pass_until(|rig| !rig.record.ended.is_empty());
+    assert_eq!(rig.record.ended[0], ConnId::new(19));
+}
+
+#[test]
 fn a_hang_up_is_reported_after_the_last_bytes() {
     let Some(mut rig) = Rig::crowded() else { return };
     rig.send(19..20, 10);
@@ -196,6 +218,30 @@ fn a_removed_link_hangs_up_at_once_and_its_successor_gets_none_of_its_bytes() {
     rig.far[0] = rig.connect(FIRST);
     rig.keep_busy(0..20);
     assert_eq!((rig.in_poller(0..20), rig.record.ended.len()), (0, 0));
+}
+
+#[test]
+fn a_forked_child_keeps_no_socket_open() {
+    // In a process of its own, since the child would keep the other tests' sockets open.
+    if env::var_os("TEST_ALONE").is_none() {
+        let mut alone = Command::new(env::current_exe().unwrap());
+        alone.args(["--exact", thread::current().name().unwrap()]).env("TEST_ALONE", "1").stderr(Stdio::inherit());
+        let report = String::from_utf8(alone.output().unwrap().stdout).unwrap();
+        return assert!(report.contains("ok. 1 passed"), "{report}");
+    }
+    let Some(Rig { links, mut far, .. }) = Rig::crowded() else { return };
+    let (mut until_parent_ends, parents_end) = std::io::pipe().unwrap();
+    // SAFETY: the child makes only system calls, and drops no link.
+    unsafe {
+        if libc::fork() == 0 {
+            links.close_descriptors();
+            drop(parents_end);
+            libc::_exit(until_parent_ends.read(&mut [0]).is_err().into());
+        }
+    }
+    // As by a death: the descriptors are closed, and no link is stopped.
+    drop(links);
+    assert!(far.iter_mut().all(|far| far.read(&mut [0]).unwrap() == 0));
 }
 
 #[test]
