@@ -17,12 +17,12 @@ use crate::proto::ConnId;
 use crate::tcp::driver::{Outcome, outcome_of};
 
 pub const BUFFER_BYTES: usize = 2 << 10;
-/// A power of two. One run completes no more reads.
-const BUFFERS: u16 = 64;
+/// A power of two, and enough for a whole crowd, which older kernels read in one run. A receive that finds none ends.
+const BUFFERS: u16 = 128;
 /// The receives that may be in the ring at once. With more, it is slower than the poller.
 pub const MOST_RECEIVES: usize = 256;
 const SUBMISSIONS: u32 = 128;
-/// More than one run can bring: one for each buffer, one for each submission, and the last of each receive.
+/// As many as one run can bring: one for each buffer, one for each submission, and the last of each receive.
 const COMPLETIONS: u32 = 512;
 /// The list of the buffers comes before them in their memory.
 const LIST_BYTES: usize = 4 << 10;
