@@ -241,7 +241,8 @@ fn a_forked_child_keeps_no_socket_open() {
     }
     // As by a death: the descriptors are closed, and no link is stopped.
     drop(links);
-    assert!(far.iter_mut().all(|far| far.read(&mut [0]).unwrap() == 0));
+    // Closing the ring interrupts this thread, and `read_to_end` then tries again.
+    assert!(far.iter_mut().all(|far| far.read_to_end(&mut Vec::new()).unwrap() == 0));
 }
 
 #[test]
