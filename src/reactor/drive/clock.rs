@@ -62,10 +62,10 @@ impl<C: Driven, P: Platform> Shared<C, P> {
         self.platform().yield_core();
         let end = self.platform().now();
         let mut locked = self.lock()?;
-        let State { spin, yielding, .. } = locked.state();
-        let away = end - start;
+        let State { core, spin, yielding, .. } = locked.state();
+        let (away, bytes) = (end - start, core.meter().bytes());
         let preemptions = yielding.needs_preemptions(away).then(|| self.platform().preemptions());
-        spin.handle_absence(end, yielding.handle_yield(Yield { start, away, preemptions }));
+        spin.handle_absence(end, yielding.handle_yield(Yield { start, away, preemptions, bytes }));
         Ok(locked)
     }
 }

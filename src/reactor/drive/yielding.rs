@@ -22,6 +22,9 @@ const YIELD_EVERY: Duration = Duration::from_micros(15);
 const TAKEN: Duration = Duration::from_micros(2);
 /// Whoever keeps the core this long is not waiting for us.
 const HOGGED: Duration = Duration::from_millis(1);
+/// A rank that copies much between its yields must expect the same of those that share its core. So they may keep it a
+/// nanosecond longer for each of its bytes, up to this much, before they pass for a hog.
+const MOST_ALLOWANCE: Duration = Duration::from_millis(1);
 /// The machine counts as crowded until this many yields in a row found no taker.
 const CROWDED_YIELDS: u8 = 4;
 /// In a crowd, one yield in this many is checked against the kernel's count.
@@ -56,6 +59,8 @@ pub struct Yield {
     pub away: Duration,
     /// The kernel's count for this thread, if [`YieldPolicy::needs_preemptions`].
     pub preemptions: Option<u64>,
+    /// All that the worker has moved so far.
+    pub bytes: u64,
 }
 
 #[derive(Debug)]
@@ -66,6 +71,10 @@ pub struct YieldPolicy {
     next_yield: Duration,
     yields: u8,
     preemptions: u64,
+    /// As of the last yield.
+    bytes: u64,
+    /// It follows the longest recent copy, and shrinks with each short one.
+    allowance: Duration,
     /// When the last pause ended, or the current one will.
     pause_end: Duration,
     /// Pauses in a row that were soon followed by another hog.
@@ -75,7 +84,17 @@ pub struct YieldPolicy {
 impl YieldPolicy {
     pub fn new(now: Duration, stretch: Stretch) -> YieldPolicy {
         let next_yield = stretch.of(YIELD_EVERY);
-        YieldPolicy { phase: Phase::Alone, stretch, next_yield, yields: 0, preemptions: 0, pause_end: now, strikes: 0 }
+        YieldPolicy {
+            phase: Phase::Alone,
+            stretch,
+            next_yield,
+            yields: 0,
+            preemptions: 0,
+            bytes: 0,
+            allowance: Duration::ZERO,
+            pause_end: now,
+            strikes: 0,
+        }
     }
 
     /// Whether to yield after every empty pass.
@@ -115,14 +134,18 @@ impl YieldPolicy {
     }
 
     /// Returns how much of the yield counts as spinning.
-    pub fn handle_yield(&mut self, Yield { start, away, preemptions }: Yield) -> Duration {
+    pub fn handle_yield(&mut self, Yield { start, away, preemptions, bytes }: Yield) -> Duration {
+        let moved = bytes.wrapping_sub(std::mem::replace(&mut self.bytes, bytes));
+        if moved > 0 {
+            self.allowance = Duration::from_nanos(moved).min(MOST_ALLOWANCE).max(self.allowance * 7 / 8);
+        }
         let is_refuted = preemptions.is_some_and(|count| std::mem::replace(&mut self.preemptions, count) == count);
         self.phase = match self.phase {
             _ if away >= TAKEN && !is_refuted => Phase::Crowded { yields_left: CROWDED_YIELDS },
             Phase::Crowded { yields_left: left @ 2.. } if away < TAKEN => Phase::Crowded { yields_left: left - 1 },
             _ => Phase::Alone,
         };
-        if self.is_crowded() && away >= HOGGED {
+        if self.is_crowded() && away >= HOGGED + self.allowance {
             let came_soon = start.saturating_sub(self.pause_end) < 4 * away;
             self.strikes = if came_soon { (self.strikes + 1).min(MOST_STRIKES) } else { 0 };
             self.pause_end = start + away + (away * self.strikes.pow(2)).min(LONGEST_PAUSE);
@@ -146,11 +169,12 @@ mod tests {
         policy: YieldPolicy,
         now: Duration,
         preemptions: u64,
+        bytes: u64,
     }
 
     impl Bench {
         fn new() -> Bench {
-            Bench { policy: YieldPolicy::new(Duration::ZERO, Stretch::NONE), now: 1000 * MS, preemptions: 0 }
+            Bench { policy: YieldPolicy::new(Duration::ZERO, Stretch::NONE), now: 1000 * MS, preemptions: 0, bytes: 0 }
         }
 
         fn offer(&mut self) -> Offer {
@@ -163,7 +187,7 @@ mod tests {
             assert_eq!(self.offer(), Offer::Yield);
             self.preemptions += u64::from(is_taken);
             let preemptions = self.policy.needs_preemptions(away).then_some(self.preemptions);
-            assert!(self.policy.handle_yield(Yield { start: self.now, away, preemptions }) <= TAKEN);
+            assert!(self.policy.handle_yield(Yield { start: self.now, away, preemptions, bytes: self.bytes }) <= TAKEN);
             self.now += away;
             self.policy.is_crowded()
         }
@@ -199,6 +223,23 @@ mod tests {
         assert!(!bench.yield_for(5 * US, false));
         assert!(bench.yield_for(5 * US, true));
         assert!((0..CHECK_EVERY).any(|_| !bench.yield_for(5 * US, false)));
+    }
+
+    #[test]
+    fn ranks_that_copy_much_may_take_longer_but_not_a_long_time_slice() {
+        let mut bench = Bench::new();
+        let mut is_paused_by = |away, bytes_between_yields: &[u64]| {
+            let mut paused_millis = 0;
+            for bytes in bytes_between_yields {
+                bench.bytes += bytes;
+                bench.yield_for(away, true);
+                paused_millis += bench.sit_out();
+            }
+            paused_millis > 0
+        };
+        assert!(!is_paused_by(1400 * US, &[1 << 20, 0, 100, 0, 0, 100].repeat(20)));
+        assert!(is_paused_by(4 * MS, &[1 << 30; 3]));
+        assert!(is_paused_by(1400 * US, &[100; 12]));
     }
 
     #[test]
