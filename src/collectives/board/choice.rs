@@ -133,10 +133,10 @@ mod tests {
     fn nearly_all_calls_take_the_faster_way_even_if_that_changes() {
         for is_shared in [false, true] {
             let mut choice = Choice::default();
-            let mut count = |micros| (0..10_000).filter(|_| reads(&mut choice, 1.0, is_shared, micros)).count();
-            assert!(count([200, 100]) > 9700);
-            assert!(count([100, 200]) < 600);
-            assert!(count([115, 100]) > 9200);
+            let mut count = |micros| (0..40_000).filter(|_| reads(&mut choice, 1.0, is_shared, micros)).count();
+            assert!(count([200, 100]) > 38_800);
+            assert!(count([100, 200]) < 2400);
+            assert!(count([115, 100]) > 36_800);
         }
     }
 
