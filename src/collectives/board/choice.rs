@@ -9,8 +9,8 @@
 
 use std::time::Duration;
 
-/// The calls from one trial to the next.
-const PERIOD: usize = 512;
+/// The calls from one trial to the next. A trial meets a cold stage, and so may cost as much as forty calls.
+const PERIOD: usize = 2048;
 /// The first trial waits for so many, since the first calls meet page faults.
 const WARM_UP: usize = 8;
 /// Calls that are timed in each way. The second fastest counts: any one may be interrupted, and one is short if its rank
