@@ -10,6 +10,7 @@ mod drive;
 mod transport;
 
 mod core;
+mod fairness;
 mod hand_over;
 mod kernel;
 mod memory;

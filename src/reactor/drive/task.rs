@@ -81,8 +81,9 @@ fn turn<C: Driven, P: Platform>(shared: &Shared<C, P>, can_listen: bool, has_sle
         }
     }
     // Tokio may run this task ahead of those that it woke. While many of them are still getting their turns, waking
-    // more would only overfill the queue. If none came back since the last turn, the rest are not about to.
-    if !state.core.take_came_back() {
+    // more would only overfill the queue. If none came back during a yield, the rest are not about to. A sleep shows no
+    // such thing: with an event pending it ends at once, before any other task has run.
+    if !has_slept && !state.core.take_came_back() {
         state.core.forget_woken();
     }
     let woken = state.core.woken();
