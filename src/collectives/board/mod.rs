@@ -194,8 +194,9 @@ impl Board {
         header.stamp.store(self.stamp | len as u64, SeqCst);
         let next_slot = SLOTS * self.rank + (self.round() + 1) % SLOTS;
         let next_slot = self.segment.start().as_ptr().wrapping_add(LINE_PAIR + next_slot * self.slot_bytes);
-        // The next contribution is taken to be as long as this one.
-        let lines = if len < ADDRESSES { (size_of::<Header>() + len).div_ceil(LINE) } else { 1 };
+        // The next contribution is taken to be as long as this one, or as any in the last round, since a root may move on.
+        let expected = len.max(self.longest);
+        let lines = if expected < ADDRESSES { (size_of::<Header>() + expected).div_ceil(LINE) } else { 1 };
         (0..lines.min(EARLY_LINES)).for_each(|line| memory::prefetch_for_writing(next_slot.wrapping_add(line * LINE)));
         (self.missing, self.longest, self.has_woken) = (self.others, len, false);
     }
