@@ -4,6 +4,7 @@
 //! each line has to be taken from the reader first, and streaming stores are several times as fast. Threads move, and a
 //! virtual machine does not know its cores, so the choice is made by timing both.
 
+use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use super::stream;
@@ -47,7 +48,11 @@ impl Copier {
     #[inline(never)]
     pub unsafe fn copy(&mut self, from: &[u8], to: *mut u8) {
         let Manner { streams, is_timed } = self.begin_run();
-        let start = is_timed.then(Instant::now);
+        let start = is_timed.then(|| {
+            // Waiting for a source that is in no cache would slow both ways alike, and hide how they differ.
+            from.iter().step_by(64).for_each(|byte| _ = black_box(*byte));
+            Instant::now()
+        });
         // SAFETY: passed on from the caller.
         unsafe { if streams { stream(from, to) } else { to.copy_from_nonoverlapping(from.as_ptr(), from.len()) } }
         start.into_iter().for_each(|start| self.handle_time(streams, from.len(), start.elapsed()));
