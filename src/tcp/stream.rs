@@ -21,8 +21,8 @@ const GATHERED_BODY_BYTES: usize = 4 << 10;
 /// Gathering stops here until the socket has taken some.
 const GATHER_LIMIT_BYTES: usize = 64 << 10;
 /// One system call copies no more of a long body. The kernel puts acknowledgements aside during a call, and so cannot reuse
-/// its pages while they are still in the cache. This is just under six segments of the largest size.
-const WRITTEN_AT_ONCE_BYTES: usize = 383 << 10;
+/// its pages while they are still in the cache. This is just under eight segments of the largest size.
+const WRITTEN_AT_ONCE_BYTES: usize = 511 << 10;
 /// So much of a long body is encrypted for one system call: whole records, which stay in the cache meanwhile.
 const ENCRYPTED_AT_ONCE_BYTES: usize = 64 << 10;
 

@@ -10,6 +10,9 @@ use crate::proto::wire::{MAX_DATA_BYTES, OVERHEAD_BYTES, context};
 
 /// One turn writes about this much at most, so that receiving and other connections get theirs.
 const TURN_BYTES: u64 = 128 << 10;
+/// A data frame's body. With its header this fits sixteen TCP segments of the largest size, where the limit would leave a
+/// short seventeenth that costs as much as a full one.
+const DATA_BYTES: usize = 1022 << 10;
 
 impl Sender {
     /// Writes for one turn. The connection is dirty afterwards if the turn ended before the work did.
@@ -105,8 +108,9 @@ impl Sender {
         self.since_bulk_bytes = 0;
         let Some(id) = self.bulk.pop_front() else { return false };
         let send = &sends[id];
-        let offset = if self.version >= Version::V2 { send.sent as u64 } else { 0 };
-        let len = MAX_DATA_BYTES.min(send.len - send.sent);
+        let (offset, most) =
+            if self.version >= Version::V2 { (send.sent as u64, DATA_BYTES) } else { (0, MAX_DATA_BYTES) };
+        let len = most.min(send.len - send.sent);
         let head = Header::data(send.offer.expect("a pulled send has an offer"), offset, len).encode();
         self.partial = Some(PartialFrame { send: id, head, head_sent: 0, end: send.sent + len });
         true
