@@ -84,8 +84,8 @@ fn calls_and_streams_of_peers_are_as_recorded() {
         "10 00 0000 00000000 w8 w0 w0",
         "0e 00 0000 00000000 w0 w0 w0",
         "11 00 0000 00000000 w3 w0 w0",
-        "05 00 0000 00001000 w1 w0 w0",
-        "05 00 0000 01000000 w1 w1048576 w0",
+        "05 00 0000 00f80f00 w1 w0 w0",
+        "05 00 0000 01080000 w1 w1046528 w0",
     ];
     assert_eq!(conversation(Version::V2), recorded.map(bytes).concat());
 }
