@@ -51,7 +51,7 @@ impl<C: Driven, P: Platform> State<C, P> {
             spin: SpinPolicy::new(now, stretch, spinning),
             hold_off: HoldOff::default(),
             slice: TimeSlice::new(stretch),
-            yielding: YieldPolicy::new(now, stretch),
+            yielding: YieldPolicy::new(now, stretch, spinning),
             poisoned: None,
             holder_was_unwinding: false,
             drivers,

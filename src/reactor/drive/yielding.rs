@@ -10,14 +10,18 @@
 //!
 //! Where ranks outnumber cores, the one that is waited for may need this very core, and yielding is the quickest way
 //! to an answer. Beside a program that only computes, each yield loses a whole time slice. Neither the number of cores
-//! nor the affinity tells the two apart, so the spinner tries, and sees how long it was away.
+//! nor the affinity tells the two apart, so the spinner tries, and sees how long it was away. One that may not sleep
+//! only yields later in a pause.
 
 use std::time::Duration;
 
+use super::patience::Spinning;
 use super::spin::Stretch;
 
 /// A spinner yields after this long without traffic, and again as often.
 const YIELD_EVERY: Duration = Duration::from_micros(15);
+/// In a pause, a spinner that may not sleep yields after this long. Several such together must not pass for a hog.
+const PAUSED_SPIN: Duration = Duration::from_micros(60);
 /// A yield that took this long may have let another thread run.
 const TAKEN: Duration = Duration::from_micros(2);
 /// Whoever keeps the core this long is not waiting for us.
@@ -67,6 +71,7 @@ pub struct Yield {
 pub struct YieldPolicy {
     phase: Phase,
     stretch: Stretch,
+    may_sleep: bool,
     /// The length of silence at which to yield next.
     next_yield: Duration,
     yields: u8,
@@ -82,11 +87,12 @@ pub struct YieldPolicy {
 }
 
 impl YieldPolicy {
-    pub fn new(now: Duration, stretch: Stretch) -> YieldPolicy {
+    pub fn new(now: Duration, stretch: Stretch, spinning: Spinning) -> YieldPolicy {
         let next_yield = stretch.of(YIELD_EVERY);
         YieldPolicy {
             phase: Phase::Alone,
             stretch,
+            may_sleep: spinning != Spinning::Always,
             next_yield,
             yields: 0,
             preemptions: 0,
@@ -120,9 +126,10 @@ impl YieldPolicy {
         }
         self.next_yield = silence + self.stretch.of(YIELD_EVERY);
         match self.phase {
-            Phase::Paused if now < self.pause_end => return Offer::GiveUp(self.stretch.of(HOGGED)),
-            Phase::Paused => self.phase = Phase::Alone,
-            Phase::Alone | Phase::Crowded { .. } => {}
+            Phase::Paused if now >= self.pause_end => self.phase = Phase::Alone,
+            Phase::Paused if self.may_sleep => return Offer::GiveUp(self.stretch.of(HOGGED)),
+            Phase::Paused if silence < self.stretch.of(PAUSED_SPIN) => return Offer::NotYet,
+            Phase::Alone | Phase::Crowded { .. } | Phase::Paused => {}
         }
         self.yields = self.yields.wrapping_add(1);
         Offer::Yield
@@ -174,7 +181,12 @@ mod tests {
 
     impl Bench {
         fn new() -> Bench {
-            Bench { policy: YieldPolicy::new(Duration::ZERO, Stretch::NONE), now: 1000 * MS, preemptions: 0, bytes: 0 }
+            Bench::with(Spinning::WhereItPays)
+        }
+
+        fn with(spinning: Spinning) -> Bench {
+            let policy = YieldPolicy::new(Duration::ZERO, Stretch::NONE, spinning);
+            Bench { policy, now: 1000 * MS, preemptions: 0, bytes: 0 }
         }
 
         fn offer(&mut self) -> Offer {
@@ -240,6 +252,15 @@ mod tests {
         assert!(!is_paused_by(1400 * US, &[1 << 20, 0, 100, 0, 0, 100].repeat(20)));
         assert!(is_paused_by(4 * MS, &[1 << 30; 3]));
         assert!(is_paused_by(1400 * US, &[100; 12]));
+    }
+
+    #[test]
+    fn a_spinner_that_may_not_sleep_yields_late_in_a_pause_and_so_becomes_no_hog_itself() {
+        let mut bench = Bench::with(Spinning::Always);
+        assert_eq!([(); 2].map(|()| bench.yield_for(5 * MS, true)), [true, false]);
+        let Bench { mut policy, now, .. } = bench;
+        let mut offers = (0..1000).map(|at| (at, policy.handle_empty_pass(now, at * US)));
+        assert_eq!(offers.find(|&(_, offer)| offer != Offer::NotYet), Some((60, Offer::Yield)));
     }
 
     #[test]
