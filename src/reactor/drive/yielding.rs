@@ -11,7 +11,7 @@
 //! Where ranks outnumber cores, the one that is waited for may need this very core, and yielding is the quickest way
 //! to an answer. Beside a program that only computes, each yield loses a whole time slice. Neither the number of cores
 //! nor the affinity tells the two apart, so the spinner tries, and sees how long it was away. One that may not sleep
-//! only yields later in a pause.
+//! yields even in a pause, but later.
 
 use std::time::Duration;
 
@@ -20,7 +20,7 @@ use super::spin::Stretch;
 
 /// A spinner yields after this long without traffic, and again as often.
 const YIELD_EVERY: Duration = Duration::from_micros(15);
-/// In a pause, a spinner that may not sleep yields after this long. Several such together must not pass for a hog.
+/// In a pause, a spinner waits so long for a peer that is running. Several such together must not pass for a hog.
 const PAUSED_SPIN: Duration = Duration::from_micros(60);
 /// A yield that took this long may have let another thread run.
 const TAKEN: Duration = Duration::from_micros(2);
@@ -127,8 +127,8 @@ impl YieldPolicy {
         self.next_yield = silence + self.stretch.of(YIELD_EVERY);
         match self.phase {
             Phase::Paused if now >= self.pause_end => self.phase = Phase::Alone,
-            Phase::Paused if self.may_sleep => return Offer::GiveUp(self.stretch.of(HOGGED)),
             Phase::Paused if silence < self.stretch.of(PAUSED_SPIN) => return Offer::NotYet,
+            Phase::Paused if self.may_sleep => return Offer::GiveUp(self.stretch.of(HOGGED)),
             Phase::Alone | Phase::Crowded { .. } | Phase::Paused => {}
         }
         self.yields = self.yields.wrapping_add(1);
@@ -255,12 +255,14 @@ mod tests {
     }
 
     #[test]
-    fn a_spinner_that_may_not_sleep_yields_late_in_a_pause_and_so_becomes_no_hog_itself() {
-        let mut bench = Bench::with(Spinning::Always);
-        assert_eq!([(); 2].map(|()| bench.yield_for(5 * MS, true)), [true, false]);
-        let Bench { mut policy, now, .. } = bench;
-        let mut offers = (0..1000).map(|at| (at, policy.handle_empty_pass(now, at * US)));
-        assert_eq!(offers.find(|&(_, offer)| offer != Offer::NotYet), Some((60, Offer::Yield)));
+    fn in_a_pause_a_spinner_waits_a_little_and_then_sleeps_or_yields_so_as_to_be_no_hog_itself() {
+        for (spinning, then) in [(Spinning::WhereItPays, Offer::GiveUp(MS)), (Spinning::Always, Offer::Yield)] {
+            let mut bench = Bench::with(spinning);
+            assert_eq!([(); 2].map(|()| bench.yield_for(5 * MS, true)), [true, false]);
+            let Bench { mut policy, now, .. } = bench;
+            let mut offers = (0..1000).map(|at| (at, policy.handle_empty_pass(now, at * US)));
+            assert_eq!(offers.find(|&(_, offer)| offer != Offer::NotYet), Some((60, then)));
+        }
     }
 
     #[test]
