@@ -46,6 +46,8 @@ pub struct Core {
     pub links: LinkSet,
     pub runner: Runner,
     pub pool: Pool,
+    /// See [`Driven::ranks_per_core`].
+    pub ranks_per_core: u32,
     pub(super) waiters: Waiters,
     housekeeper: Housekeeper,
     jobs: Vec<Job>,
@@ -72,6 +74,7 @@ impl Core {
             runner: Runner::new(segments(config)),
             housekeeper: Housekeeper::new(pool.clone()),
             pool,
+            ranks_per_core: 1,
             waiters: Waiters::default(),
             jobs: Vec::new(),
             dialer: None,
@@ -270,6 +273,10 @@ impl Driven for Core {
     #[inline]
     fn polls_one_socket(&self) -> bool {
         self.links.polls_one_socket() && !self.runner.watches_boards()
+    }
+
+    fn ranks_per_core(&self) -> u32 {
+        self.ranks_per_core
     }
 
     #[inline]

@@ -38,6 +38,15 @@ impl Directory {
         self.ranks.iter().take(rank).filter(|&&(host, _)| Some(host) == own).count()
     }
 
+    /// How many ranks take turns on each core of this host, which is that of `rank`.
+    pub fn ranks_per_core(&self, rank: usize) -> u32 {
+        self.ranks.get(rank).map_or(1, |&(host, _)| self.ranks_on(host).div_ceil(cores()) as u32)
+    }
+
+    fn ranks_on(&self, host: u32) -> usize {
+        self.ranks.iter().filter(|rank| rank.0 == host).count()
+    }
+
     /// The number of the rank's host, that host's addresses, and the rank's port.
     pub fn look_up(&self, rank: usize) -> Option<(u32, &[IpAddr], u16)> {
         let &(host, port) = self.ranks.get(rank)?;
@@ -55,7 +64,7 @@ impl FromIterator<RankAddress> for Directory {
             });
             directory.ranks.push((*host, port));
         }
-        directory.crowded = directory.ranks.iter().filter(|&&(host, _)| host == 0).count() > cores();
+        directory.crowded = directory.ranks_on(0) > cores();
         directory
     }
 }

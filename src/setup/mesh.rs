@@ -76,6 +76,7 @@ impl Mesh {
     pub fn start(reactor: Arc<Reactor>, me: MeshSpec, listeners: Vec<Socket>) -> Result<(Arc<Mesh>, GroupId)> {
         let (want, mut wanted) = mpsc::unbounded_channel();
         let world = reactor.start_job(me.rank, me.directory.size(), Box::new(move |rank| _ = want.send(rank)))?;
+        reactor.lock()?.ranks_per_core = me.directory.ranks_per_core(me.rank);
         reactor.rdma_history().local_rank.get_or_init(|| me.directory.local_rank(me.rank));
         let mesh = Arc::new(Mesh { reactor, me, pairs: Mutex::default(), routes: Mutex::default() });
 

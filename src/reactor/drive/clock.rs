@@ -63,9 +63,9 @@ impl<C: Driven, P: Platform> Shared<C, P> {
         let end = self.platform().now();
         let mut locked = self.lock()?;
         let State { core, spin, yielding, .. } = locked.state();
-        let (away, bytes) = (end - start, core.meter().bytes());
+        let (away, bytes, ranks_per_core) = (end - start, core.meter().bytes(), core.ranks_per_core());
         let preemptions = yielding.needs_preemptions(away).then(|| self.platform().preemptions());
-        spin.handle_absence(end, yielding.handle_yield(Yield { start, away, preemptions, bytes }));
+        spin.handle_absence(end, yielding.handle_yield(Yield { start, away, preemptions, bytes, ranks_per_core }));
         Ok(locked)
     }
 }

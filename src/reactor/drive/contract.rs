@@ -29,6 +29,11 @@ pub trait Driven: Send + 'static {
         false
     }
 
+    /// How many ranks of this worker's job take turns on each core of its host.
+    fn ranks_per_core(&self) -> u32 {
+        1
+    }
+
     /// Whether a pass must also poll the cold links.
     fn relies_on_poller(&self) -> bool;
 

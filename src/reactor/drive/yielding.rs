@@ -29,6 +29,8 @@ const HOGGED: Duration = Duration::from_millis(1);
 /// A rank that copies much between its yields must expect the same of those that share its core. So they may keep it a
 /// nanosecond longer for each of its bytes, up to this much, before they pass for a hog.
 const MOST_ALLOWANCE: Duration = Duration::from_millis(1);
+/// Those times allow for so many ranks on a core. More take longer in proportion, since each has its turn.
+const FEW_RANKS: u32 = 4;
 /// The machine counts as crowded until this many yields in a row found no taker.
 const CROWDED_YIELDS: u8 = 4;
 /// In a crowd, one yield in this many is checked against the kernel's count.
@@ -65,6 +67,7 @@ pub struct Yield {
     pub preemptions: Option<u64>,
     /// All that the worker has moved so far.
     pub bytes: u64,
+    pub ranks_per_core: u32,
 }
 
 #[derive(Debug)]
@@ -141,7 +144,7 @@ impl YieldPolicy {
     }
 
     /// Returns how much of the yield counts as spinning.
-    pub fn handle_yield(&mut self, Yield { start, away, preemptions, bytes }: Yield) -> Duration {
+    pub fn handle_yield(&mut self, Yield { start, away, preemptions, bytes, ranks_per_core }: Yield) -> Duration {
         let moved = bytes.wrapping_sub(std::mem::replace(&mut self.bytes, bytes));
         if moved > 0 {
             self.allowance = Duration::from_nanos(moved).min(MOST_ALLOWANCE).max(self.allowance * 7 / 8);
@@ -152,7 +155,7 @@ impl YieldPolicy {
             Phase::Crowded { yields_left: left @ 2.. } if away < TAKEN => Phase::Crowded { yields_left: left - 1 },
             _ => Phase::Alone,
         };
-        if self.is_crowded() && away >= HOGGED + self.allowance {
+        if self.is_crowded() && away >= (HOGGED + self.allowance) * ranks_per_core.max(FEW_RANKS) / FEW_RANKS {
             let came_soon = start.saturating_sub(self.pause_end) < 4 * away;
             self.strikes = if came_soon { (self.strikes + 1).min(MOST_STRIKES) } else { 0 };
             self.pause_end = start + away + (away * self.strikes.pow(2)).min(LONGEST_PAUSE);
@@ -177,6 +180,7 @@ mod tests {
         now: Duration,
         preemptions: u64,
         bytes: u64,
+        ranks_per_core: u32,
     }
 
     impl Bench {
@@ -186,7 +190,7 @@ mod tests {
 
         fn with(spinning: Spinning) -> Bench {
             let policy = YieldPolicy::new(Duration::ZERO, Stretch::NONE, spinning);
-            Bench { policy, now: 1000 * MS, preemptions: 0, bytes: 0 }
+            Bench { policy, now: 1000 * MS, preemptions: 0, bytes: 0, ranks_per_core: 1 }
         }
 
         fn offer(&mut self) -> Offer {
@@ -199,7 +203,8 @@ mod tests {
             assert_eq!(self.offer(), Offer::Yield);
             self.preemptions += u64::from(is_taken);
             let preemptions = self.policy.needs_preemptions(away).then_some(self.preemptions);
-            assert!(self.policy.handle_yield(Yield { start: self.now, away, preemptions, bytes: self.bytes }) <= TAKEN);
+            let Bench { now: start, bytes, ranks_per_core, .. } = *self;
+            assert!(self.policy.handle_yield(Yield { start, away, preemptions, bytes, ranks_per_core }) <= TAKEN);
             self.now += away;
             self.policy.is_crowded()
         }
@@ -252,6 +257,16 @@ mod tests {
         assert!(!is_paused_by(1400 * US, &[1 << 20, 0, 100, 0, 0, 100].repeat(20)));
         assert!(is_paused_by(4 * MS, &[1 << 30; 3]));
         assert!(is_paused_by(1400 * US, &[100; 12]));
+    }
+
+    #[test]
+    fn the_turns_of_many_ranks_on_one_core_do_not_pass_for_a_hog() {
+        let is_paused = [(4, 3 * MS), (16, 3 * MS), (16, 5 * MS)].map(|(ranks_per_core, away)| {
+            let mut bench = Bench { ranks_per_core, ..Bench::new() };
+            bench.yield_for(away, true);
+            !bench.yield_for(away, true)
+        });
+        assert_eq!(is_paused, [true, false, true]);
     }
 
     #[test]
