@@ -15,6 +15,8 @@ use crate::{IoDriver, Result};
 
 /// The first read of a socket is short, so that most of a large body can go straight to its buffer.
 const FIRST_READ_BYTES: usize = 4 << 10;
+/// The same for a socket that is read by itself. A body of 16 KiB fits, since a second read would cost more than its copy.
+const LONE_READ_BYTES: usize = 17 << 10;
 /// The sockets that one system call reads or flushes.
 pub const BATCH: usize = 32;
 const SCRATCH_BYTES: usize = BATCH * FIRST_READ_BYTES;
@@ -124,13 +126,7 @@ impl Sockets {
 
     /// Reads one socket for a turn.
     pub(super) fn read(&mut self, link: &mut Link, conn: ConnId, common: &mut Common, receiver: &mut impl Receiver) {
-        self.read_from(
-            if link.is_encrypted() { SCRATCH_BYTES } else { FIRST_READ_BYTES },
-            link,
-            conn,
-            common,
-            receiver,
-        );
+        self.read_from(if link.is_encrypted() { SCRATCH_BYTES } else { LONE_READ_BYTES }, link, conn, common, receiver);
     }
 
     /// The first read is of up to `step` bytes, unless a body has a place of its own.

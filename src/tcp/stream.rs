@@ -17,7 +17,7 @@ use crate::tls::Session;
 use crate::transport::{Jobs, Poller, Token};
 
 /// Bodies up to this size are gathered, so that sends that were called together leave in one write.
-const GATHERED_BODY_BYTES: usize = 4 << 10;
+const GATHERED_BODY_BYTES: usize = 16 << 10;
 /// Gathering stops here until the socket has taken some.
 const GATHER_LIMIT_BYTES: usize = 64 << 10;
 /// One system call copies no more of a long body. The kernel puts acknowledgements aside during a call, and so cannot reuse
