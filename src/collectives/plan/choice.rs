@@ -52,6 +52,14 @@ impl Tuning {
     pub fn bundles(&self, size: usize) -> bool {
         size > self.window
     }
+
+    /// Whether recursive doubling is better than halving among `team` ranks. It saves half of the rounds, each of which is
+    /// worth a short vector, and moves more bytes, though not among fewer than four ranks.
+    fn favours_doubling(&self, bytes: usize, team: usize) -> bool {
+        let rounds = team.ilog2() as usize;
+        let moved_by_halving = 2 * (bytes - (bytes >> rounds));
+        rounds * bytes <= moved_by_halving + rounds * self.short_bytes
+    }
 }
 
 /// An algorithm and its root: all that a plan depends on, within one group.
@@ -90,6 +98,8 @@ impl Algorithm {
         let long = !short && bytes >= size * tuning.min_block_bytes;
         let by_host = layout.has_two_levels() && (commutes || layout.in_rank_order);
         let star = layout.crowded && layout.is_one_host() && (3..=2 * tuning.window).contains(&size);
+        let doubles =
+            || short || (!long && tuning.favours_doubling(bytes, if by_host { layout.hosts.len() } else { size }));
         match kind {
             Kind::Barrier | Kind::Shuffle | Kind::Duplicate | Kind::WindowClose if !star && !by_host => {
                 Algorithm::Dissemination
@@ -102,8 +112,8 @@ impl Algorithm {
             | Kind::AllReduce
             | Kind::ReduceScatter => match () {
                 _ if short && star => Algorithm::Star,
-                _ if short && by_host => Algorithm::DoublingByHost,
-                _ if short => Algorithm::Doubling,
+                _ if doubles() && by_host => Algorithm::DoublingByHost,
+                _ if doubles() => Algorithm::Doubling,
                 _ if long && commutes => Algorithm::Ring,
                 _ if by_host => Algorithm::HalvingByHost,
                 _ => Algorithm::Halving,

@@ -12,7 +12,7 @@ use crate::{
     collectives::{
         Op, Reduction,
         call::{Call, Member},
-        plan::{Algorithm, Tuning},
+        plan::{Algorithm, Layout, Tuning},
         signature::Kind,
     },
 };
@@ -250,4 +250,14 @@ fn a_mismatch_says_what_differed() {
         let complaints = try_run(&pair, 0, |me| some_call(me, [ours, theirs][me.rank])).complaints;
         assert!(complaints.iter().any(|complaint| complaint.to_string().contains(words)), "{complaints:?}");
     }
+}
+
+#[test]
+fn an_all_reduce_sends_its_whole_vector_for_as_long_as_the_rounds_that_this_saves_are_worth_more() {
+    let longest_doubled_kib = [2, 3, 4, 8, 64].map(|size| {
+        let layout = Layout::new(0..size, false);
+        let choice = |kib: usize| Algorithm::choose(Kind::AllReduce, 0, kib << 10, true, &layout, &Tuning::DEFAULT);
+        (1..100).take_while(|&kib| choice(kib) == Algorithm::Doubling).last().unwrap()
+    });
+    assert_eq!(longest_doubled_kib, [31, 47, 32, 19, 11]);
 }
