@@ -113,7 +113,7 @@ impl Execution {
     pub fn advance(&mut self, call: &mut Call, member: &Member, port: &mut impl Port) -> Result<Progress> {
         if let (Algorithm::Announce { root }, None) = (call.algorithm, &call.parts) {
             let vector = Some(port.vector().as_slice()).filter(|_| member.rank == root as usize);
-            call.parts = Some(Parts::announcement(vector, member.tuning));
+            call.parts = Some(Parts::announcement(vector, member));
         }
         while self.in_flight == 0 {
             if !self.staged.is_empty()
@@ -247,7 +247,7 @@ fn accept_announcement(call: &Call, member: &Member, vector: &mut Storage) -> Re
     let announcement = call.parts.as_deref().and_then(|parts| parts.held(0)?.split_first_chunk());
     let (len, inline) = announcement.ok_or_else(|| malformed(call.root()))?;
     let len = usize::try_from(u64::from_le_bytes(*len)).unwrap_or(usize::MAX);
-    let short = len <= member.tuning.short_bytes;
+    let short = member.tuning.announces(len, &member.layout);
     if !len.is_multiple_of(call.element_bytes as usize) || inline.len() != if short { len } else { 0 } {
         return Err(malformed(call.root()));
     }

@@ -67,9 +67,9 @@ impl Parts {
     }
 
     /// What the root of a broadcast says first: its vector's length, and the vector itself if that is short.
-    pub fn announcement(root_vector: Option<&[u8]>, tuning: &Tuning) -> Box<Parts> {
+    pub fn announcement(root_vector: Option<&[u8]>, member: &Member) -> Box<Parts> {
         let text = root_vector.map(|bytes| {
-            let inline = if bytes.len() <= tuning.short_bytes { bytes } else { &[] };
+            let inline = if member.tuning.announces(bytes.len(), &member.layout) { bytes } else { &[] };
             Bytes::from([&(bytes.len() as u64).to_le_bytes(), inline].concat())
         });
         Box::new(Parts { held: vec![text], ..Parts::default() })

@@ -9,6 +9,8 @@ use crate::collectives::signature::Kind;
 pub(crate) struct Tuning {
     /// Up to here a vector goes whole in each message, since rounds cost more than bytes.
     pub short_bytes: usize,
+    /// Up to here a broadcast's vector goes with its announcement, at the cost of two copies.
+    pub announced_bytes: usize,
     /// The least block that is worth a round of a ring or a chain.
     pub min_block_bytes: usize,
     /// The longest block of a ring. Each round waits for a neighbour: with two ranks, 4 MiB in blocks of 128 KiB took
@@ -36,6 +38,7 @@ pub(crate) struct Tuning {
 impl Tuning {
     pub const DEFAULT: Tuning = Tuning {
         short_bytes: 8 << 10,
+        announced_bytes: 64 << 10,
         min_block_bytes: 16 << 10,
         ring_block_bytes: 2 << 20,
         block_bytes: 128 << 10,
@@ -51,6 +54,11 @@ impl Tuning {
     /// Whether a group of `size` ranks routes its small parts in bundles.
     pub fn bundles(&self, size: usize) -> bool {
         size > self.window
+    }
+
+    /// Whether a broadcast's vector goes with its announcement, whose tree pays no heed to hosts.
+    pub fn announces(&self, bytes: usize, layout: &Layout) -> bool {
+        bytes <= if layout.has_two_levels() { self.short_bytes } else { self.announced_bytes }
     }
 
     /// Whether recursive doubling is better than halving among `team` ranks. It saves half of the rounds, each of which is
