@@ -202,10 +202,10 @@ fn every_algorithm_is_right_at_every_group_size() {
         let three_to_a_host = members(&(0..size).map(|rank| rank / 3).collect::<Vec<_>>(), false, &TINY);
         for group in [&one_host, &three_to_a_host] {
             let mut algorithms = vec![run(group, seed, |me| me.meeting(Kind::Barrier))[0].algorithm];
-            for len in [1, 5, 2 * size + 7] {
+            for len in [1, 5, 2 * size - 1, 2 * size + 7] {
                 algorithms.extend(REDUCTIONS.map(|kind| check_reduction(group, kind, 0, len, seed)));
             }
-            algorithms.extend([2, 9, 13 * size].map(|len| check_broadcast(group, len, seed)));
+            algorithms.extend([2, 9, 11, 13 * size].map(|len| check_broadcast(group, len, seed)));
             used.extend(algorithms.iter().map(discriminant));
         }
         used.extend(check_parts(&one_host, 20, seed).iter().map(discriminant));
