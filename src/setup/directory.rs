@@ -38,9 +38,12 @@ impl Directory {
         self.ranks.iter().take(rank).filter(|&&(host, _)| Some(host) == own).count()
     }
 
-    /// How many ranks take turns on each core of this host, which is that of `rank`.
+    /// At least so many ranks take turns on some core of this host, which is that of `rank`. All of its cores count, since
+    /// the ones that this rank may use say nothing about the others'.
     pub fn ranks_per_core(&self, rank: usize) -> u32 {
-        self.ranks.get(rank).map_or(1, |&(host, _)| self.ranks_on(host).div_ceil(cores()) as u32)
+        // SAFETY: the call takes no pointer.
+        let online = usize::try_from(unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }).unwrap_or(usize::MAX);
+        self.ranks.get(rank).map_or(1, |&(host, _)| self.ranks_on(host).div_ceil(online) as u32)
     }
 
     fn ranks_on(&self, host: u32) -> usize {

@@ -11,7 +11,7 @@
 //! Where ranks outnumber cores, the one that is waited for may need this very core, and yielding is the quickest way
 //! to an answer. Beside a program that only computes, each yield loses a whole time slice. Neither the number of cores
 //! nor the affinity tells the two apart, so the spinner tries, and sees how long it was away. One that may not sleep
-//! yields even in a pause, but later.
+//! yields even in a pause, but later, and the pause ends unless that yield meets the hog again.
 
 use std::time::Duration;
 
@@ -20,7 +20,8 @@ use super::spin::Stretch;
 
 /// A spinner yields after this long without traffic, and again as often.
 const YIELD_EVERY: Duration = Duration::from_micros(15);
-/// In a pause, a spinner waits so long for a peer that is running. Several such together must not pass for a hog.
+/// In a pause, a spinner waits so long for a peer that is running. It is never stretched, since the waits of all ranks on a
+/// core must add up to less than `HOGGED`.
 const PAUSED_SPIN: Duration = Duration::from_micros(60);
 /// A yield that took this long may have let another thread run.
 const TAKEN: Duration = Duration::from_micros(2);
@@ -29,7 +30,7 @@ const HOGGED: Duration = Duration::from_millis(1);
 /// A rank that copies much between its yields must expect the same of those that share its core. So they may keep it a
 /// nanosecond longer for each of its bytes, up to this much, before they pass for a hog.
 const MOST_ALLOWANCE: Duration = Duration::from_millis(1);
-/// Those times allow for so many ranks on a core. More take longer in proportion, since each has its turn.
+/// A yield lets every other rank on the core have a turn. Beyond so many ranks, the time that marks a hog grows with them.
 const FEW_RANKS: u32 = 4;
 /// The machine counts as crowded until this many yields in a row found no taker.
 const CROWDED_YIELDS: u8 = 4;
@@ -130,7 +131,7 @@ impl YieldPolicy {
         self.next_yield = silence + self.stretch.of(YIELD_EVERY);
         match self.phase {
             Phase::Paused if now >= self.pause_end => self.phase = Phase::Alone,
-            Phase::Paused if silence < self.stretch.of(PAUSED_SPIN) => return Offer::NotYet,
+            Phase::Paused if silence < PAUSED_SPIN => return Offer::NotYet,
             Phase::Paused if self.may_sleep => return Offer::GiveUp(self.stretch.of(HOGGED)),
             Phase::Alone | Phase::Crowded { .. } | Phase::Paused => {}
         }
@@ -278,6 +279,17 @@ mod tests {
             let mut offers = (0..1000).map(|at| (at, policy.handle_empty_pass(now, at * US)));
             assert_eq!(offers.find(|&(_, offer)| offer != Offer::NotYet), Some((60, then)));
         }
+    }
+
+    #[test]
+    fn a_yield_in_a_pause_ends_it_unless_the_hog_is_still_there() {
+        let phases = [5 * MS, 100 * US, US].map(|away| {
+            let mut bench = Bench::with(Spinning::Always);
+            assert_eq!([(); 2].map(|()| bench.yield_for(5 * MS, true)), [true, false]);
+            bench.policy.handle_yield(Yield { start: bench.now, away, preemptions: None, bytes: 0, ranks_per_core: 1 });
+            bench.policy.phase
+        });
+        assert_eq!(phases, [Phase::Paused, Phase::Crowded { yields_left: CROWDED_YIELDS }, Phase::Alone]);
     }
 
     #[test]
