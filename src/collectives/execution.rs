@@ -247,11 +247,11 @@ fn accept_announcement(call: &Call, member: &Member, vector: &mut Storage) -> Re
     let announcement = call.parts.as_deref().and_then(|parts| parts.held(0)?.split_first_chunk());
     let (len, inline) = announcement.ok_or_else(|| malformed(call.root()))?;
     let len = usize::try_from(u64::from_le_bytes(*len)).unwrap_or(usize::MAX);
-    let short = member.tuning.announces(len, &member.layout);
-    if !len.is_multiple_of(call.element_bytes as usize) || inline.len() != if short { len } else { 0 } {
+    let is_inline = member.tuning.announces(len, &member.layout);
+    if !len.is_multiple_of(call.element_bytes as usize) || inline.len() != if is_inline { len } else { 0 } {
         return Err(malformed(call.root()));
     }
-    if member.rank != call.root() && (short || vector.as_slice().len() != len) {
+    if member.rank != call.root() && (is_inline || vector.as_slice().len() != len) {
         if !make_room(vector, len) {
             let text = format!("broadcast: rank {} has no memory for the root's {len} bytes", member.rank);
             return Err(Error::new(ErrorKind::TooLarge, text).with_rank(member.rank));
@@ -261,7 +261,7 @@ fn accept_announcement(call: &Call, member: &Member, vector: &mut Storage) -> Re
             vector.extend(&[0; 4096][..missing.min(4096)]);
         }
     }
-    Ok((!short).then_some(len))
+    Ok((!is_inline).then_some(len))
 }
 
 /// Posts a step that moves parts, if it has any to move, and says whether that is unfinished.

@@ -66,7 +66,7 @@ impl Parts {
         parts
     }
 
-    /// What the root of a broadcast says first: its vector's length, and the vector itself if that is short.
+    /// What the root of a broadcast says first: its vector's length, and the vector itself if that may go with it.
     pub fn announcement(root_vector: Option<&[u8]>, member: &Member) -> Box<Parts> {
         let text = root_vector.map(|bytes| {
             let inline = if member.tuning.announces(bytes.len(), &member.layout) { bytes } else { &[] };

@@ -16,7 +16,7 @@ use crate::proto::{Endpoint, GroupId};
 /// So low that short vectors reach every algorithm.
 const TUNING: Tuning = Tuning {
     short_bytes: 64,
-    announced_bytes: 100,
+    whole_bytes: 100,
     min_block_bytes: 32,
     block_bytes: 2000,
     ring_block_bytes: 2000,

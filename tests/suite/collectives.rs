@@ -383,3 +383,14 @@ fn a_rank_killed_amid_any_collective_is_named_by_all_the_others(variant: Variant
     });
 }
 over_transports!(a_rank_killed_amid_any_collective_is_named_by_all_the_others);
+
+#[test]
+fn a_low_limit_on_messages_stops_no_vector_that_goes_whole_but_does_stop_a_long_part() {
+    Job::new(2).env("TAGWIRE_MAX_MESSAGE_SIZE", "16k").env("TAGWIRE_TRANSPORTS", "tcp").run(async |_| {
+        let world = tagwire::init().await.unwrap();
+        assert!(world.broadcast(0, vec![world.rank() as u8 + 1; 64 << 10]).await.unwrap() == vec![1; 64 << 10]);
+        assert!(world.all_reduce(vec![1u8; 24 << 10], Op::Sum).await.unwrap() == vec![2; 24 << 10]);
+        let error = world.all_gather(part(0, 0, [66 << 10, 0][world.rank()])).await.unwrap_err();
+        assert!(world.rank() == 1 || error.kind() == ErrorKind::TooLarge, "{error}");
+    });
+}

@@ -9,8 +9,9 @@ use crate::collectives::signature::Kind;
 pub(crate) struct Tuning {
     /// Up to here a vector goes whole in each message, since rounds cost more than bytes.
     pub short_bytes: usize,
-    /// Up to here a broadcast's vector goes with its announcement, at the cost of two copies.
-    pub announced_bytes: usize,
+    /// Up to here a vector that is not short may still go whole, where that saves rounds. With a broadcast's announcement it
+    /// must fit [`ANY_COLLECTIVE_BYTES`](crate::proto::wire::ANY_COLLECTIVE_BYTES).
+    pub whole_bytes: usize,
     /// The least block that is worth a round of a ring or a chain.
     pub min_block_bytes: usize,
     /// The longest block of a ring. Each round waits for a neighbour: with two ranks, 4 MiB in blocks of 128 KiB took
@@ -38,7 +39,7 @@ pub(crate) struct Tuning {
 impl Tuning {
     pub const DEFAULT: Tuning = Tuning {
         short_bytes: 8 << 10,
-        announced_bytes: 64 << 10,
+        whole_bytes: 64 << 10,
         min_block_bytes: 16 << 10,
         ring_block_bytes: 2 << 20,
         block_bytes: 128 << 10,
@@ -58,7 +59,7 @@ impl Tuning {
 
     /// Whether a broadcast's vector goes with its announcement, whose tree pays no heed to hosts.
     pub fn announces(&self, bytes: usize, layout: &Layout) -> bool {
-        bytes <= if layout.has_two_levels() { self.short_bytes } else { self.announced_bytes }
+        bytes <= if layout.has_two_levels() { self.short_bytes } else { self.whole_bytes }
     }
 
     /// Whether recursive doubling is better than halving among `team` ranks. It saves half of the rounds, each of which is
@@ -66,7 +67,7 @@ impl Tuning {
     fn favours_doubling(&self, bytes: usize, team: usize) -> bool {
         let rounds = team.ilog2() as usize;
         let moved_by_halving = 2 * (bytes - (bytes >> rounds));
-        rounds * bytes <= moved_by_halving + rounds * self.short_bytes
+        bytes <= self.whole_bytes && rounds * bytes <= moved_by_halving + rounds * self.short_bytes
     }
 }
 

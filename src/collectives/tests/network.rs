@@ -19,7 +19,7 @@ use crate::{
 /// Limits so low that vectors of a few hundred bytes reach every algorithm.
 pub const TINY: Tuning = Tuning {
     short_bytes: 16,
-    announced_bytes: 20,
+    whole_bytes: 20,
     min_block_bytes: 8,
     ring_block_bytes: 24,
     block_bytes: 24,

@@ -21,7 +21,7 @@ pub use self::unanswered::Unanswered;
 use self::{heartbeat::Heartbeat, parser::Parser, sender::Sender, window::Window};
 use super::ids::{InboxId, MessageId};
 use super::stats::{PeerStats, Traffic};
-use super::wire::{Lane, Version};
+use super::wire::{ANY_COLLECTIVE_BYTES, Lane, Version, context};
 use crate::{Error, ErrorKind};
 
 /// More unwritten control frames than honest traffic can cause: the other end provokes answers and reads none.
@@ -50,6 +50,14 @@ pub enum Phase {
 pub struct Agreement {
     pub version: Version,
     pub max_message_bytes: u64,
+}
+
+impl Agreement {
+    /// Whether a message in `context` may have `len` bytes.
+    #[inline(always)]
+    pub fn allows(&self, context: u64, len: u64) -> bool {
+        len <= self.max_message_bytes || (context::is_collectives(context) && len <= ANY_COLLECTIVE_BYTES as u64)
+    }
 }
 
 #[derive(Debug)]

@@ -181,7 +181,7 @@ impl Connections {
     ) -> SendTicket {
         let conn = &mut self.all[id.index()];
         let ((run, len), limit) = (message.body.first_run(), conn.agreement.max_message_bytes);
-        if len as u64 > limit {
+        if !conn.agreement.allows(context, len as u64) {
             return SendTicket::Failed(conn.too_large(len, limit));
         }
         let envelope = Envelope { context, tag: message.tag, aux: message.aux };

@@ -167,7 +167,7 @@ impl Engine {
     ) -> Result<Result<InboxId, Refusal>, Fault> {
         let conn = &mut self.conns[id];
         let limit = conn.agreement().max_message_bytes;
-        if len > limit {
+        if !conn.agreement().allows(context, len) {
             return Err(format!("a message of {len} bytes, where {limit} may").into());
         }
         conn.received.count(len as usize);

@@ -15,6 +15,8 @@ pub const WINDOW_BYTES: usize = 512 << 10;
 pub const OVERHEAD_BYTES: usize = 512;
 /// The longest eager message.
 pub const MAX_EAGER_BYTES: usize = 256 << 10;
+/// A collective's message may be this long under any limit on messages, since its algorithm cannot depend on a setting.
+pub const ANY_COLLECTIVE_BYTES: usize = 65 << 10;
 /// The longest data frame, so that other frames get a turn.
 pub const MAX_DATA_BYTES: usize = 1 << 20;
 /// Offers that one context of a connection may have open. In version 1, all contexts of a lane share them.
@@ -64,6 +66,10 @@ pub mod context {
     /// The context of the group that `context` belongs to.
     pub fn group_of(context: u64) -> u64 {
         context - context % PER_GROUP
+    }
+
+    pub fn is_collectives(context: u64) -> bool {
+        context >= WORLD && context % PER_GROUP == COLLECTIVES
     }
 
     pub fn is_shuffles(context: u64) -> bool {
