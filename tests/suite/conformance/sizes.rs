@@ -74,8 +74,8 @@ fn ends_with_different_eager_limits_agree(variant: Variant) {
 fn every_small_size_arrives_in_one_burst(variant: Variant) {
     Job::new(2).variant(variant).run_ends_and_close(async |_, end| {
         // Together they are more than a ring, so that some record meets the ring's end.
-        let sends: Vec<_> = (0..1600).map(|size| end.send(size as u64, pattern(size, size))).collect();
-        for size in 0..1600 {
+        let sends: Vec<_> = (0..2100).map(|size| end.send(size as u64, pattern(size, size))).collect();
+        for size in 0..2100 {
             let message = end.recv(TagFilter::ANY).await.unwrap();
             assert_eq!(message.tag(), size as u64);
             assert_pattern(&message, size, size);
