@@ -116,7 +116,7 @@ fn set_up_values_are_as_recorded() {
 #[test]
 fn the_shared_segment_is_laid_out_as_recorded() {
     let (socket, _other_end) = UnixStream::pair().unwrap();
-    let (mut link, memfd) = shm::Link::create(socket).unwrap();
+    let (mut link, memfd) = shm::Link::create(socket, 1 << 20).unwrap();
     let segment = File::from(memfd);
     let expect = |at: u64, text: &str| {
         let mut found = bytes(text);

@@ -147,3 +147,23 @@ fn leaving_the_job_is_as_recorded() {
     let recorded = ["0a 00 0000 00000000 w32 w0 w0", "14 00 0000 08000000 w0 w0 w0 w3", "15 00 0000 00000000 w2 w2 w0"];
     check_rank(&recorded, |engine, _, tape, world| engine.close(tape, Endpoint::Group(world)));
 }
+
+#[test]
+fn rings_have_one_of_two_lengths() {
+    use std::os::unix::{fs::FileExt, net::UnixStream};
+
+    use crate::shm::{HotLinks, Link};
+
+    for (ring_bytes, second_ring) in [(1 << 20, Some(1_114_112)), (2 << 20, Some(2_162_688)), (4 << 20, None)] {
+        let (near, far) = UnixStream::pair().unwrap();
+        let (_dialer, memfd) = Link::create(near, ring_bytes).unwrap();
+        let (segment, acceptor) = (std::fs::File::from(memfd.try_clone().unwrap()), Link::open(far, memfd));
+        assert_eq!(acceptor.is_ok(), second_ring.is_some());
+        let (Ok(mut acceptor), Some(at)) = (acceptor, second_ring) else { continue };
+        acceptor.write_prefix(b"a", b"bc", &HotLinks(1));
+        let mut record = [0; 11];
+        acceptor.publish();
+        segment.read_exact_at(&mut record, at).unwrap();
+        assert_eq!(record[..], bytes("w3 616263"));
+    }
+}

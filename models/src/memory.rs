@@ -86,10 +86,14 @@ pub const EARLY_LINES: usize = 20;
 /// Streaming stores are outside loom's memory model, so every run is copied plainly.
 pub const LONG_RUN_BYTES: usize = 64;
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Copier(());
 
 impl Copier {
+    pub fn new(_lap_bytes: usize) -> Copier {
+        Copier(())
+    }
+
     /// # Safety
     /// As for [`copy`].
     pub unsafe fn copy(&mut self, from: &[u8], to: *mut u8) {

@@ -13,23 +13,40 @@ use super::stream;
 pub const LONG_RUN_BYTES: usize = 8 << 10;
 /// Runs that are timed in each way; the fastest counts, since any one may be interrupted.
 const TRIALS: u32 = 3;
-/// Runs from one comparison to the next, while streaming.
-const STREAMING_PERIOD: u32 = 4096;
+/// Laps from one comparison to the next, while streaming.
+const STREAMING_PERIOD: usize = 64;
 /// The same otherwise. Where streaming loses, it can take five times as long, and a comparison costs as much more.
-const ORDINARY_PERIOD: u32 = 8 * STREAMING_PERIOD;
-/// Untimed runs before the other way's trials: a lap of a ring, so that they meet the cache as that way leaves it.
-const LAP: u32 = 65;
-/// The run of a period with which the comparison starts. It comes a lap in, so that the first meets no page faults.
-const FIRST_TRIAL: u32 = LAP + 8;
-const COMPARISON: u32 = 2 * TRIALS + LAP;
+const ORDINARY_PERIOD: usize = 8 * STREAMING_PERIOD;
 /// Between comparisons one ordinary run in so many is timed. If `TRIALS` in a row are slow, the next comes early.
 const SPOT_CHECK: u32 = 64;
 
-#[derive(Debug, Default)]
+/// ```text
+/// Settled ──► TimingOwn ──► Lapping ──► TimingOther ──► Settled
+/// ```
+#[derive(Clone, Copy, Debug)]
+enum Phase {
+    Settled {
+        bytes_left: usize,
+    },
+    TimingOwn {
+        runs_left: u32,
+    },
+    /// The other way, untimed, so that its trials meet the cache as it leaves it.
+    Lapping {
+        bytes_left: usize,
+    },
+    TimingOther {
+        runs_left: u32,
+    },
+}
+
+#[derive(Debug)]
 pub struct Copier {
+    /// After so many bytes it writes the same memory again, at the latest.
+    lap_bytes: usize,
     streaming: bool,
-    /// Counts runs within the period.
-    run: u32,
+    phase: Phase,
+    runs: u32,
     /// The best bytes per microsecond of the latest comparison: ordinary, and streaming.
     rates: [u64; 2],
     slow_checks: u32,
@@ -43,11 +60,17 @@ struct Manner {
 }
 
 impl Copier {
+    pub fn new(lap_bytes: usize) -> Copier {
+        // The first comparison comes a lap in, so that it meets no page faults.
+        let phase = Phase::Settled { bytes_left: lap_bytes };
+        Copier { lap_bytes, streaming: false, phase, runs: 0, rates: [0; 2], slow_checks: 0 }
+    }
+
     /// # Safety
     /// `to` is valid for writing `from.len()` bytes, apart from `from`.
     #[inline(never)]
     pub unsafe fn copy(&mut self, from: &[u8], to: *mut u8) {
-        let Manner { streams, is_timed } = self.begin_run();
+        let Manner { streams, is_timed } = self.manner();
         let start = is_timed.then(|| {
             // Waiting for a source that is in no cache would slow both ways alike, and hide how they differ.
             from.iter().step_by(64).for_each(|byte| _ = black_box(*byte));
@@ -55,34 +78,52 @@ impl Copier {
         });
         // SAFETY: passed on from the caller.
         unsafe { if streams { stream(from, to) } else { to.copy_from_nonoverlapping(from.as_ptr(), from.len()) } }
-        start.into_iter().for_each(|start| self.handle_time(streams, from.len(), start.elapsed()));
+        self.handle_run(from.len(), start.map(|start| start.elapsed()));
     }
 
-    fn begin_run(&mut self) -> Manner {
-        self.run = (self.run + 1) % if self.streaming { STREAMING_PERIOD } else { ORDINARY_PERIOD };
-        match self.run.wrapping_sub(FIRST_TRIAL) {
-            trial @ ..TRIALS => {
-                self.rates = if trial == 0 { [0; 2] } else { self.rates };
-                Manner { streams: self.streaming, is_timed: true }
-            }
-            trial @ ..COMPARISON => Manner { streams: !self.streaming, is_timed: trial >= TRIALS + LAP },
-            _ => Manner { streams: self.streaming, is_timed: !self.streaming && self.run.is_multiple_of(SPOT_CHECK) },
+    fn manner(&self) -> Manner {
+        let (streams, is_timed) = match self.phase {
+            Phase::Settled { .. } => (self.streaming, !self.streaming && self.runs.is_multiple_of(SPOT_CHECK)),
+            Phase::TimingOwn { .. } => (self.streaming, true),
+            Phase::Lapping { .. } => (!self.streaming, false),
+            Phase::TimingOther { .. } => (!self.streaming, true),
+        };
+        Manner { streams, is_timed }
+    }
+
+    fn handle_run(&mut self, len: usize, time: Option<Duration>) {
+        if let Some(time) = time {
+            self.handle_rate(len as u64 * 1000 / (time.as_nanos() as u64).max(1));
         }
+        self.runs = self.runs.wrapping_add(1);
+        self.phase = match self.phase {
+            Phase::Settled { bytes_left } if bytes_left > len && self.slow_checks < TRIALS => {
+                Phase::Settled { bytes_left: bytes_left - len }
+            }
+            Phase::Settled { .. } => {
+                (self.rates, self.slow_checks) = Default::default();
+                Phase::TimingOwn { runs_left: TRIALS }
+            }
+            Phase::TimingOwn { runs_left: 1 } => Phase::Lapping { bytes_left: self.lap_bytes },
+            Phase::TimingOwn { runs_left } => Phase::TimingOwn { runs_left: runs_left - 1 },
+            Phase::Lapping { bytes_left } if bytes_left > len => Phase::Lapping { bytes_left: bytes_left - len },
+            Phase::Lapping { .. } => Phase::TimingOther { runs_left: TRIALS },
+            Phase::TimingOther { runs_left: 1 } => {
+                self.streaming = beats(self.rates[1], self.rates[0]);
+                let laps = if self.streaming { STREAMING_PERIOD } else { ORDINARY_PERIOD };
+                Phase::Settled { bytes_left: laps.saturating_mul(self.lap_bytes) }
+            }
+            Phase::TimingOther { runs_left } => Phase::TimingOther { runs_left: runs_left - 1 },
+        };
     }
 
-    fn handle_time(&mut self, streamed: bool, len: usize, time: Duration) {
-        let (rate, trial) = (len as u64 * 1000 / (time.as_nanos() as u64).max(1), self.run.wrapping_sub(FIRST_TRIAL));
-        if trial >= COMPARISON {
+    fn handle_rate(&mut self, rate: u64) {
+        if let Phase::Settled { .. } = self.phase {
             let [ordinary, streaming] = self.rates;
             self.slow_checks = if beats(ordinary, rate) && beats(streaming, rate) { self.slow_checks + 1 } else { 0 };
-            if self.slow_checks == TRIALS {
-                (self.run, self.slow_checks) = (FIRST_TRIAL - 1, 0);
-            }
-            return;
-        }
-        self.rates[usize::from(streamed)] = self.rates[usize::from(streamed)].max(rate);
-        if trial == COMPARISON - 1 {
-            self.streaming = beats(self.rates[1], self.rates[0]);
+        } else {
+            let best = &mut self.rates[usize::from(self.manner().streams)];
+            *best = rate.max(*best);
         }
     }
 }
@@ -99,10 +140,8 @@ mod tests {
     /// Copies `count` runs on a virtual clock, and returns how many were streamed.
     fn streamed(copier: &mut Copier, count: usize, micros: [u64; 2]) -> usize {
         let mut streams = || {
-            let Manner { streams, is_timed } = copier.begin_run();
-            if is_timed {
-                copier.handle_time(streams, 64 << 10, Duration::from_micros(micros[usize::from(streams)]));
-            }
+            let Manner { streams, is_timed } = copier.manner();
+            copier.handle_run(16 << 10, is_timed.then(|| Duration::from_micros(micros[usize::from(streams)])));
             streams
         };
         (0..count).filter(|_| streams()).count()
@@ -110,16 +149,22 @@ mod tests {
 
     #[test]
     fn the_copier_follows_a_reader_that_moves_away_at_once_and_one_that_comes_back_within_a_period() {
-        let mut copier = Copier::default();
-        assert_eq!(streamed(&mut copier, 10_000, [4, 8]), 68);
+        let mut copier = Copier::new(1 << 20);
+        assert_eq!(streamed(&mut copier, 10_000, [4, 8]), 67);
         assert!(streamed(&mut copier, 2000, [20, 8]) > 1750);
         assert!(streamed(&mut copier, 10_000, [4, 8]) < 4200);
     }
 
     #[test]
+    fn the_other_way_is_timed_after_a_whole_lap_whatever_its_length() {
+        let mut copier = Copier::new(4 << 20);
+        assert_eq!(streamed(&mut copier, 10_000, [4, 8]), 256 + TRIALS as usize);
+    }
+
+    #[test]
     fn a_slowdown_that_streaming_would_not_cure_brings_one_comparison() {
-        let mut copier = Copier::default();
+        let mut copier = Copier::new(1 << 20);
         streamed(&mut copier, 1000, [4, 8]);
-        assert_eq!(streamed(&mut copier, 10_000, [20, 20]), 68);
+        assert_eq!(streamed(&mut copier, 10_000, [20, 20]), 67);
     }
 }

@@ -39,16 +39,18 @@ impl Segment {
         let memfd = fs::memfd_create("tagwire", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         fs::ftruncate(&memfd, len as u64)?;
         fs::fcntl_add_seals(&memfd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        Ok((Segment::open(memfd.as_fd(), len)?, memfd))
+        Ok((Segment::open(memfd.as_fd(), &[len])?, memfd))
     }
 
-    pub fn open(memfd: BorrowedFd<'_>, len: usize) -> io::Result<Segment> {
-        if !fs::fcntl_get_seals(memfd)?.contains(SealFlags::SHRINK) || fs::fstat(memfd)?.st_size as u64 != len as u64 {
+    /// Maps all of it, if it has one of these lengths.
+    pub fn open(memfd: BorrowedFd<'_>, lens: &[usize]) -> io::Result<Segment> {
+        let (is_sealed, size) = (fs::fcntl_get_seals(memfd)?.contains(SealFlags::SHRINK), fs::fstat(memfd)?.st_size);
+        let Some(&len) = lens.iter().find(|&&len| is_sealed && len as u64 == size as u64) else {
             return Err(io::Error::new(
                 io::ErrorKind::InvalidData,
                 "the other end's segment is unsealed or of another size",
             ));
-        }
+        };
         // SAFETY: a new mapping at an address of the kernel's choice touches nothing else.
         let start =
             unsafe { mm::mmap(ptr::null_mut(), len, ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED, memfd, 0)? };

@@ -30,12 +30,19 @@ use super::{
     socket::Socket,
     users::require_same_user,
 };
-use crate::{Error, ErrorKind, Result, proto::handshake::Role, reactor::Link, shm};
+use crate::{
+    Error, ErrorKind, Result, memory,
+    proto::{handshake::Role, wire::Version},
+    reactor::Link,
+    shm,
+};
 
 /// How many connections to the Unix socket are searched for the dialer's.
 const MOST_CONNECTIONS: usize = 64;
 /// How long to wait for others to take the descriptors that this user has in transit, which `ulimit -n` caps.
 const TRANSIT_PATIENCE: Duration = Duration::from_secs(10);
+/// Wire version 1 knows no other size.
+const V1_RING_BYTES: usize = 1 << 20;
 
 type Token = [u8; 16];
 
@@ -58,7 +65,7 @@ pub(super) async fn try_it(tcp: &Socket, role: Role) -> Result<Tried, Fault> {
 
 async fn as_dialer(tcp: &Socket) -> Result<Result<shm::Link>, Fault> {
     let link = match tcp.recv::<Result<Handover>>().await? {
-        Ok(handover) => deliver(handover).await,
+        Ok(handover) => deliver(handover, tcp.wire_version()).await,
         Err(error) => return Ok(Err(error)),
     };
     tcp.send(&outcome(&link)).await?;
@@ -78,7 +85,7 @@ async fn as_acceptor(tcp: &Socket) -> Result<Result<shm::Link>, Fault> {
 }
 
 async fn as_local_dialer(unix: &Socket) -> Result<Result<shm::Link>, Fault> {
-    let made = make_rings(unix.raw());
+    let made = make_rings(unix.raw(), unix.wire_version());
     unix.send(&outcome(&made)).await?;
     if let Ok((_, memfd)) = &made {
         pass_on(unix.raw(), &Token::default(), memfd).await?;
@@ -106,7 +113,7 @@ fn outcome<T>(result: &Result<T>) -> Result<()> {
     result.as_ref().map(drop).map_err(Error::clone)
 }
 
-async fn deliver(handover: Handover) -> Result<shm::Link> {
+async fn deliver(handover: Handover, version: Version) -> Result<shm::Link> {
     let socket = match Socket::connect(&Address::Local(handover.name)).await {
         Ok(socket) => socket.into_raw(),
         Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
@@ -115,13 +122,14 @@ async fn deliver(handover: Handover) -> Result<shm::Link> {
         }
         Err(error) => return Err(Error::io("cannot connect a Unix socket", error)),
     };
-    let (link, memfd) = make_rings(&socket)?;
+    let (link, memfd) = make_rings(&socket, version)?;
     pass_on(&socket, &handover.token, &memfd).await.map(|()| link)
 }
 
-fn make_rings(socket: &socket2::Socket) -> Result<(shm::Link, OwnedFd)> {
+fn make_rings(socket: &socket2::Socket, version: Version) -> Result<(shm::Link, OwnedFd)> {
     require_same_user(socket).map_err(|error| Error::io("memory is shared only within one user", error))?;
-    let created = socket.try_clone().and_then(|doorbell| shm::Link::create(doorbell.into()));
+    let ring_bytes = if version == Version::V1 { V1_RING_BYTES } else { memory::lap_bytes() };
+    let created = socket.try_clone().and_then(|doorbell| shm::Link::create(doorbell.into(), ring_bytes));
     created.map_err(|error| Error::io("cannot make the rings", error))
 }
 
@@ -166,4 +174,11 @@ fn receive_memfd(socket: &socket2::Socket, token: &Token) -> Option<io::Result<O
     });
     // The kernel drops a descriptor for which the receiver has no room.
     (shown == *token).then(|| memfd.ok_or(Errno::MFILE.into()))
+}
+
+#[test]
+fn wire_version_1_gets_the_only_segment_that_it_can_open() {
+    let (socket, _other_end) = std::os::unix::net::UnixStream::pair().unwrap();
+    let (_link, memfd) = make_rings(&socket.into(), Version::V1).unwrap();
+    assert_eq!(rustix::fs::fstat(memfd).unwrap().st_size, 2_162_688);
 }

@@ -4,7 +4,6 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 
-use super::ring::SEGMENT_BYTES;
 use super::{HotLinks, Link};
 use crate::fuzzing::Input;
 use crate::transport::Transport;
@@ -16,9 +15,10 @@ const PARTS: [usize; 3] = [0, 64 << 10, 1088 << 10];
 pub fn ring(data: &[u8]) {
     static BODY: [u8; 40_000] = [0xff; 40_000];
     let (socket, _other_end) = UnixStream::pair().unwrap();
-    let (mut link, memfd) = Link::create(socket).unwrap();
+    let (mut link, memfd) = Link::create(socket, PARTS[2] - PARTS[1]).unwrap();
     let (memfd, mut input) = (File::from(memfd), Input(data));
-    let incoming = link.segment.start().addr().get() + PARTS[2]..=link.segment.start().addr().get() + SEGMENT_BYTES;
+    let incoming =
+        link.segment.start().addr().get() + PARTS[2]..=link.segment.start().addr().get() + link.segment.len();
     while !input.0.is_empty() {
         match input.byte() % 8 {
             part @ 0..3 => {

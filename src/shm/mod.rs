@@ -23,7 +23,7 @@ use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags};
 
 use crate::memory::pool::Pool;
-use crate::memory::{EARLY_BYTES, Payload, Segment, Storage, prefetch_rest};
+use crate::memory::{self, EARLY_BYTES, LAPS_BYTES, Payload, Segment, Storage, prefetch_rest};
 use crate::proto::wire::{Remote, ZeroCopy};
 use crate::transport::{Context, Flush, Followup, Polling, Receiver, Transport, Turn, Upkeep};
 pub use cross::probe as probe_direct_copies;
@@ -52,7 +52,7 @@ impl HotLinks {
 
 /// Whether this process may use shared memory at all.
 pub fn probe() -> io::Result<()> {
-    Segment::create(ring::SEGMENT_BYTES).map(drop)
+    Segment::create(ring::segment_bytes(memory::lap_bytes())).map(drop)
 }
 
 /// One end of a shared-memory connection.
@@ -79,19 +79,20 @@ impl Drop for Link {
 }
 
 impl Link {
-    /// Makes the rings. The other end passes the descriptor to [`Link::open`].
-    pub fn create(socket: UnixStream) -> io::Result<(Link, OwnedFd)> {
-        let (segment, memfd) = Segment::create(ring::SEGMENT_BYTES)?;
+    /// Makes the rings, each of one of the [`LAPS_BYTES`]. The other end passes the descriptor to [`Link::open`].
+    pub fn create(socket: UnixStream, ring_bytes: usize) -> io::Result<(Link, OwnedFd)> {
+        let (segment, memfd) = Segment::create(ring::segment_bytes(ring_bytes))?;
         Ok((Link::new(socket, segment, 0), memfd))
     }
 
     pub fn open(socket: UnixStream, memfd: OwnedFd) -> io::Result<Link> {
-        Ok(Link::new(socket, Segment::open(memfd.as_fd(), ring::SEGMENT_BYTES)?, 1))
+        Ok(Link::new(socket, Segment::open(memfd.as_fd(), &LAPS_BYTES.map(ring::segment_bytes))?, 1))
     }
 
     fn new(socket: UnixStream, segment: Segment, side: usize) -> Link {
+        let ring_bytes = (segment.len() - ring::segment_bytes(0)) / 2;
         // SAFETY: the segment has the right size, starts zeroed, and lives as long as both halves, in this link.
-        let (writer, reader) = unsafe { ring::halves(segment.start(), side) };
+        let (writer, reader) = unsafe { ring::halves(segment.start(), ring_bytes, side) };
         Link {
             writer,
             reader,

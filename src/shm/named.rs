@@ -31,14 +31,14 @@ impl Segments for NamedSegments {
         Ok((segment, [process << 32 | memfd.as_raw_fd() as u64, device, inode], memfd))
     }
 
-    fn open(&self, [place, device, inode]: SegmentName, len: usize) -> io::Result<Segment> {
+    fn open(&self, [place, device, inode]: SegmentName, lens: &[usize]) -> io::Result<Segment> {
         let open = |path: String, access| fs::open(path, access | OFlags::CLOEXEC, Mode::empty());
         // Only a reference at first, since opening a stranger's pipe or device has effects.
         let found = open(format!("/proc/{}/fd/{}", place >> 32, place as u32), OFlags::PATH)?;
         if identity(&found)? != [device, inode] {
             return Err(io::ErrorKind::NotFound.into());
         }
-        Segment::open(open(format!("/proc/self/fd/{}", found.as_raw_fd()), OFlags::RDWR)?.as_fd(), len)
+        Segment::open(open(format!("/proc/self/fd/{}", found.as_raw_fd()), OFlags::RDWR)?.as_fd(), lens)
     }
 
     fn identity(&self) -> [u64; 2] {
@@ -62,9 +62,9 @@ impl Segments for NamedSegments {
 fn a_name_opens_its_own_segment_and_no_other() {
     let [(first, name, _kept), (_, [other_place, ..], _also_kept)] =
         [(); 2].map(|()| NamedSegments.create(4096).unwrap());
-    let second = NamedSegments.open(name, 4096).unwrap();
+    let second = NamedSegments.open(name, &[4096]).unwrap();
     // SAFETY: both are mapped, and nothing else uses them.
     assert_eq!(unsafe { (first.start().write(7), second.start().read()).1 }, 7);
-    let refusal = NamedSegments.open([other_place, name[1], name[2]], 4096).unwrap_err();
+    let refusal = NamedSegments.open([other_place, name[1], name[2]], &[4096]).unwrap_err();
     assert_eq!(refusal.kind(), io::ErrorKind::NotFound);
 }

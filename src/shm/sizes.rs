@@ -1,7 +1,5 @@
 //! The ring's dimensions. The loom models build the ring with far smaller ones.
 
-/// The bytes of one ring: more than a core's own cache, since a line that has left the reader's is quicker to write.
-pub const RING_BYTES: usize = 1 << 20;
 /// A whole number of pages, whatever their size; only the first is touched.
 pub const CONTROL_BYTES: usize = 64 << 10;
 /// Long writes go in pieces, so that the reader's copy overlaps the writer's.

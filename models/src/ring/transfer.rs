@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use loom::sync::Arc;
 
 use super::real;
+use super::sizes::RING_BYTES;
 use crate::memory::{new_segment, note_read};
 use crate::ring::Doorbell;
 
@@ -14,9 +15,9 @@ pub fn transfer(preemptions: usize, bursts: &'static [&'static [usize]]) -> BTre
     let all_restarts = std::sync::Arc::new(std::sync::Mutex::new(BTreeSet::new()));
     let restarts = all_restarts.clone();
     crate::check(preemptions, move || {
-        let segment = new_segment(real::SEGMENT_BYTES);
+        let segment = new_segment(real::segment_bytes(RING_BYTES));
         // SAFETY: the segment has that size, and lasts until the next run of the model.
-        let ((mut writer, _), (_, mut reader)) = unsafe { (real::halves(segment, 0), real::halves(segment, 1)) };
+        let [(mut writer, _), (_, mut reader)] = [0, 1].map(|side| unsafe { real::halves(segment, RING_BYTES, side) });
         let stream: Vec<u8> = (0..bursts.concat().iter().sum()).map(|at: usize| (at % 251) as u8).collect();
         let bells = Arc::new([Doorbell::default(), Doorbell::default()]);
 

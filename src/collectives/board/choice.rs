@@ -16,9 +16,8 @@ const WARM_UP: usize = 8;
 /// Calls that are timed in each way. The second fastest counts: any one may be interrupted, and one is short if its rank
 /// happens to come last.
 const SAMPLES: usize = 4;
-/// A stage that has been idle is slow until each layer has been used. That takes at most so many calls of the first three
-/// classes, and half as many of each further one.
-const STAGE_WARM_UP: usize = 8;
+/// A period is also so many times as long as the calls that warm the stage, in case that is the slower way.
+const WARMINGS_IN_PERIOD: usize = 32;
 /// The other way must be so many times as fast as the one that a class starts with. In a tie the ranks would else choose
 /// at random, and a mixed call has the costs of both ways.
 const CLEAR_WIN: f32 = 1.1;
@@ -56,8 +55,10 @@ struct Sample {
     start: Duration,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(super) struct Choice {
+    /// A stage that has been idle is slow until all of it has been used, which takes so many calls of the first class.
+    stage_warm_up: usize,
     /// Those of shared parts come second.
     classes: [Class; 2 * CLASSES],
     is_refused: bool,
@@ -65,6 +66,10 @@ pub(super) struct Choice {
 }
 
 impl Choice {
+    pub fn new(stage_warm_up: usize) -> Choice {
+        Choice { stage_warm_up, classes: Default::default(), is_refused: false, sample: None }
+    }
+
     /// For a call whose parts have this `length`, as a multiple of the shortest that may be read. A part `is_shared` if
     /// several ranks want it. Such parts start on the stage, where one copy serves them all; others start with reads.
     pub fn begin(&mut self, length: f32, is_shared: bool, now: impl FnOnce() -> Duration) -> Way {
@@ -74,8 +79,8 @@ impl Choice {
         let doublings = ((length as usize).ilog2() as usize).min(CLASSES - 1);
         let class = doublings + if is_shared { CLASSES } else { 0 };
         let Class { call, has_changed, rates } = &mut self.classes[class];
-        let (step, untimed) = (call.checked_sub(WARM_UP), STAGE_WARM_UP >> doublings.saturating_sub(2));
-        *call = (*call + 1) % PERIOD;
+        let (step, untimed) = (call.checked_sub(WARM_UP), self.stage_warm_up >> doublings);
+        *call = (*call + 1) % PERIOD.max(WARMINGS_IN_PERIOD * untimed);
         if step == Some(trial(is_shared, untimed).count()) {
             let [read, staged] = std::mem::take(rates).map(second_greatest);
             *has_changed = if is_shared { read > CLEAR_WIN * staged } else { staged > CLEAR_WIN * read };
@@ -122,6 +127,8 @@ fn second_greatest(mut rates: [f32; SAMPLES]) -> f32 {
 mod tests {
     use super::*;
 
+    const STAGE_WARM_UP: usize = 8;
+
     /// Makes one call on a virtual clock, and says whether its parts were read.
     fn reads(choice: &mut Choice, length: f32, is_shared: bool, [stage_micros, read_micros]: [u64; 2]) -> bool {
         let is_read = choice.begin(length, is_shared, || Duration::ZERO) == Way::Addresses;
@@ -132,7 +139,7 @@ mod tests {
     #[test]
     fn nearly_all_calls_take_the_faster_way_even_if_that_changes() {
         for is_shared in [false, true] {
-            let mut choice = Choice::default();
+            let mut choice = Choice::new(STAGE_WARM_UP);
             let mut count = |micros| (0..40_000).filter(|_| reads(&mut choice, 1.0, is_shared, micros)).count();
             assert!(count([200, 100]) > 38_800);
             assert!(count([100, 200]) < 2400);
@@ -142,7 +149,7 @@ mod tests {
 
     #[test]
     fn short_long_and_shared_parts_each_take_their_own_way_and_keep_it_in_a_tie() {
-        let mut choice = Choice::default();
+        let mut choice = Choice::new(STAGE_WARM_UP);
         let clear = [(1.0, false, [100, 200]), (f32::MAX, false, [200, 100]), (1.0, true, [200, 100])];
         let tied = [(4.0, false, [95, 100]), (4.0, true, [100, 95])];
         let mut make = |&(length, is_shared, micros)| reads(&mut choice, length, is_shared, micros);
@@ -153,7 +160,7 @@ mod tests {
 
     #[test]
     fn one_lucky_call_and_two_slow_ones_decide_nothing() {
-        let mut choice = Choice::default();
+        let mut choice = Choice::new(STAGE_WARM_UP);
         let micros = |number: usize| match number.checked_sub(WARM_UP + STAGE_WARM_UP) {
             Some(0) => [10, 100],
             Some(step) if step == SAMPLES || step == SAMPLES + 2 => [200, 9000],
@@ -167,7 +174,7 @@ mod tests {
     fn waiting_for_a_late_rank_does_not_hide_a_greater_difference() {
         for is_shared in [false, true] {
             for (micros, is_read) in [([200, 100], true), ([100, 200], false)] {
-                let mut choice = Choice::default();
+                let mut choice = Choice::new(STAGE_WARM_UP);
                 let late = |number: u64| micros.map(|micros| micros + 50 + number * 37 % 60);
                 let ways = Vec::from_iter((0..100).map(|number| reads(&mut choice, 1.0, is_shared, late(number))));
                 assert_eq!(ways[30..], [is_read; 70]);
@@ -178,7 +185,7 @@ mod tests {
     #[test]
     fn a_slow_start_changes_nothing() {
         for (is_shared, micros) in [(false, [150, 100]), (true, [100, 150])] {
-            let mut choice = Choice::default();
+            let mut choice = Choice::new(STAGE_WARM_UP);
             let at_first = |number| micros.map(|micros| if number < WARM_UP + SAMPLES { 3 * micros } else { micros });
             let ways = Vec::from_iter((0..100).map(|number| reads(&mut choice, 1.0, is_shared, at_first(number))));
             assert_eq!(ways[30..], [!is_shared; 70]);
@@ -187,17 +194,25 @@ mod tests {
 
     #[test]
     fn a_stage_that_is_slow_only_while_it_is_cold_is_chosen() {
-        let (mut choice, mut staged_calls) = (Choice::default(), 0);
-        for _ in 0..100 {
-            let stage_micros = if staged_calls < STAGE_WARM_UP { 300 } else { 70 };
-            staged_calls += usize::from(!reads(&mut choice, 4.0, false, [stage_micros, 100]));
+        for (length, cold_calls) in [(1.0, 128), (4.0, 32), (16.0, 8)] {
+            let (mut choice, mut staged_calls) = (Choice::new(128), 0);
+            for _ in 0..200 {
+                let stage_micros = if staged_calls < cold_calls { 300 } else { 70 };
+                staged_calls += usize::from(!reads(&mut choice, length, false, [stage_micros, 100]));
+            }
+            assert_eq!(staged_calls, 200 - WARM_UP - SAMPLES);
         }
-        assert_eq!(staged_calls, 100 - WARM_UP - SAMPLES);
+    }
+
+    #[test]
+    fn a_long_stage_that_is_slower_gets_few_calls() {
+        let mut choice = Choice::new(128);
+        assert!((0..40_000).filter(|_| !reads(&mut choice, 1.0, false, [200, 100])).count() < 1400);
     }
 
     #[test]
     fn after_one_refusal_no_part_is_read_and_no_trial_is_made() {
-        let mut choice = Choice::default();
+        let mut choice = Choice::new(STAGE_WARM_UP);
         choice.handle_refusal();
         assert!((0..2 * PERIOD).all(|_| choice.begin(1.0, false, || unreachable!()) == Way::Stage));
     }

@@ -9,7 +9,7 @@ use super::{Board, Origin};
 use crate::collectives::Op;
 use crate::collectives::call::{Call, Member};
 use crate::collectives::signature::{Kind, Signature};
-use crate::memory::{Segment, Storage};
+use crate::memory::{LAPS_BYTES, Segment, Storage, lap_bytes};
 
 /// Never all zeros.
 pub(crate) type SegmentName = [u64; 3];
@@ -19,7 +19,8 @@ pub(crate) trait Segments: Send + Sync {
     /// The name is good for as long as the descriptor is open.
     fn create(&self, len: usize) -> io::Result<(Segment, SegmentName, OwnedFd)>;
 
-    fn open(&self, name: SegmentName, len: usize) -> io::Result<Segment>;
+    /// Fails unless it has one of these lengths.
+    fn open(&self, name: SegmentName, lens: &[usize]) -> io::Result<Segment>;
 
     /// The id of this process, and a random word.
     fn identity(&self) -> [u64; 2];
@@ -60,7 +61,8 @@ fn union(words: Vec<u64>, signature: Signature, member: &Member) -> Call {
 impl Formation {
     /// Without `segments`, this rank declines.
     pub fn begin(signature: Signature, member: &Member, segments: Option<&dyn Segments>) -> Box<Formation> {
-        let made = segments.filter(|_| member.rank == 0).and_then(|it| it.create(Board::segment_bytes(member)).ok());
+        let len = Board::segment_bytes(member, lap_bytes());
+        let made = segments.filter(|_| member.rank == 0).and_then(|it| it.create(len).ok());
         let (segment, name, keeps_name) = made.map_or_else(Default::default, |(a, name, b)| (Some(a), name, Some(b)));
         let call = union(SegmentName::into(name), signature, member);
         Box::new(Formation { stage: Stage::Naming, call, segment, _keeps_name: keeps_name })
@@ -73,7 +75,8 @@ impl Formation {
         match (self.stage, SegmentName::try_from(words)) {
             (Stage::Naming, Ok(name)) if !is_zero => {
                 if self.segment.is_none() {
-                    self.segment = segments.and_then(|it| it.open(name, Board::segment_bytes(member)).ok());
+                    let lens = LAPS_BYTES.map(|lap| Board::segment_bytes(member, lap));
+                    self.segment = segments.and_then(|it| it.open(name, &lens).ok());
                 }
                 let objection = vec![u64::from(self.segment.is_none())];
                 (self.stage, self.call) = (Stage::Voting, union(objection, self.call.signature, member));

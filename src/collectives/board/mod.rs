@@ -83,6 +83,8 @@ pub(super) struct Board {
     neighbours: u64,
     capacity_bytes: usize,
     slot_bytes: usize,
+    /// The stage's count of layers.
+    depth: usize,
     /// Of the posted call: its stamp without the length, its signature, and where rank 0's slot for it lies.
     stamp: u64,
     signature: Signature,
@@ -121,8 +123,9 @@ impl Board {
         LINE_PAIR + SLOTS * member.size() * Board::slot_bytes(member)
     }
 
-    pub fn segment_bytes(member: &Member) -> usize {
-        Board::stage_offset(member) + stage::depth(member) * member.size() * member.tuning.share_bytes
+    /// For one of the [`memory::LAPS_BYTES`].
+    pub fn segment_bytes(member: &Member, lap_bytes: usize) -> usize {
+        Board::stage_offset(member) + stage::depth(member, lap_bytes) * member.size() * member.tuning.share_bytes
     }
 
     pub fn new(
@@ -131,7 +134,8 @@ impl Board {
         member: &Member,
         is_neighbour: impl Fn(usize) -> bool,
     ) -> Board {
-        assert_eq!(segment.len(), Board::segment_bytes(member));
+        assert!(memory::LAPS_BYTES.iter().any(|&lap| segment.len() == Board::segment_bytes(member, lap)));
+        let stage_bytes = segment.len() - Board::stage_offset(member);
         let others = (0..member.size()).filter(|&rank| rank != member.rank);
         Board {
             segment,
@@ -140,6 +144,7 @@ impl Board {
             neighbours: others.filter(|&rank| is_neighbour(rank)).map(|rank| 1 << rank).sum(),
             capacity_bytes: member.tuning.short_bytes,
             slot_bytes: Board::slot_bytes(member),
+            depth: stage_bytes / member.size() / member.tuning.share_bytes,
             stamp: 0,
             signature: Signature([0; 2]),
             first_slot: LINE_PAIR,
@@ -148,8 +153,8 @@ impl Board {
             pieces: 0,
             first_round: 0,
             way: Way::default(),
-            choice: Choice::default(),
-            copier: Copier::default(),
+            choice: Choice::new(stage_bytes / member.size() / member.tuning.shortest_read_bytes),
+            copier: Copier::new(stage_bytes),
             refusal: None,
             is_asleep: false,
             has_woken: false,

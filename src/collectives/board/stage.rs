@@ -10,22 +10,20 @@ use std::ptr::NonNull;
 
 use super::contents::{no_memory, part_among, place_among, put_table, table_bytes};
 use super::staged_reduction::Cuts;
-use super::{ADDRESSES, Board, LONG, Origin, PIECE, Way};
+use super::{ADDRESSES, Board, LINE, LONG, Origin, PIECE, Way};
 use crate::Result;
 use crate::collectives::call::{Call, Member, make_room};
 use crate::collectives::execution::malformed;
-use crate::collectives::parts::Parts;
+use crate::collectives::plan::Tuning;
 use crate::collectives::signature::Kind;
 use crate::memory::LONG_RUN_BYTES;
 
 /// A broadcast's root fills so many shares at most, since the others wait for its first piece.
 const BROADCAST_SHARES: usize = 4;
-/// The stage of a small group has about so many shares: a line that has left its reader's own cache is quicker to write again.
-const LEAST_SHARES: usize = 16;
 
-/// How many layers there are. Two would do.
-pub(super) fn depth(member: &Member) -> usize {
-    (LEAST_SHARES / member.size().next_power_of_two()).max(2)
+/// How many layers there are. Two would do, but a small group's stage is as long as a link's two rings, for their reason.
+pub(super) fn depth(member: &Member, lap_bytes: usize) -> usize {
+    (2 * lap_bytes / Tuning::DEFAULT.share_bytes / member.size().next_power_of_two()).max(2)
 }
 
 /// What a round has for this rank from one other.
@@ -42,25 +40,44 @@ pub(super) enum Source<'a> {
     Remote { origin: Origin, address: u64, len: usize },
 }
 
+/// Of a whole piece, in any call but a reduction.
+fn piece_bytes(call: &Call, member: &Member) -> usize {
+    let shares = if call.signature.is(Kind::Broadcast) { member.size().min(BROADCAST_SHARES) } else { 1 };
+    shares * member.tuning.share_bytes
+}
+
 fn overlap(a: &Range<usize>, b: &Range<usize>) -> Range<usize> {
     a.start.max(b.start)..a.end.min(b.end)
 }
 
 impl Board {
-    /// In this round's layer: `len` bytes, which lie `offset` behind the start of the share of `rank`.
-    pub(super) fn on_stage(&self, member: &Member, rank: usize, offset: usize, len: usize) -> NonNull<[u8]> {
-        let share = self.round() % depth(member) * member.size() + rank;
-        let offset = Board::stage_offset(member) + share * member.tuning.share_bytes + offset;
-        assert!(offset + len <= self.segment.len());
+    /// How often the rounds have been through all layers.
+    pub(super) fn lap(&self) -> usize {
+        self.round() / self.depth
+    }
+
+    /// In this round's layer: the `len` bytes that are used of the `room` behind the start of the share of `rank`. They
+    /// lie further on with each `turn`, so that short pieces too go through all of the stage.
+    pub(super) fn on_stage(
+        &self,
+        member: &Member,
+        rank: usize,
+        room: Range<usize>,
+        len: usize,
+        turn: usize,
+    ) -> NonNull<[u8]> {
+        let (share, stride) = (self.round() % self.depth * member.size() + rank, len.max(1).next_multiple_of(LINE));
+        let shift = turn.checked_rem(room.len() / stride).unwrap_or(0) * stride;
+        let offset = Board::stage_offset(member) + share * member.tuning.share_bytes + room.start + shift;
+        assert!(len <= room.len() && offset + len <= self.segment.len());
         // SAFETY: it lies within the segment.
         NonNull::slice_from_raw_parts(unsafe { self.segment.start().add(offset) }, len)
     }
 
-    /// Where `rank` puts its piece of any call but a reduction.
-    fn place_of(&self, rank: usize, call: &Call, member: &Member) -> NonNull<[u8]> {
-        let (first, shares) =
-            if call.signature.is(Kind::Broadcast) { (0, member.size().min(BROADCAST_SHARES)) } else { (rank, 1) };
-        self.on_stage(member, first, 0, shares * member.tuning.share_bytes)
+    /// Where `rank` puts its piece of any call but a reduction, if it has so many bytes `left`.
+    fn place_of(&self, rank: usize, left: usize, call: &Call, member: &Member) -> NonNull<[u8]> {
+        let (first, room) = (if call.signature.is(Kind::Broadcast) { 0 } else { rank }, piece_bytes(call, member));
+        self.on_stage(member, first, 0..room, left.min(room), self.lap())
     }
 
     /// Returns `PIECE`, or `LONG` if the call has no use for the stage.
@@ -68,15 +85,15 @@ impl Board {
         match (Cuts::of(call, member), call.bytes_for_all(member)) {
             (Some(cuts), _) => self.put_operands(&cuts, call, member),
             (None, Some(all)) => {
-                let place = self.place_of(self.rank, call, member);
-                let posted = if all.len() <= slot.len() { all.len() } else { all.len().min(self.pieces * place.len()) };
-                let left = all.len() - posted;
+                let posted = if all.len() <= slot.len() { all.len() } else { self.pieces * piece_bytes(call, member) };
+                let rest = &all[posted.min(all.len())..];
+                let (left, place) = (rest.len(), self.place_of(self.rank, rest.len(), call, member));
                 slot[..size_of::<usize>()].write_copy_of_slice(&left.to_ne_bytes());
                 // SAFETY: in this round only this rank has bytes for the place.
-                unsafe { self.put(place, &all[posted..][..left.min(place.len())]) };
+                unsafe { self.put(place, &rest[..place.len()]) };
             }
             (None, None) => {
-                return call.parts_for_each().and_then(|it| self.put_parts(it, member, slot)).map_or(LONG, |()| PIECE);
+                return self.put_parts(call, member, slot).map_or(LONG, |()| PIECE);
             }
         }
         PIECE
@@ -88,17 +105,21 @@ impl Board {
         if end <= self.capacity_bytes { end..end } else { edge(self.pieces)..edge(self.pieces + 1) }
     }
 
-    /// `None` if the parts have no table: one is in several pieces, or together they are too long.
-    fn put_parts(&mut self, parts: &Parts, member: &Member, slot: &mut [MaybeUninit<u8>]) -> Option<()> {
+    /// `None` unless it is an all-to-all whose parts have a table. They have none if one is in several pieces, or together they are too long.
+    fn put_parts(&mut self, call: &Call, member: &Member, slot: &mut [MaybeUninit<u8>]) -> Option<()> {
+        let parts = call.parts_for_each()?;
         let window = self.window(put_table(slot, parts, member.size())?, member);
+        let piece = self.place_of(self.rank, window.len(), call, member).cast::<u8>();
         let each = (1..member.size()).flat_map(|distance| parts.own(distance));
         let mut start = table_bytes(member.size());
         for part in each {
             let here = overlap(&window, &(start..start + part.len()));
             if !here.is_empty() {
-                let place = self.on_stage(member, self.rank, here.start - window.start, here.len());
-                // SAFETY: the place lies in this rank's share.
-                unsafe { self.put(place, &part[here.start - start..here.end - start]) };
+                // SAFETY: the place lies within the piece, and that in this rank's share.
+                unsafe {
+                    let place = NonNull::slice_from_raw_parts(piece.add(here.start - window.start), here.len());
+                    self.put(place, &part[here.start - start..here.end - start]);
+                }
             }
             start += part.len();
         }
@@ -118,19 +139,20 @@ impl Board {
             }
         }
         // SAFETY: its rank leaves it alone until this one has posted again.
-        let place = unsafe { self.place_of(rank, call, member).as_ref() };
+        let place = |left| unsafe { self.place_of(rank, left, call, member).as_ref() };
         if !has_table {
             let left = usize::from_ne_bytes(*slot.first_chunk()?);
-            return Some(Piece {
-                source: Source::Board(&place[..left.min(place.len())]),
-                left,
-                is_last: left <= place.len(),
-            });
+            let bytes = place(left);
+            return Some(Piece { source: Source::Board(bytes), left, is_last: left == bytes.len() });
         }
         let end = place_among(slot, size - 1, size)?.end;
         let (window, part) = (self.window(end, member), place_among(slot, distance.max(1), size)?);
         let here = overlap(&window, &part);
-        let bytes = if here.is_empty() { &[] } else { &place[here.start - window.start..here.end - window.start] };
+        let bytes = if here.is_empty() {
+            &[]
+        } else {
+            &place(window.len())[here.start - window.start..here.end - window.start]
+        };
         Some(Piece {
             source: Source::Board(bytes),
             left: part.end.saturating_sub(here.start),

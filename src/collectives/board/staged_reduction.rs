@@ -6,6 +6,7 @@
 
 use std::borrow::Cow;
 use std::ops::Range;
+use std::ptr::NonNull;
 
 use super::Board;
 use crate::collectives::call::{Call, Member};
@@ -64,11 +65,19 @@ impl Cuts {
 }
 
 impl Board {
+    /// The `len` bytes that `rank` has for `block` in this round. A call's first and last rounds leave cells empty, so
+    /// the blocks take turns at them.
+    fn cell(&self, cuts: &Cuts, member: &Member, rank: usize, block: usize, len: usize) -> NonNull<[u8]> {
+        let lap = self.lap();
+        let start = (block + lap) % cuts.size * cuts.cell_bytes;
+        self.on_stage(member, rank, start..start + cuts.cell_bytes, len, lap / cuts.size)
+    }
+
     pub(super) fn put_operands(&mut self, cuts: &Cuts, call: &Call, member: &Member) {
         let vector = call.vector.as_ref().expect("it was cut").as_slice();
         for block in 0..cuts.size {
             let piece = cuts.piece(block, self.pieces.checked_sub(usize::from(block == self.rank)));
-            let cell = self.on_stage(member, self.rank, block * cuts.cell_bytes, cuts.cell_bytes);
+            let cell = self.cell(cuts, member, self.rank, block, piece.len());
             // SAFETY: the cell lies in this rank's share.
             unsafe { self.put(cell, &vector[piece]) };
         }
@@ -78,8 +87,7 @@ impl Board {
     pub(super) fn take_operands(&self, cuts: &Cuts, call: &mut Call, member: &Member) -> bool {
         let vector = call.vector.as_mut().expect("it was cut").as_mut_slice();
         // SAFETY: every rank has posted, and leaves its share alone until this one has posted again.
-        let cell =
-            |rank, block: usize, len| unsafe { self.on_stage(member, rank, block * cuts.cell_bytes, len).as_ref() };
+        let cell = |rank, block: usize, len| unsafe { self.cell(cuts, member, rank, block, len).as_ref() };
         let others = (1..cuts.size).rev().map(|distance| member.behind(distance));
         for rank in others.clone() {
             let finished = &mut vector[cuts.piece(rank, self.pieces.checked_sub(1))];

@@ -8,7 +8,7 @@ use crate::collectives::board::{Board, Sight};
 use crate::collectives::call::{Call, Member};
 use crate::collectives::plan::Tuning;
 use crate::collectives::{Kind, Op, Segments};
-use crate::memory::LoanMut;
+use crate::memory::{LAPS_BYTES, LoanMut};
 use crate::shm::NamedSegments;
 
 thread_local! {
@@ -22,9 +22,9 @@ static COUNTING: Refusing = Refusing(|_| {
 });
 
 fn boards(system: &'static dyn Segments, members: &[Member]) -> Vec<Board> {
-    let len = Board::segment_bytes(&members[0]);
+    let len = Board::segment_bytes(&members[0], LAPS_BYTES[0]);
     let (_, name, _keeps_name) = system.create(len).unwrap();
-    members.iter().map(|member| Board::new(system, system.open(name, len).unwrap(), member, |_| true)).collect()
+    members.iter().map(|member| Board::new(system, system.open(name, &[len]).unwrap(), member, |_| true)).collect()
 }
 
 fn on_board(members: &[Member], call_of: impl FnMut(&Member) -> Call) -> Vec<Call> {
@@ -151,6 +151,62 @@ fn long_all_to_alls_go_over_the_stage_beside_short_ones() {
         for (rank, call) in on_board(&members(&vec![0; size], false, &TUNING), call_of).into_iter().enumerate() {
             assert_eq!(call.into_parts(rank), Vec::from_iter((0..size).map(|from| part(from, rank))), "seed {seed}");
         }
+    }
+}
+
+/// A share has sixteen cache lines.
+const LINES: Tuning = Tuning { short_bytes: 40, share_bytes: 1024, ring_block_bytes: 4096, ..TINY };
+
+/// Makes one call of one of the four kinds that use the stage, with about `len` bytes for each rank, and checks it.
+fn staged_call(boards: &mut [Board], members: &[Member], kind: usize, len: usize) {
+    let size = members.len();
+    let part =
+        |from: usize, to: usize| Vec::from_iter((0..len + from).map(|at| (at * 6 + from * 32 + to * 2) as u8 | 1));
+    let call_of = |me: &Member| match kind {
+        0 => me.broadcast(len % size, part(me.rank, 0)).unwrap(),
+        1 => me.all_gather(Kind::AllGather, part(me.rank, 0).into()),
+        2 => me.all_to_all((0..size).map(|to| part(me.rank, to)).collect()).unwrap(),
+        _ => me.reduction(Kind::AllReduce, 0, part(0, me.rank).repeat(size), Op::Max.into()).unwrap(),
+    };
+    let greater = |a: Vec<u8>, b: Vec<u8>| a.into_iter().zip(b).map(|(a, b)| a.max(b)).collect();
+    for (rank, call) in on_boards(boards, members, call_of).into_iter().enumerate() {
+        match kind {
+            0 => assert_eq!(call.into_vector::<u8>(1), part(len % size, 0)),
+            1 => assert_eq!(call.into_parts(rank), Vec::from_iter((0..size).map(|from| part(from, 0)))),
+            2 => assert_eq!(call.into_parts(rank), Vec::from_iter((0..size).map(|from| part(from, rank)))),
+            _ => assert_eq!(
+                call.into_vector::<u8>(1),
+                (0..size).map(|to| part(0, to)).reduce(greater).unwrap().repeat(size)
+            ),
+        }
+    }
+}
+
+#[test]
+fn pieces_of_any_length_are_found_on_every_lap_of_the_stage() {
+    for size in [2, 3, 5] {
+        let (members, mut random) = (members(&vec![0; size], false, &LINES), Random(size as u64));
+        let mut boards = boards(&NamedSegments, &members);
+        for _ in 0..300 {
+            let longest = [100, 400, 2500][random.below(3)];
+            staged_call(&mut boards, &members, random.below(4), 60 + random.below(longest));
+        }
+    }
+}
+
+#[test]
+fn short_pieces_go_through_most_of_the_stage_on_either_length_of_it() {
+    let members = members(&[0; 2], false, &LINES);
+    for (kind, lap_bytes) in (0..4).flat_map(|kind| LAPS_BYTES.map(|lap_bytes| (kind, lap_bytes))) {
+        let len = Board::segment_bytes(&members[0], lap_bytes);
+        let (segment, name, _keeps_name) = NamedSegments.create(len).unwrap();
+        let open = |me| Board::new(&NamedSegments, NamedSegments.open(name, &[len]).unwrap(), me, |_| true);
+        let mut boards = Vec::from_iter(members.iter().map(open));
+        (0..600).for_each(|_| staged_call(&mut boards, &members, kind, 120));
+        // SAFETY: it is mapped, and no call is under way.
+        let used =
+            unsafe { std::slice::from_raw_parts(segment.start().as_ptr(), len) }.iter().filter(|&&byte| byte != 0);
+        assert!(used.count() > len * 3 / 4, "kind {kind}");
     }
 }
 

@@ -16,8 +16,8 @@ impl Segments for Refusing {
         NamedSegments.create(len)
     }
 
-    fn open(&self, name: SegmentName, len: usize) -> io::Result<Segment> {
-        NamedSegments.open(name, len)
+    fn open(&self, name: SegmentName, lens: &[usize]) -> io::Result<Segment> {
+        NamedSegments.open(name, lens)
     }
 
     fn identity(&self) -> [u64; 2] {

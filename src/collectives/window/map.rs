@@ -91,7 +91,7 @@ impl WindowMap {
 
     #[cold]
     fn open(&self, part: &Part) -> Option<Arc<WindowMemory>> {
-        let segment = self.segments?.open(part.name?, WindowMemory::segment_bytes(part.len));
+        let segment = self.segments?.open(part.name?, &[WindowMemory::segment_bytes(part.len)]);
         let log = |cause: &std::io::Error| tracing::debug!(%cause, "cannot map a rank's window, so messages are used");
         Some(Arc::new(WindowMemory::new(segment.inspect_err(log).ok()?, part.len)))
     }

@@ -202,7 +202,7 @@ impl Borrowed {
     pub fn open(memfd: BorrowedFd<'_>) -> io::Result<Borrowed> {
         let len = usize::try_from(rustix::fs::fstat(memfd)?.st_size).map_err(io::Error::other)?;
         let bytes = len.checked_sub(HEADER_BYTES).ok_or(io::ErrorKind::InvalidData)?;
-        let segment = Segment::open(memfd, len)?;
+        let segment = Segment::open(memfd, &[len])?;
         segment.forbid_writes_from(HEADER_BYTES)?;
         Ok(Borrowed { segment, bytes })
     }

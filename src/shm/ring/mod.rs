@@ -11,12 +11,14 @@ use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use super::access::{self, AtomicU64, fence};
-use super::sizes::{self, CONTROL_BYTES, RING_BYTES};
+use super::sizes::{self, CONTROL_BYTES};
 pub use reader::Reader;
 pub use writer::Writer;
 
 /// Both directions' controls, then both rings.
-pub const SEGMENT_BYTES: usize = CONTROL_BYTES + 2 * RING_BYTES;
+pub const fn segment_bytes(ring_bytes: usize) -> usize {
+    CONTROL_BYTES + 2 * ring_bytes
+}
 
 const LINE: usize = 64;
 const WORD: usize = 8;
@@ -41,6 +43,8 @@ struct Control {
 struct Ring {
     control: NonNull<Control>,
     bytes: NonNull<u8>,
+    /// Their count, a power of two, less one.
+    mask: usize,
 }
 
 // SAFETY: the pointers lead to shared memory that is not tied to a thread.
@@ -57,20 +61,25 @@ impl Ring {
     #[inline]
     fn word(&self, position: u64) -> &AtomicU64 {
         // SAFETY: it is within the ring and aligned.
-        unsafe { self.bytes.add(offset(position)).cast().as_ref() }
+        unsafe { self.bytes.add(self.offset(position)).cast().as_ref() }
     }
-}
 
-#[inline]
-fn offset(position: u64) -> usize {
-    position as usize % RING_BYTES
-}
+    #[inline]
+    fn len(&self) -> usize {
+        self.mask + 1
+    }
 
-/// Where the record after the one at `position` starts.
-#[inline]
-fn after(position: u64, len: usize, wraps: bool) -> u64 {
-    let step = if wraps { RING_BYTES - offset(position) } else { (WORD + len + LINE - 1) & !(LINE - 1) };
-    position.wrapping_add(step as u64)
+    #[inline]
+    fn offset(&self, position: u64) -> usize {
+        position as usize & self.mask
+    }
+
+    /// Where the record after the one at `position` starts.
+    #[inline]
+    fn after(&self, position: u64, len: usize, wraps: bool) -> u64 {
+        let step = if wraps { self.len() - self.offset(position) } else { (WORD + len + LINE - 1) & !(LINE - 1) };
+        position.wrapping_add(step as u64)
+    }
 }
 
 /// After a change that the other side may be waiting for: whether to ring its doorbell.
@@ -96,11 +105,13 @@ fn wake_up(asleep: &Padded) {
 /// The writer and the reader of `side`, 0 or 1.
 ///
 /// # Safety
-/// `segment` is page-aligned, and `SEGMENT_BYTES` of it stay mapped for as long as either half lives.
-pub unsafe fn halves(segment: NonNull<u8>, side: usize) -> (Writer, Reader) {
+/// `segment` is page-aligned, and its [`segment_bytes`] stay mapped for as long as either half lives.
+pub unsafe fn halves(segment: NonNull<u8>, ring_bytes: usize, side: usize) -> (Writer, Reader) {
+    assert!(ring_bytes.is_power_of_two());
     // SAFETY: both offsets are within the segment.
     let ring = |direction: usize| unsafe {
-        Ring { control: segment.cast().add(direction), bytes: segment.add(CONTROL_BYTES + direction * RING_BYTES) }
+        let bytes = segment.add(CONTROL_BYTES + direction * ring_bytes);
+        Ring { control: segment.cast().add(direction), bytes, mask: ring_bytes - 1 }
     };
     (Writer::new(ring(side), side), Reader::new(ring(1 - side)))
 }

@@ -2,8 +2,8 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::sizes::{HAND_BACK_BYTES, RING_BYTES};
-use super::{Ring, WORD, WRAPS, after, fall_asleep, must_ring, offset, wake_up};
+use super::sizes::HAND_BACK_BYTES;
+use super::{Ring, WORD, WRAPS, fall_asleep, must_ring, wake_up};
 
 #[derive(Debug)]
 pub struct Reader {
@@ -32,14 +32,14 @@ impl Reader {
         if word == 0 {
             return Some(0);
         }
-        let (at, len) = (offset(self.position) + WORD, word & !WRAPS);
-        if len == 0 || len > (RING_BYTES - at) as u64 {
+        let (at, len) = (self.ring.offset(self.position) + WORD, word & !WRAPS);
+        if len == 0 || len > (self.ring.len() - at) as u64 {
             return None;
         }
         // SAFETY: the bytes are within the ring, and the writer leaves them alone until they are handed back. One that
         // does not, a process of the same user, changes only what is copied: headers are copied before they are parsed.
         take(unsafe { std::slice::from_raw_parts(self.ring.bytes.add(at).as_ptr(), len as usize) });
-        self.position = after(self.position, len as usize, word & WRAPS != 0);
+        self.position = self.ring.after(self.position, len as usize, word & WRAPS != 0);
         Some(len as usize)
     }
 

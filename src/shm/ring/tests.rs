@@ -6,12 +6,13 @@ use proptest::prelude::*;
 
 use super::super::Segment;
 use super::*;
+use crate::memory::LAPS_BYTES;
 
 /// One direction of a new segment, with its positions at `origin`.
-fn ring_from(origin: u64) -> (Segment, Writer, Reader) {
-    let (segment, _) = Segment::create(SEGMENT_BYTES).unwrap();
+fn ring_from(ring_bytes: usize, origin: u64) -> (Segment, Writer, Reader) {
+    let (segment, _) = Segment::create(segment_bytes(ring_bytes)).unwrap();
     // SAFETY: the segment is returned with the halves.
-    let ((mut writer, _), (_, mut reader)) = unsafe { (halves(segment.start(), 0), halves(segment.start(), 1)) };
+    let [(mut writer, _), (_, mut reader)] = [0, 1].map(|side| unsafe { halves(segment.start(), ring_bytes, side) });
     (writer.start, writer.consumed, writer.zeroed, writer.limit) = (origin, origin, origin, origin);
     (reader.position, reader.handed_back) = (origin, origin);
     reader.publish_position();
@@ -24,11 +25,12 @@ proptest! {
     #[test]
     fn bytes_arrive_in_order_while_positions_wrap(
         largest in prop::sample::select(vec![100usize, 3000, 100_000, 600_000]),
+        ring_bytes in prop::sample::select(&LAPS_BYTES),
         shares_cache in any::<bool>(),
         steps in prop::collection::vec((any::<usize>(), 0..3u8, 0..4usize), 0..1500),
     ) {
         let source: Vec<u8> = (0..600_300).map(|at| (at % 251) as u8).collect();
-        let (_segment, mut writer, mut reader) = ring_from(0u64.wrapping_sub(RING_BYTES as u64));
+        let (_segment, mut writer, mut reader) = ring_from(ring_bytes, 0u64.wrapping_sub(ring_bytes as u64));
         writer.share_cache(shares_cache);
         let (mut written, mut read) = (0, 0);
         let mut read_one = |reader: &mut Reader| {
@@ -58,7 +60,9 @@ proptest! {
 
 #[test]
 fn a_record_that_leaves_the_ring_is_refused() {
-    let (_segment, writer, mut reader) = ring_from(0);
-    writer.ring.word(0).store(RING_BYTES as u64, Release);
-    assert_eq!(reader.read(|_| panic!("nothing may be read")), None);
+    for ring_bytes in LAPS_BYTES {
+        let (_segment, writer, mut reader) = ring_from(ring_bytes, 0);
+        writer.ring.word(0).store(ring_bytes as u64, Release);
+        assert_eq!(reader.read(|_| panic!("nothing may be read")), None);
+    }
 }

@@ -3,10 +3,8 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::access::{self, Copier, EARLY_LINES, LONG_RUN_BYTES};
-use super::sizes::{
-    CONTROL_BYTES, GATHER_BYTES, HAND_BACK_BYTES, PIECE_BYTES, RING_BYTES, SHARED_LAP_BYTES, SHORT_LAP_BYTES,
-};
-use super::{LINE, Ring, WORD, WRAPS, after, fall_asleep, must_ring, offset, wake_up};
+use super::sizes::{CONTROL_BYTES, GATHER_BYTES, HAND_BACK_BYTES, PIECE_BYTES, SHARED_LAP_BYTES, SHORT_LAP_BYTES};
+use super::{LINE, Ring, WORD, WRAPS, fall_asleep, must_ring, wake_up};
 
 /// Each piece costs a fence, so while at least eight are left they grow, up to this many times.
 const PIECE_GROWTH: usize = 4;
@@ -51,6 +49,7 @@ pub struct Writer {
 impl Writer {
     pub(super) fn new(ring: Ring, side: usize) -> Writer {
         Writer {
+            copier: Copier::new(ring.len()),
             ring,
             side,
             start: 0,
@@ -64,20 +63,19 @@ impl Writer {
             last_len: 0,
             spread: false,
             shares_cache: false,
-            copier: Copier::default(),
         }
     }
 
     /// The bytes from `start` on that the reader is known to be done with.
     #[inline]
     fn free(&self) -> usize {
-        RING_BYTES - self.start.wrapping_sub(self.consumed) as usize
+        self.ring.len() - self.start.wrapping_sub(self.consumed) as usize
     }
 
     /// How much the open record can hold, leaving a line for the next one's word.
     #[inline]
     fn room(&self) -> usize {
-        (RING_BYTES - offset(self.start)).min(self.free().saturating_sub(LINE)).saturating_sub(WORD)
+        (self.ring.len() - self.ring.offset(self.start)).min(self.free().saturating_sub(LINE)).saturating_sub(WORD)
     }
 
     /// Looks how far the reader is, and says whether it has moved. A position that cannot be is ignored.
@@ -95,7 +93,7 @@ impl Writer {
     /// Asks for the line that lies `ahead` bytes after `start`, in order to write it. One beyond the ring does no harm.
     #[inline(always)]
     fn fetch(&self, ahead: usize) {
-        access::prefetch_for_writing(self.ring.bytes.as_ptr().wrapping_add(offset(self.start) + ahead));
+        access::prefetch_for_writing(self.ring.bytes.as_ptr().wrapping_add(self.ring.offset(self.start) + ahead));
     }
 
     /// The most that a record of short writes holds. The first write after a flush is not gathered, and may be longer.
@@ -117,7 +115,7 @@ impl Writer {
     /// Where a byte of the open record belongs.
     #[inline(always)]
     fn place(&self, at: usize) -> *mut u8 {
-        self.ring.bytes.as_ptr().wrapping_add(offset(self.start) + WORD + at)
+        self.ring.bytes.as_ptr().wrapping_add(self.ring.offset(self.start) + WORD + at)
     }
 
     /// Fills the open record. The line that the reader polls comes last, so that it need not be taken back twice.
@@ -223,8 +221,8 @@ impl Writer {
     /// Publishes the record, whose `len` bytes are in the ring.
     #[inline(always)]
     fn seal_inline(&mut self, len: usize) {
-        let wraps = offset(self.start) >= SHORT_LAP_BYTES - LINE && self.may_wrap_early(len);
-        let next = after(self.start, len, wraps);
+        let wraps = self.ring.offset(self.start) >= SHORT_LAP_BYTES - LINE && self.may_wrap_early(len);
+        let next = self.ring.after(self.start, len, wraps);
         if (self.zeroed.wrapping_sub(next) as i64) < 0 {
             self.ring.word(next).store(0, Relaxed);
             self.zeroed = next;
@@ -274,13 +272,15 @@ impl Writer {
     /// Whether the next record can start over at the front. Asked about once for each short lap's length.
     #[inline(never)]
     fn may_wrap_early(&mut self, len: usize) -> bool {
-        self.spread |= offset(self.start) + len > 2 * SHORT_LAP_BYTES;
-        let crosses = offset(self.start) % SHORT_LAP_BYTES + WORD + len > SHORT_LAP_BYTES - LINE;
+        self.spread |= self.ring.offset(self.start) + len > 2 * SHORT_LAP_BYTES;
+        let crosses = self.ring.offset(self.start) % SHORT_LAP_BYTES + WORD + len > SHORT_LAP_BYTES - LINE;
         // The reader must be in this lap and beyond the first line, whose word is zeroed next.
         let most_unread = match len {
             _ if !crosses => return false,
             _ if len <= 2 * LINE => SHORT_LAP_LAG_BYTES,
-            _ if self.shares_cache && offset(self.start) >= SHARED_LAP_BYTES => offset(self.start) - SHARED_LAP_BYTES,
+            _ if self.shares_cache && self.ring.offset(self.start) >= SHARED_LAP_BYTES => {
+                self.ring.offset(self.start) - SHARED_LAP_BYTES
+            }
             _ => return false,
         };
         self.look_at_reader();
@@ -322,7 +322,7 @@ impl Writer {
     pub fn shrink(&mut self, release: impl FnOnce(usize, usize)) -> bool {
         self.look_at_reader();
         if self.spread && self.consumed == self.start && self.open == 0 {
-            release(CONTROL_BYTES + self.side * RING_BYTES, RING_BYTES);
+            release(CONTROL_BYTES + self.side * self.ring.len(), self.ring.len());
             self.spread = false;
         }
         !self.spread

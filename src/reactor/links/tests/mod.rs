@@ -58,7 +58,7 @@ impl Receiver for Record {
 /// Both ends of one shared-memory link, and the connection of the first.
 fn shared_memory() -> (LinkSet, ConnId) {
     let (near, far) = UnixStream::pair().unwrap();
-    let (near, memfd) = shm::Link::create(near).unwrap();
+    let (near, memfd) = shm::Link::create(near, crate::memory::lap_bytes()).unwrap();
     let mut links = LinkSet::new(None).unwrap();
     for (index, end) in [near, shm::Link::open(far, memfd).unwrap()].into_iter().enumerate() {
         links
