@@ -83,8 +83,9 @@ pub(super) struct Board {
     neighbours: u64,
     capacity_bytes: usize,
     slot_bytes: usize,
-    /// The stage's count of layers.
+    /// The stage's count of layers, and what each has for one rank.
     depth: usize,
+    share_bytes: usize,
     /// Of the posted call: its stamp without the length, its signature, and where rank 0's slot for it lies.
     stamp: u64,
     signature: Signature,
@@ -125,7 +126,7 @@ impl Board {
 
     /// For one of the [`memory::LAPS_BYTES`].
     pub fn segment_bytes(member: &Member, lap_bytes: usize) -> usize {
-        Board::stage_offset(member) + stage::depth(member, lap_bytes) * member.size() * member.tuning.share_bytes
+        Board::stage_offset(member) + member.size() * stage::bytes_for_each(member, lap_bytes)
     }
 
     pub fn new(
@@ -136,6 +137,7 @@ impl Board {
     ) -> Board {
         assert!(memory::LAPS_BYTES.iter().any(|&lap| segment.len() == Board::segment_bytes(member, lap)));
         let stage_bytes = segment.len() - Board::stage_offset(member);
+        let share_bytes = stage::share_bytes(member, stage_bytes / member.size());
         let others = (0..member.size()).filter(|&rank| rank != member.rank);
         Board {
             segment,
@@ -144,7 +146,8 @@ impl Board {
             neighbours: others.filter(|&rank| is_neighbour(rank)).map(|rank| 1 << rank).sum(),
             capacity_bytes: member.tuning.short_bytes,
             slot_bytes: Board::slot_bytes(member),
-            depth: stage_bytes / member.size() / member.tuning.share_bytes,
+            depth: stage_bytes / member.size() / share_bytes,
+            share_bytes,
             stamp: 0,
             signature: Signature([0; 2]),
             first_slot: LINE_PAIR,
@@ -236,7 +239,7 @@ impl Board {
             call.parts.iter_mut().for_each(|parts| parts.forget_arriving());
             return Ok(false);
         }
-        let is_whole = match Cuts::of(call, member) {
+        let is_whole = match Cuts::of(call, member, self.share_bytes) {
             Some(cuts) => self.take_operands(&cuts, call, member),
             None => self.take_copies(call, member)?,
         };

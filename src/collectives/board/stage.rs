@@ -20,10 +20,19 @@ use crate::memory::LONG_RUN_BYTES;
 
 /// A broadcast's root fills so many shares at most, since the others wait for its first piece.
 const BROADCAST_SHARES: usize = 4;
+/// Where ranks share cores, each round costs every rank a turn on one. So shares are then up to so many times as long.
+const MOST_WIDENING: usize = 4;
 
-/// How many layers there are. Two would do, but a small group's stage is as long as a link's two rings, for their reason.
-pub(super) fn depth(member: &Member, lap_bytes: usize) -> usize {
-    (2 * lap_bytes / Tuning::DEFAULT.share_bytes / member.size().next_power_of_two()).max(2)
+/// What the stage has for each rank, in all layers together. Two layers would do, but a small group's stage is as long
+/// as a link's two rings, for their reason.
+pub(super) fn bytes_for_each(member: &Member, lap_bytes: usize) -> usize {
+    (2 * lap_bytes / Tuning::DEFAULT.share_bytes / member.size().next_power_of_two()).max(2) * member.tuning.share_bytes
+}
+
+/// What it has for each rank in one layer.
+pub(super) fn share_bytes(member: &Member, bytes_for_each: usize) -> usize {
+    let widening = if member.layout.is_crowded() { MOST_WIDENING } else { 1 };
+    (widening * member.tuning.share_bytes).min(bytes_for_each / 2)
 }
 
 /// What a round has for this rank from one other.
@@ -38,12 +47,6 @@ pub(super) struct Piece<'a> {
 pub(super) enum Source<'a> {
     Board(&'a [u8]),
     Remote { origin: Origin, address: u64, len: usize },
-}
-
-/// Of a whole piece, in any call but a reduction.
-fn piece_bytes(call: &Call, member: &Member) -> usize {
-    let shares = if call.signature.is(Kind::Broadcast) { member.size().min(BROADCAST_SHARES) } else { 1 };
-    shares * member.tuning.share_bytes
 }
 
 fn overlap(a: &Range<usize>, b: &Range<usize>) -> Range<usize> {
@@ -68,24 +71,31 @@ impl Board {
     ) -> NonNull<[u8]> {
         let (share, stride) = (self.round() % self.depth * member.size() + rank, len.max(1).next_multiple_of(LINE));
         let shift = turn.checked_rem(room.len() / stride).unwrap_or(0) * stride;
-        let offset = Board::stage_offset(member) + share * member.tuning.share_bytes + room.start + shift;
+        let offset = Board::stage_offset(member) + share * self.share_bytes + room.start + shift;
         assert!(len <= room.len() && offset + len <= self.segment.len());
         // SAFETY: it lies within the segment.
         NonNull::slice_from_raw_parts(unsafe { self.segment.start().add(offset) }, len)
     }
 
+    /// Of a whole piece, in any call but a reduction.
+    fn piece_bytes(&self, call: &Call, member: &Member) -> usize {
+        let shares = if call.signature.is(Kind::Broadcast) { member.size().min(BROADCAST_SHARES) } else { 1 };
+        shares * self.share_bytes
+    }
+
     /// Where `rank` puts its piece of any call but a reduction, if it has so many bytes `left`.
     fn place_of(&self, rank: usize, left: usize, call: &Call, member: &Member) -> NonNull<[u8]> {
-        let (first, room) = (if call.signature.is(Kind::Broadcast) { 0 } else { rank }, piece_bytes(call, member));
+        let (first, room) = (if call.signature.is(Kind::Broadcast) { 0 } else { rank }, self.piece_bytes(call, member));
         self.on_stage(member, first, 0..room, left.min(room), self.lap())
     }
 
     /// Returns `PIECE`, or `LONG` if the call has no use for the stage.
     pub(super) fn put_piece(&mut self, call: &Call, member: &Member, slot: &mut [MaybeUninit<u8>]) -> usize {
-        match (Cuts::of(call, member), call.bytes_for_all(member)) {
+        match (Cuts::of(call, member, self.share_bytes), call.bytes_for_all(member)) {
             (Some(cuts), _) => self.put_operands(&cuts, call, member),
             (None, Some(all)) => {
-                let posted = if all.len() <= slot.len() { all.len() } else { self.pieces * piece_bytes(call, member) };
+                let posted =
+                    if all.len() <= slot.len() { all.len() } else { self.pieces * self.piece_bytes(call, member) };
                 let rest = &all[posted.min(all.len())..];
                 let (left, place) = (rest.len(), self.place_of(self.rank, rest.len(), call, member));
                 slot[..size_of::<usize>()].write_copy_of_slice(&left.to_ne_bytes());
@@ -101,7 +111,7 @@ impl Board {
 
     /// The bytes that this round has of a table and its parts, which end at `end`. Those that fit the slot came there.
     fn window(&self, end: usize, member: &Member) -> Range<usize> {
-        let edge = |round: usize| end.min(table_bytes(member.size()) + round * member.tuning.share_bytes);
+        let edge = |round: usize| end.min(table_bytes(member.size()) + round * self.share_bytes);
         if end <= self.capacity_bytes { end..end } else { edge(self.pieces)..edge(self.pieces + 1) }
     }
 

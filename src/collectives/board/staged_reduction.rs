@@ -29,13 +29,12 @@ pub(super) struct Cuts {
 
 impl Cuts {
     /// `None` for any other call.
-    pub fn of(call: &Call, member: &Member) -> Option<Cuts> {
+    pub fn of(call: &Call, member: &Member, share_bytes: usize) -> Option<Cuts> {
         let (Algorithm::Ring, &Some(Reducer::Kernel(kernel))) = (call.algorithm, &call.reducer) else { return None };
         let (size, element_bytes) = (member.size(), call.element_bytes as usize);
         let vector_bytes = call.vector.as_ref()?.as_slice().len();
         let segment_bytes = call.algorithm.segment_bytes(size, member.tuning)?.next_multiple_of(element_bytes);
-        let cell_bytes =
-            Some(member.tuning.share_bytes / size.next_power_of_two()).filter(|&it| it >= element_bytes)?;
+        let cell_bytes = Some(share_bytes / size.next_power_of_two()).filter(|&it| it >= element_bytes)?;
         // Those of the longest block.
         let pieces_in = |bytes: usize| (bytes.div_ceil(size * element_bytes) * element_bytes).div_ceil(cell_bytes);
         let pieces_in_segment = pieces_in(segment_bytes);

@@ -27,7 +27,7 @@ pub(crate) struct Tuning {
     pub marker_ranks: usize,
     /// A group on one host takes up a board with the call of this number. One that is hardly used is spared the cost.
     pub first_board_call: u64,
-    /// What a rank puts on a board's stage in one round. A power of two.
+    /// What a rank with a core of its own puts on a board's stage in one round. A power of two.
     pub share_bytes: usize,
     /// On a board, parts that are this long on average may be read from their rank's own memory.
     pub shortest_read_bytes: usize,

@@ -46,6 +46,11 @@ impl Layout {
     }
 
     #[inline]
+    pub fn is_crowded(&self) -> bool {
+        self.crowded
+    }
+
+    #[inline]
     pub fn is_one_host(&self) -> bool {
         self.hosts.len() == 1
     }

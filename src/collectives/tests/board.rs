@@ -33,22 +33,24 @@ fn on_board(members: &[Member], call_of: impl FnMut(&Member) -> Call) -> Vec<Cal
 
 fn on_boards(boards: &mut [Board], members: &[Member], call_of: impl FnMut(&Member) -> Call) -> Vec<Call> {
     let mut calls: Vec<_> = members.iter().map(call_of).collect();
-    let mut is_whole = false;
-    while !is_whole {
-        for (rank, member) in members.iter().enumerate() {
-            assert!(rank == 0 || boards[0].look() == Sight::Incomplete);
-            boards[rank].post(&calls[rank], member);
-        }
-        let end_round = |((board, call), member): ((&mut Board, &mut Call), _)| match board.look() {
-            Sight::Complete => call.conclude(board, member).map(|()| true).unwrap(),
-            Sight::Pieces => board.take_pieces(call, member).unwrap(),
-            sight => panic!("{sight:?}"),
-        };
-        let verdicts: Vec<_> = boards.iter_mut().zip(&mut calls).zip(members).map(end_round).collect();
-        is_whole = verdicts[0];
-        assert_eq!(verdicts, vec![is_whole; members.len()]);
-    }
+    while !end_round(boards, members, &mut calls) {}
     calls
+}
+
+/// All ranks post, and then all take what is there. Says whether their results are whole.
+fn end_round(boards: &mut [Board], members: &[Member], calls: &mut [Call]) -> bool {
+    for (rank, member) in members.iter().enumerate() {
+        assert!(rank == 0 || boards[0].look() == Sight::Incomplete);
+        boards[rank].post(&calls[rank], member);
+    }
+    let take = |((board, call), member): ((&mut Board, &mut Call), _)| match board.look() {
+        Sight::Complete => call.conclude(board, member).map(|()| true).unwrap(),
+        Sight::Pieces => board.take_pieces(call, member).unwrap(),
+        sight => panic!("{sight:?}"),
+    };
+    let verdicts: Vec<_> = boards.iter_mut().zip(calls).zip(members).map(take).collect();
+    assert_eq!(verdicts, vec![verdicts[0]; members.len()]);
+    verdicts[0]
 }
 
 /// Compares what `result_of` makes of each rank's call, in groups of many sizes and with every root.
@@ -184,13 +186,24 @@ fn staged_call(boards: &mut [Board], members: &[Member], kind: usize, len: usize
 
 #[test]
 fn pieces_of_any_length_are_found_on_every_lap_of_the_stage() {
-    for size in [2, 3, 5] {
-        let (members, mut random) = (members(&vec![0; size], false, &LINES), Random(size as u64));
+    for (size, crowded) in [(2, false), (3, false), (5, false), (2, true), (5, true), (9, true)] {
+        let (members, mut random) = (members(&vec![0; size], crowded, &LINES), Random(size as u64));
         let mut boards = boards(&NamedSegments, &members);
-        for _ in 0..300 {
-            let longest = [100, 400, 2500][random.below(3)];
+        for _ in 0..600 / size {
+            let longest = [100, 400, 2500, 20_000 / size][random.below(4)];
             staged_call(&mut boards, &members, random.below(4), 60 + random.below(longest));
         }
+    }
+}
+
+#[test]
+fn ranks_that_share_cores_take_fewer_rounds() {
+    for (size, crowded, rounds) in [(4, false, 8), (4, true, 2), (8, true, 4), (16, true, 8)] {
+        let members = members(&vec![0; size], crowded, &LINES);
+        let mut boards = boards(&NamedSegments, &members);
+        let mut calls = Vec::from_iter(members.iter().map(|me| me.all_gather(Kind::AllGather, vec![1u8; 8192].into())));
+        let taken = (1..100).find(|_| end_round(&mut boards, &members, &mut calls));
+        assert_eq!(taken, Some(rounds), "{size} ranks");
     }
 }
 
