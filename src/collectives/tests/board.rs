@@ -251,7 +251,7 @@ fn long_part(seed: usize, from: usize, to: usize, longest: usize) -> Vec<u8> {
 
 #[test]
 fn parts_are_read_where_they_lie_beside_short_and_staged_ones_and_through_a_trial() {
-    // A rank has long parts in a third of the rounds. Fourteen take it through a trial, which is slow in a large group.
+    // A rank has long parts in a third of the rounds. Fourteen are enough for a trial, which is slow in a large group.
     for (size, third) in [(2, 14), (3, 14), (7, 14), (32, 8)] {
         let members = members(&vec![0; size], false, &READS);
         let mut boards = boards(&COUNTING, &members);

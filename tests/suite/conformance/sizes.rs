@@ -19,7 +19,7 @@ over_transports!(
 );
 
 /// Where alignment, ring pieces, the eager limit, the ring, the window and bulk frames change how a message travels.
-const LIMITS: [usize; 9] = [KIB, 4 * KIB, 16 * KIB, 32 * KIB, 64 * KIB, 128 * KIB, 256 * KIB, 512 * KIB, MIB];
+const LIMITS: [usize; 10] = [KIB, 4 * KIB, 16 * KIB, 32 * KIB, 64 * KIB, 128 * KIB, 256 * KIB, 512 * KIB, MIB, 2 * MIB];
 const HEADER: usize = 32;
 
 fn connection_uses_the_transport_and_driver_that_were_asked_for(variant: Variant) {
@@ -59,7 +59,7 @@ async fn bounce(me: &Rank, end: &End, sizes: impl Iterator<Item = usize>) {
 fn every_size_around_every_limit_arrives(variant: Variant) {
     Job::new(2).variant(variant).run_ends_and_close(async |me, end| {
         let edges = LIMITS.into_iter().flat_map(|limit| [limit - HEADER, limit]);
-        let sizes = edges.flat_map(|edge| edge - 1..=edge + 1).chain([0, 0, 73_000, 2 * MIB, 3 * MIB + 1]);
+        let sizes = edges.flat_map(|edge| edge - 1..=edge + 1).chain([0, 0, 73_000, 3 * MIB + 1]);
         bounce(me, end, sizes).await;
     });
 }

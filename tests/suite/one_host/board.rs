@@ -85,8 +85,8 @@ fn long_parts_arrive_whether_or_not_a_rank_may_read_the_others() {
         let limit = |process: Process| if may_read { process } else { process.refuse(SYS_process_vm_readv, EPERM) };
         Job::new(size).rank(1, limit).run_world(async |me, world| {
             warm_up(world).await;
-            // Past the first trial of both ways.
-            for round in 0..26 {
+            // Past the first trial of both ways, which goes through the whole stage.
+            for round in 0..if size == 2 { 150 } else { 50 } {
                 let part =
                     |from: usize, to: usize| pattern(round + from + 7 * to, 30_000 + 150_001 * ((from + to) % 3));
                 let parts = world.all_to_all((0..size).map(|to| part(me.rank, to)).collect()).await.unwrap();
