@@ -85,7 +85,7 @@ pub(super) struct Board {
     slot_bytes: usize,
     /// The stage's count of layers, and what each has for one rank.
     depth: usize,
-    share_bytes: usize,
+    pub share_bytes: usize,
     /// Of the posted call: its stamp without the length, its signature, and where rank 0's slot for it lies.
     stamp: u64,
     signature: Signature,

@@ -82,7 +82,7 @@ impl Runner {
             // The frames that wake the others leave first, so that all copy at once.
             Sight::Pieces if woken > 0 => return None,
             Sight::Pieces => {
-                self.bytes_on_boards += member.tuning.share_bytes as u64;
+                self.bytes_on_boards += board.share_bytes as u64;
                 match board.take_pieces(call, member) {
                     Ok(false) => {
                         self.deferred.extend(board.refusal.take().map(DeferredWork::LogRefusal));
