@@ -2,7 +2,10 @@
 //!
 //! The kernel copies once, but on some processors at less than half the speed; the stage takes more rounds, which cost
 //! much where ranks share cores. So now and then a rank makes a few calls in each way, and times them. It does so for
-//! each doubling of the parts' length. Ranks need not choose alike.
+//! each doubling of the parts' length.
+//!
+//! Ranks need not choose alike, but a mixed call has the costs of both ways. So outside their trials all follow rank 0,
+//! where its parts are long too.
 //!
 //! A call's time includes the wait for the others, since on shared cores that is when they copy. Ranks that come late by
 //! varying times can spoil a trial, but only if the two ways differ by less than those times do.
@@ -18,8 +21,7 @@ const WARM_UP: usize = 8;
 const SAMPLES: usize = 4;
 /// A period is also so many times as long as the calls that warm the stage, in case that is the slower way.
 const WARMINGS_IN_PERIOD: usize = 32;
-/// The other way must be so many times as fast as the one that a class starts with. In a tie the ranks would else choose
-/// at random, and a mixed call has the costs of both ways.
+/// The other way must be so many times as fast as the one that a class starts with, so that noise seldom decides.
 const CLEAR_WIN: f32 = 1.1;
 /// Longer parts all count as the last class.
 const CLASSES: usize = 10;
@@ -39,7 +41,7 @@ pub(super) enum Way {
 struct Class {
     /// Counts calls within the period.
     call: usize,
-    /// The last trial spoke against the way that the class starts with.
+    /// The last trial, or rank 0, spoke against the way that the class starts with.
     has_changed: bool,
     /// This trial's lengths per second: first with reads, and then over the stage.
     rates: [[f32; SAMPLES]; 2],
@@ -48,7 +50,6 @@ struct Class {
 /// The running call, if it is timed.
 #[derive(Debug)]
 struct Sample {
-    class: usize,
     /// Its place among the class's rates.
     at: usize,
     length: f32,
@@ -63,11 +64,13 @@ pub(super) struct Choice {
     classes: [Class; 2 * CLASSES],
     is_refused: bool,
     sample: Option<Sample>,
+    /// Of the running call, if it had a choice.
+    class: Option<usize>,
 }
 
 impl Choice {
     pub fn new(stage_warm_up: usize) -> Choice {
-        Choice { stage_warm_up, classes: Default::default(), is_refused: false, sample: None }
+        Choice { stage_warm_up, classes: Default::default(), is_refused: false, sample: None, class: None }
     }
 
     /// For a call whose parts have this `length`, as a multiple of the shortest that may be read. A part `is_shared` if
@@ -87,25 +90,32 @@ impl Choice {
         }
         let chosen = if is_shared == *has_changed { Way::Addresses } else { Way::Stage };
         let (way, at) = step.and_then(|step| trial(is_shared, untimed).nth(step)).unwrap_or((chosen, None));
-        self.sample = at.map(|at| Sample { class, at, length, start: now() });
+        (self.class, self.sample) = (Some(class), at.map(|at| Sample { at, length, start: now() }));
         way
+    }
+
+    /// Rank 0 has chosen this `way` for the running call.
+    pub fn follow(&mut self, way: Way) {
+        if let Some(class) = self.class {
+            self.classes[class].has_changed = (class >= CLASSES) == (way == Way::Addresses);
+        }
     }
 
     /// The call has ended on the board.
     pub fn handle_end(&mut self, now: impl FnOnce() -> Duration) {
-        if let Some(Sample { class, at, length, start }) = self.sample.take() {
+        if let (Some(class), Some(Sample { at, length, start })) = (self.class.take(), self.sample.take()) {
             self.classes[class].rates.as_flattened_mut()[at] = length / (now() - start).as_secs_f32();
         }
     }
 
     /// The call goes by its plan after all.
     pub fn handle_plan(&mut self) {
-        self.sample = None;
+        (self.class, self.sample) = (None, None);
     }
 
     /// Some rank could not read.
     pub fn handle_refusal(&mut self) {
-        (self.sample, self.is_refused) = (None, true);
+        (self.class, self.sample, self.is_refused) = (None, None, true);
     }
 }
 
@@ -208,6 +218,22 @@ mod tests {
     fn a_long_stage_that_is_slower_gets_few_calls() {
         let mut choice = Choice::new(128);
         assert!((0..40_000).filter(|_| !reads(&mut choice, 1.0, false, [200, 100])).count() < 1400);
+    }
+
+    #[test]
+    fn a_rank_follows_rank_0_whatever_its_own_trial_says() {
+        for is_shared in [false, true] {
+            for (leader, own_micros) in [(Way::Stage, [200, 100]), (Way::Addresses, [100, 200])] {
+                let mut choice = Choice::new(STAGE_WARM_UP);
+                let mut make = || {
+                    let way = choice.begin(1.0, is_shared, || Duration::ZERO);
+                    choice.follow(leader);
+                    choice.handle_end(|| Duration::from_micros(own_micros[usize::from(way == Way::Addresses)]));
+                    way
+                };
+                assert_eq!(Vec::from_iter((0..100).map(|_| make()))[30..], [leader; 70]);
+            }
+        }
     }
 
     #[test]

@@ -170,6 +170,12 @@ impl Board {
         })
     }
 
+    /// In a call's first round, on another rank: the way of rank 0, if its part for this one is long enough for either.
+    pub(super) fn way_of_leader(&self, call: &Call, member: &Member) -> Option<Way> {
+        let piece = self.piece(self.rank, call, member).filter(|it| it.left >= member.tuning.shortest_read_bytes)?;
+        Some(if let Source::Board(_) = piece.source { Way::Stage } else { Way::Addresses })
+    }
+
     /// Says whether the result is whole.
     pub(super) fn take_copies(&mut self, call: &mut Call, member: &Member) -> Result<bool> {
         let (root, is_broadcast, mut is_whole) = (call.root(), call.signature.is(Kind::Broadcast), true);

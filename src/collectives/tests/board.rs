@@ -291,6 +291,22 @@ fn a_part_that_several_ranks_want_starts_on_the_stage() {
 }
 
 #[test]
+fn ranks_follow_the_way_of_rank_0_unless_its_parts_are_short() {
+    const STARTS_STAGED: Tuning = Tuning { sharing_ranks: 1, ..READS };
+    for (leaders_len, is_followed) in [(700, true), (100, false)] {
+        let mut members = members(&[0; 3], false, &READS);
+        members[0].tuning = &STARTS_STAGED;
+        let mut boards = boards(&COUNTING, &members);
+        let reads = [(); 2].map(|()| {
+            let len = |me: &Member| if me.rank == 0 { leaders_len } else { 700 };
+            on_boards(&mut boards, &members, |me| me.all_gather(Kind::AllGather, vec![1u8; len(me)].into()));
+            READ_COUNT.take() > 0
+        });
+        assert_eq!(reads, [true, !is_followed]);
+    }
+}
+
+#[test]
 fn where_all_post_addresses_each_reads_at_its_own_pace_unless_one_is_refused() {
     // Of rank 1's part, only the last piece has 41 bytes.
     static REFUSING_LATE: Refusing = Refusing(|len| len == 41);
