@@ -41,19 +41,19 @@ pub(super) enum Way {
 struct Class {
     /// Counts calls within the period.
     call: usize,
-    /// The last trial, or rank 0, spoke against the way that the class starts with.
-    has_changed: bool,
+    /// What the last trial, or rank 0, has chosen.
+    way: Option<Way>,
     /// This trial's lengths per second: first with reads, and then over the stage.
     rates: [[f32; SAMPLES]; 2],
 }
 
-/// The running call, if it is timed.
+/// The running call, if it had a choice.
 #[derive(Debug)]
-struct Sample {
-    /// Its place among the class's rates.
-    at: usize,
+struct Running {
+    class: usize,
     length: f32,
-    start: Duration,
+    /// If it is timed: its place among the class's rates, and its start.
+    sample: Option<(usize, Duration)>,
 }
 
 #[derive(Debug)]
@@ -63,14 +63,12 @@ pub(super) struct Choice {
     /// Those of shared parts come second.
     classes: [Class; 2 * CLASSES],
     is_refused: bool,
-    sample: Option<Sample>,
-    /// Of the running call, if it had a choice.
-    class: Option<usize>,
+    running: Option<Running>,
 }
 
 impl Choice {
     pub fn new(stage_warm_up: usize) -> Choice {
-        Choice { stage_warm_up, classes: Default::default(), is_refused: false, sample: None, class: None }
+        Choice { stage_warm_up, classes: Default::default(), is_refused: false, running: None }
     }
 
     /// For a call whose parts have this `length`, as a multiple of the shortest that may be read. A part `is_shared` if
@@ -81,50 +79,51 @@ impl Choice {
         }
         let doublings = ((length as usize).ilog2() as usize).min(CLASSES - 1);
         let class = doublings + if is_shared { CLASSES } else { 0 };
-        let Class { call, has_changed, rates } = &mut self.classes[class];
+        let Class { call, way, rates } = &mut self.classes[class];
         let (step, untimed) = (call.checked_sub(WARM_UP), self.stage_warm_up >> doublings);
         *call = (*call + 1) % PERIOD.max(WARMINGS_IN_PERIOD * untimed);
-        if step == Some(trial(is_shared, untimed).count()) {
+        let first = if is_shared { Way::Stage } else { Way::Addresses };
+        if step == Some(trial(first, untimed).count()) {
             let [read, staged] = std::mem::take(rates).map(second_greatest);
-            *has_changed = if is_shared { read > CLEAR_WIN * staged } else { staged > CLEAR_WIN * read };
+            let is_staged = if first == Way::Stage { read <= CLEAR_WIN * staged } else { staged > CLEAR_WIN * read };
+            *way = Some(if is_staged { Way::Stage } else { Way::Addresses });
         }
-        let chosen = if is_shared == *has_changed { Way::Addresses } else { Way::Stage };
-        let (way, at) = step.and_then(|step| trial(is_shared, untimed).nth(step)).unwrap_or((chosen, None));
-        (self.class, self.sample) = (Some(class), at.map(|at| Sample { at, length, start: now() }));
+        let (way, at) = step.and_then(|step| trial(first, untimed).nth(step)).unwrap_or((way.unwrap_or(first), None));
+        self.running = Some(Running { class, length, sample: at.map(|at| (at, now())) });
         way
     }
 
     /// Rank 0 has chosen this `way` for the running call.
     pub fn follow(&mut self, way: Way) {
-        if let Some(class) = self.class {
-            self.classes[class].has_changed = (class >= CLASSES) == (way == Way::Addresses);
+        if let Some(running) = &self.running {
+            self.classes[running.class].way = Some(way);
         }
     }
 
     /// The call has ended on the board.
     pub fn handle_end(&mut self, now: impl FnOnce() -> Duration) {
-        if let (Some(class), Some(Sample { at, length, start })) = (self.class.take(), self.sample.take()) {
+        if let Some(Running { class, length, sample: Some((at, start)) }) = self.running.take() {
             self.classes[class].rates.as_flattened_mut()[at] = length / (now() - start).as_secs_f32();
         }
     }
 
     /// The call goes by its plan after all.
     pub fn handle_plan(&mut self) {
-        (self.class, self.sample) = (None, None);
+        self.running = None;
     }
 
     /// Some rank could not read.
     pub fn handle_refusal(&mut self) {
-        (self.class, self.sample, self.is_refused) = (None, None, true);
+        (self.running, self.is_refused) = (None, true);
     }
 }
 
 /// The calls of a trial: each one's way, and its place among the rates if it is timed.
-fn trial(is_shared: bool, untimed: usize) -> impl Iterator<Item = (Way, Option<usize>)> {
+fn trial(first: Way, untimed: usize) -> impl Iterator<Item = (Way, Option<usize>)> {
     let reads = |count| (0..count).map(|at| (Way::Addresses, Some(at)));
     let staged = std::iter::repeat_n(None, untimed).chain((SAMPLES..2 * SAMPLES).map(Some)).map(|at| (Way::Stage, at));
     // The way that a class starts with comes second, since a program that has only just begun is slow at first.
-    let (before, after) = if is_shared { (SAMPLES, 0) } else { (0, SAMPLES) };
+    let (before, after) = if first == Way::Stage { (SAMPLES, 0) } else { (0, SAMPLES) };
     reads(before).chain(staged).chain(reads(after))
 }
 

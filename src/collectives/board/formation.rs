@@ -61,8 +61,8 @@ fn union(words: Vec<u64>, signature: Signature, member: &Member) -> Call {
 impl Formation {
     /// Without `segments`, this rank declines.
     pub fn begin(signature: Signature, member: &Member, segments: Option<&dyn Segments>) -> Box<Formation> {
-        let len = Board::segment_bytes(member, lap_bytes());
-        let made = segments.filter(|_| member.rank == 0).and_then(|it| it.create(len).ok());
+        let create = |segments: &dyn Segments| segments.create(Board::segment_bytes(member, lap_bytes())).ok();
+        let made = segments.filter(|_| member.rank == 0).and_then(create);
         let (segment, name, keeps_name) = made.map_or_else(Default::default, |(a, name, b)| (Some(a), name, Some(b)));
         let call = union(SegmentName::into(name), signature, member);
         Box::new(Formation { stage: Stage::Naming, call, segment, _keeps_name: keeps_name })

@@ -239,11 +239,6 @@ impl Board {
             call.parts.iter_mut().for_each(|parts| parts.forget_arriving());
             return Ok(false);
         }
-        if (self.pieces == 0 && self.rank != 0 && call.parts_for_others().is_some())
-            && let Some(way) = self.way_of_leader(call, member)
-        {
-            self.choice.follow(way);
-        }
         let is_whole = match Cuts::of(call, member, self.share_bytes) {
             Some(cuts) => self.take_operands(&cuts, call, member),
             None => self.take_copies(call, member)?,

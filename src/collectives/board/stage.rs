@@ -115,7 +115,7 @@ impl Board {
         if end <= self.capacity_bytes { end..end } else { edge(self.pieces)..edge(self.pieces + 1) }
     }
 
-    /// `None` unless it is an all-to-all whose parts have a table. They have none if one is in several pieces, or together they are too long.
+    /// `None` unless it is an all-to-all whose parts are each in one piece, and together not too long for a table.
     fn put_parts(&mut self, call: &Call, member: &Member, slot: &mut [MaybeUninit<u8>]) -> Option<()> {
         let parts = call.parts_for_each()?;
         let window = self.window(put_table(slot, parts, member.size())?, member);
@@ -170,12 +170,6 @@ impl Board {
         })
     }
 
-    /// In a call's first round, on another rank: the way of rank 0, if its part for this one is long enough for either.
-    pub(super) fn way_of_leader(&self, call: &Call, member: &Member) -> Option<Way> {
-        let piece = self.piece(self.rank, call, member).filter(|it| it.left >= member.tuning.shortest_read_bytes)?;
-        Some(if let Source::Board(_) = piece.source { Way::Stage } else { Way::Addresses })
-    }
-
     /// Says whether the result is whole.
     pub(super) fn take_copies(&mut self, call: &mut Call, member: &Member) -> Result<bool> {
         let (root, is_broadcast, mut is_whole) = (call.root(), call.signature.is(Kind::Broadcast), true);
@@ -193,6 +187,7 @@ impl Board {
             if result.spare().len() < left || !(result.as_slice().len() + left).is_multiple_of(result.unit()) {
                 return Err(malformed(from));
             }
+            let way = if let Source::Board(_) = source { Way::Stage } else { Way::Addresses };
             match source {
                 Source::Board(bytes) => result.extend(bytes),
                 Source::Remote { len: 0, .. } => {}
@@ -202,6 +197,9 @@ impl Board {
                         return Ok(false);
                     }
                 }
+            }
+            if from == 0 && self.pieces == 0 && left >= member.tuning.shortest_read_bytes {
+                self.choice.follow(way);
             }
         }
         call.parts.iter_mut().filter(|_| is_whole).for_each(|parts| parts.hold_arrived());

@@ -106,7 +106,7 @@ impl Algorithm {
         let short = bytes <= tuning.short_bytes;
         let long = !short && bytes >= size * tuning.min_block_bytes;
         let by_host = layout.has_two_levels() && (commutes || layout.in_rank_order);
-        let star = layout.crowded && layout.is_one_host() && (3..=2 * tuning.window).contains(&size);
+        let star = layout.is_crowded() && layout.is_one_host() && (3..=2 * tuning.window).contains(&size);
         let doubles =
             || short || (!long && tuning.favours_doubling(bytes, if by_host { layout.hosts.len() } else { size }));
         match kind {

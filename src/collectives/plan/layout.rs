@@ -12,7 +12,7 @@ pub(crate) struct Layout {
     /// Whether each host holds consecutive ranks, so that reducing host by host keeps the operands' order.
     pub(super) in_rank_order: bool,
     /// Whether ranks take turns on their cores, so that each round costs a context switch.
-    pub(super) crowded: bool,
+    crowded: bool,
 }
 
 impl Layout {

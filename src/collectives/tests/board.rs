@@ -8,7 +8,7 @@ use crate::collectives::board::{Board, Sight};
 use crate::collectives::call::{Call, Member};
 use crate::collectives::plan::Tuning;
 use crate::collectives::{Kind, Op, Segments};
-use crate::memory::{LAPS_BYTES, LoanMut};
+use crate::memory::{LAPS_BYTES, LoanMut, Segment};
 use crate::shm::NamedSegments;
 
 thread_local! {
@@ -22,9 +22,14 @@ static COUNTING: Refusing = Refusing(|_| {
 });
 
 fn boards(system: &'static dyn Segments, members: &[Member]) -> Vec<Board> {
-    let len = Board::segment_bytes(&members[0], LAPS_BYTES[0]);
-    let (_, name, _keeps_name) = system.create(len).unwrap();
-    members.iter().map(|member| Board::new(system, system.open(name, &[len]).unwrap(), member, |_| true)).collect()
+    segment_and_boards(system, members, LAPS_BYTES[0]).1
+}
+
+fn segment_and_boards(system: &'static dyn Segments, members: &[Member], lap_bytes: usize) -> (Segment, Vec<Board>) {
+    let len = Board::segment_bytes(&members[0], lap_bytes);
+    let (segment, name, _keeps_name) = system.create(len).unwrap();
+    let open = |member| Board::new(system, system.open(name, &[len]).unwrap(), member, |_| true);
+    (segment, members.iter().map(open).collect())
 }
 
 fn on_board(members: &[Member], call_of: impl FnMut(&Member) -> Call) -> Vec<Call> {
@@ -211,10 +216,8 @@ fn ranks_that_share_cores_take_fewer_rounds() {
 fn short_pieces_go_through_most_of_the_stage_on_either_length_of_it() {
     let members = members(&[0; 2], false, &LINES);
     for (kind, lap_bytes) in (0..4).flat_map(|kind| LAPS_BYTES.map(|lap_bytes| (kind, lap_bytes))) {
-        let len = Board::segment_bytes(&members[0], lap_bytes);
-        let (segment, name, _keeps_name) = NamedSegments.create(len).unwrap();
-        let open = |me| Board::new(&NamedSegments, NamedSegments.open(name, &[len]).unwrap(), me, |_| true);
-        let mut boards = Vec::from_iter(members.iter().map(open));
+        let (segment, mut boards) = segment_and_boards(&NamedSegments, &members, lap_bytes);
+        let len = segment.len();
         (0..600).for_each(|_| staged_call(&mut boards, &members, kind, 120));
         // SAFETY: it is mapped, and no call is under way.
         let used =
