@@ -60,6 +60,9 @@ struct Manner {
 }
 
 impl Copier {
+    /// After so many laps, the first comparison is over, and the caches are as the chosen way leaves them.
+    pub const SETTLING_LAPS: usize = 3;
+
     pub fn new(lap_bytes: usize) -> Copier {
         // The first comparison comes a lap in, so that it meets no page faults.
         let phase = Phase::Settled { bytes_left: lap_bytes };

@@ -36,11 +36,11 @@ fn piece_bytes(member: &Member) -> usize {
 }
 
 impl Board {
-    /// How many times as long as need be for a system call each `parts` are, if the others could read them at all.
-    pub(super) fn worth_of_reading(&self, parts: &Parts, member: &Member) -> Option<f32> {
+    /// The average length of `parts`, if they are long enough for a system call each, and the others could read them at all.
+    pub(super) fn length_to_read(&self, parts: &Parts, member: &Member) -> Option<usize> {
         let total = (1..member.size()).map(|distance| parts.own(distance).map(<[u8]>::len)).sum::<Option<usize>>()?;
-        let times = (total / (member.size() - 1)) as f32 / member.tuning.shortest_read_bytes as f32;
-        (times >= 1.0 && table_bytes(member.size()) <= self.capacity_bytes).then_some(times)
+        let len = total / (member.size() - 1);
+        (len >= member.tuning.shortest_read_bytes && table_bytes(member.size()) <= self.capacity_bytes).then_some(len)
     }
 
     pub(super) fn put_addresses(&self, parts: &Parts, member: &Member, slot: &mut [MaybeUninit<u8>]) {

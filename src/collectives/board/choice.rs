@@ -2,7 +2,7 @@
 //!
 //! The kernel copies once, but on some processors at less than half the speed; the stage takes more rounds, which cost
 //! much where ranks share cores. So now and then a rank makes a few calls in each way, and times them. It does so for
-//! each doubling of the parts' length.
+//! each doubling of its contribution's length.
 //!
 //! Ranks need not choose alike, but a mixed call has the costs of both ways. So outside their trials all follow rank 0,
 //! where its parts are long too.
@@ -20,10 +20,10 @@ const WARM_UP: usize = 8;
 /// happens to come last.
 const SAMPLES: usize = 4;
 /// A period is also so many times as long as the calls that warm the stage, in case that is the slower way.
-const WARMINGS_IN_PERIOD: usize = 32;
+const WARMINGS_IN_PERIOD: usize = 64;
 /// The other way must be so many times as fast as the one that a class starts with, so that noise seldom decides.
 const CLEAR_WIN: f32 = 1.1;
-/// Longer parts all count as the last class.
+/// Longer contributions all count as the last class.
 const CLASSES: usize = 10;
 
 /// How a rank gives the others its contribution to one call.
@@ -36,7 +36,7 @@ pub(super) enum Way {
     Retreat,
 }
 
-/// What is known of the calls whose parts are about equally long.
+/// What is known of the calls whose contributions are about equally long.
 #[derive(Debug, Default)]
 struct Class {
     /// Counts calls within the period.
@@ -58,7 +58,8 @@ struct Running {
 
 #[derive(Debug)]
 pub(super) struct Choice {
-    /// A stage that has been idle is slow until all of it has been used, which takes so many calls of the first class.
+    /// A stage is slow until all of it has been used, and while its copier tries streaming stores for the first time. That
+    /// takes so many calls of the first class.
     stage_warm_up: usize,
     /// Those of shared parts come second.
     classes: [Class; 2 * CLASSES],
@@ -71,8 +72,8 @@ impl Choice {
         Choice { stage_warm_up, classes: Default::default(), is_refused: false, running: None }
     }
 
-    /// For a call whose parts have this `length`, as a multiple of the shortest that may be read. A part `is_shared` if
-    /// several ranks want it. Such parts start on the stage, where one copy serves them all; others start with reads.
+    /// For a call whose parts together have this `length`, as a multiple of the shortest that may be read. A part
+    /// `is_shared` if several ranks want it. Such parts start on the stage, where one copy serves them all; others start with reads.
     pub fn begin(&mut self, length: f32, is_shared: bool, now: impl FnOnce() -> Duration) -> Way {
         if self.is_refused {
             return Way::Stage;

@@ -156,7 +156,7 @@ impl Board {
             pieces: 0,
             first_round: 0,
             way: Way::default(),
-            choice: Choice::new(stage_bytes / member.size() / member.tuning.shortest_read_bytes),
+            choice: Choice::new(Copier::SETTLING_LAPS * stage_bytes / member.tuning.shortest_read_bytes),
             copier: Copier::new(stage_bytes),
             refusal: None,
             is_asleep: false,
@@ -215,9 +215,11 @@ impl Board {
         let parts = call.parts_for_others();
         if self.pieces == 0 {
             self.first_round = self.round();
-            if let Some(times) = parts.and_then(|parts| self.worth_of_reading(parts, member)) {
-                let readers = if call.parts_for_each().is_some() { 1 } else { member.size() - 1 };
-                self.way = self.choice.begin(times, readers >= member.tuning.sharing_ranks, || self.system.now());
+            if let Some(len) = parts.and_then(|parts| self.length_to_read(parts, member)) {
+                let others = member.size() - 1;
+                let (count, readers) = if call.parts_for_each().is_some() { (others, 1) } else { (1, others) };
+                let length = (count * len) as f32 / member.tuning.shortest_read_bytes as f32;
+                self.way = self.choice.begin(length, readers >= member.tuning.sharing_ranks, || self.system.now());
             }
         }
         match (self.way, parts) {
