@@ -26,6 +26,9 @@ fn both_ends<const N: usize>(to: &mut [MaybeUninit<u8>], from: &[u8]) {
     to[last..][..N].write_copy_of_slice(&tail);
 }
 
+/// About what a program can count on of the last cache. What it writes beyond that is better [streamed](stream).
+pub const CACHE_BYTES: usize = 16 << 20;
+
 /// Copies past the cache.
 ///
 /// # Safety

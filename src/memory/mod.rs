@@ -17,7 +17,7 @@ mod storage;
 mod window;
 
 pub(crate) use copier::{Copier, LONG_RUN_BYTES};
-pub(crate) use copy::{EARLY_BYTES, EARLY_LINES, copy, prefetch_for_writing, prefetch_rest, stream};
+pub(crate) use copy::{CACHE_BYTES, EARLY_BYTES, EARLY_LINES, copy, prefetch_for_writing, prefetch_rest, stream};
 pub use element::{Element, ElementType, record_bytes};
 pub(crate) use lap::{LAPS_BYTES, lap_bytes};
 pub(crate) use loan::{Lender, Loan, LoanMut};

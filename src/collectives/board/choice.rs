@@ -36,6 +36,15 @@ pub(super) enum Way {
     Retreat,
 }
 
+/// What, besides their length, tells calls apart. Those with either trait start on the stage, and the others with reads.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Traits {
+    /// Several ranks want each part, and one copy to the stage serves them all.
+    pub is_shared: bool,
+    /// The results are best written past the cache, which the kernel does not do.
+    pub outruns_cache: bool,
+}
+
 /// What is known of the calls whose contributions are about equally long.
 #[derive(Debug, Default)]
 struct Class {
@@ -61,8 +70,8 @@ pub(super) struct Choice {
     /// A stage is slow until all of it has been used, and while its copier tries streaming stores for the first time. That
     /// takes so many calls of the first class.
     stage_warm_up: usize,
-    /// Those of shared parts come second.
-    classes: [Class; 2 * CLASSES],
+    /// By their traits, and then by their length.
+    classes: [[Class; CLASSES]; 4],
     is_refused: bool,
     running: Option<Running>,
 }
@@ -72,18 +81,17 @@ impl Choice {
         Choice { stage_warm_up, classes: Default::default(), is_refused: false, running: None }
     }
 
-    /// For a call whose parts together have this `length`, as a multiple of the shortest that may be read. A part
-    /// `is_shared` if several ranks want it. Such parts start on the stage, where one copy serves them all; others start with reads.
-    pub fn begin(&mut self, length: f32, is_shared: bool, now: impl FnOnce() -> Duration) -> Way {
+    /// For a call whose parts together have this `length`, as a multiple of the shortest that may be read.
+    pub fn begin(&mut self, length: f32, traits: Traits, now: impl FnOnce() -> Duration) -> Way {
         if self.is_refused {
             return Way::Stage;
         }
         let doublings = ((length as usize).ilog2() as usize).min(CLASSES - 1);
-        let class = doublings + if is_shared { CLASSES } else { 0 };
-        let Class { call, way, rates } = &mut self.classes[class];
+        let class = (usize::from(traits.is_shared) + 2 * usize::from(traits.outruns_cache)) * CLASSES + doublings;
+        let Class { call, way, rates } = &mut self.classes.as_flattened_mut()[class];
         let (step, untimed) = (call.checked_sub(WARM_UP), self.stage_warm_up >> doublings);
         *call = (*call + 1) % PERIOD.max(WARMINGS_IN_PERIOD * untimed);
-        let first = if is_shared { Way::Stage } else { Way::Addresses };
+        let first = if traits.is_shared || traits.outruns_cache { Way::Stage } else { Way::Addresses };
         if step == Some(trial(first, untimed).count()) {
             let [read, staged] = std::mem::take(rates).map(second_greatest);
             let is_staged = if first == Way::Stage { read <= CLEAR_WIN * staged } else { staged > CLEAR_WIN * read };
@@ -97,14 +105,15 @@ impl Choice {
     /// Rank 0 has chosen this `way` for the running call.
     pub fn follow(&mut self, way: Way) {
         if let Some(running) = &self.running {
-            self.classes[running.class].way = Some(way);
+            self.classes.as_flattened_mut()[running.class].way = Some(way);
         }
     }
 
     /// The call has ended on the board.
     pub fn handle_end(&mut self, now: impl FnOnce() -> Duration) {
         if let Some(Running { class, length, sample: Some((at, start)) }) = self.running.take() {
-            self.classes[class].rates.as_flattened_mut()[at] = length / (now() - start).as_secs_f32();
+            self.classes.as_flattened_mut()[class].rates.as_flattened_mut()[at] =
+                length / (now() - start).as_secs_f32();
         }
     }
 
@@ -141,7 +150,8 @@ mod tests {
 
     /// Makes one call on a virtual clock, and says whether its parts were read.
     fn reads(choice: &mut Choice, length: f32, is_shared: bool, [stage_micros, read_micros]: [u64; 2]) -> bool {
-        let is_read = choice.begin(length, is_shared, || Duration::ZERO) == Way::Addresses;
+        let is_read =
+            choice.begin(length, Traits { is_shared, outruns_cache: false }, || Duration::ZERO) == Way::Addresses;
         choice.handle_end(|| Duration::from_micros(if is_read { read_micros } else { stage_micros }));
         is_read
     }
@@ -166,6 +176,19 @@ mod tests {
         let ways = Vec::from_iter((0..100).map(|_| Vec::from_iter(clear.iter().chain(&tied).map(&mut make))));
         assert_eq!(ways[0], [true, true, false, true, false]);
         assert_eq!(ways[30..], [[false, true, true, true, false]; 70]);
+    }
+
+    #[test]
+    fn calls_that_outrun_the_cache_start_on_the_stage_and_have_trials_of_their_own() {
+        let mut choice = Choice::new(STAGE_WARM_UP);
+        let mut make = |(outruns_cache, [stage_micros, read_micros]): (bool, [u64; 2])| {
+            let way = choice.begin(1.0, Traits { is_shared: false, outruns_cache }, || Duration::ZERO);
+            choice.handle_end(|| Duration::from_micros(if way == Way::Stage { stage_micros } else { read_micros }));
+            way
+        };
+        let ways = Vec::from_iter((0..100).map(|_| [(false, [100, 200]), (true, [200, 100])].map(&mut make)));
+        assert_eq!(ways[0], [Way::Addresses, Way::Stage]);
+        assert_eq!(ways[30..], [[Way::Stage, Way::Addresses]; 70]);
     }
 
     #[test]
@@ -226,7 +249,7 @@ mod tests {
             for (leader, own_micros) in [(Way::Stage, [200, 100]), (Way::Addresses, [100, 200])] {
                 let mut choice = Choice::new(STAGE_WARM_UP);
                 let mut make = || {
-                    let way = choice.begin(1.0, is_shared, || Duration::ZERO);
+                    let way = choice.begin(1.0, Traits { is_shared, outruns_cache: false }, || Duration::ZERO);
                     choice.follow(leader);
                     choice.handle_end(|| Duration::from_micros(own_micros[usize::from(way == Way::Addresses)]));
                     way
@@ -240,6 +263,6 @@ mod tests {
     fn after_one_refusal_no_part_is_read_and_no_trial_is_made() {
         let mut choice = Choice::new(STAGE_WARM_UP);
         choice.handle_refusal();
-        assert!((0..2 * PERIOD).all(|_| choice.begin(1.0, false, || unreachable!()) == Way::Stage));
+        assert!((0..2 * PERIOD).all(|_| choice.begin(1.0, Traits::default(), || unreachable!()) == Way::Stage));
     }
 }

@@ -25,7 +25,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 pub(crate) use addresses::Origin;
-use choice::{Choice, Way};
+use choice::{Choice, Traits, Way};
 pub(super) use formation::{Formation, Formed};
 pub(crate) use formation::{SegmentName, Segments};
 
@@ -219,7 +219,11 @@ impl Board {
                 let others = member.size() - 1;
                 let (count, readers) = if call.parts_for_each().is_some() { (others, 1) } else { (1, others) };
                 let length = (count * len) as f32 / member.tuning.shortest_read_bytes as f32;
-                self.way = self.choice.begin(length, readers >= member.tuning.sharing_ranks, || self.system.now());
+                let traits = Traits {
+                    is_shared: readers >= member.tuning.sharing_ranks,
+                    outruns_cache: len > stage::longest_cached(call, member),
+                };
+                self.way = self.choice.begin(length, traits, || self.system.now());
             }
         }
         match (self.way, parts) {

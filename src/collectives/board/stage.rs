@@ -35,6 +35,18 @@ pub(super) fn share_bytes(member: &Member, bytes_for_each: usize) -> usize {
     (widening * member.tuning.share_bytes).min(bytes_for_each / 2)
 }
 
+/// With parts that are all longer than this, a broadcast, all-gather or all-to-all touches more than the cache would keep.
+pub(super) fn longest_cached(call: &Call, member: &Member) -> usize {
+    let parts_of_rank = match (call.parts_for_each(), &call.parts) {
+        (Some(_), _) => 2 * (member.size() - 1),
+        (None, Some(_)) => member.size(),
+        (None, None) => 1,
+    };
+    // A host with a core for each of many ranks has more cache too.
+    let ranks = if member.layout.is_crowded() { member.size() } else { 2 };
+    member.tuning.cache_bytes / (parts_of_rank * ranks)
+}
+
 /// What a round has for this rank from one other.
 pub(super) struct Piece<'a> {
     pub source: Source<'a>,
@@ -173,6 +185,7 @@ impl Board {
     /// Says whether the result is whole.
     pub(super) fn take_copies(&mut self, call: &mut Call, member: &Member) -> Result<bool> {
         let (root, is_broadcast, mut is_whole) = (call.root(), call.signature.is(Kind::Broadcast), true);
+        let longest_cached = longest_cached(call, member);
         for distance in (0..member.size()).filter(|&distance| !is_broadcast || member.behind(distance) == root) {
             let from = member.behind(distance);
             let Piece { source, left, is_last } = self.piece(distance, call, member).ok_or_else(|| malformed(from))?;
@@ -184,11 +197,13 @@ impl Board {
                 (_, parts) => parts.as_mut().and_then(|parts| parts.arriving(distance, left)),
             };
             let result = result.ok_or_else(|| no_memory(member.rank))?;
-            if result.spare().len() < left || !(result.as_slice().len() + left).is_multiple_of(result.unit()) {
+            let len = result.as_slice().len().saturating_add(left);
+            if result.spare().len() < left || !len.is_multiple_of(result.unit()) {
                 return Err(malformed(from));
             }
             let way = if let Source::Board(_) = source { Way::Stage } else { Way::Addresses };
             match source {
+                Source::Board(bytes) if len > longest_cached => result.extend_past_cache(bytes),
                 Source::Board(bytes) => result.extend(bytes),
                 Source::Remote { len: 0, .. } => {}
                 Source::Remote { origin, address, len } => {

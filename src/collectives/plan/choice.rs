@@ -34,6 +34,8 @@ pub(crate) struct Tuning {
     /// A part that at least so many ranks want goes over the stage, until a trial finds reads faster. Ranks need not
     /// agree on this one.
     pub sharing_ranks: usize,
+    /// A call on a board that touches so many bytes writes its results past the cache. Ranks need not agree on this either.
+    pub cache_bytes: usize,
 }
 
 impl Tuning {
@@ -50,6 +52,7 @@ impl Tuning {
         share_bytes: 64 << 10,
         shortest_read_bytes: 16 << 10,
         sharing_ranks: 2,
+        cache_bytes: crate::memory::CACHE_BYTES,
     };
 
     /// Whether a group of `size` ranks routes its small parts in bundles.

@@ -202,6 +202,18 @@ fn pieces_of_any_length_are_found_on_every_lap_of_the_stage() {
 }
 
 #[test]
+fn results_on_either_side_of_the_cache_s_size_are_whole() {
+    const TUNING: Tuning = Tuning { cache_bytes: 16 << 10, ..LINES };
+    for (size, crowded) in [(2, false), (5, false), (5, true)] {
+        let members = members(&vec![0; size], crowded, &TUNING);
+        let mut boards = boards(&NamedSegments, &members);
+        for (kind, len) in (0..3).flat_map(|kind| (400..9000).step_by(311).map(move |len| (kind, len))) {
+            staged_call(&mut boards, &members, kind, len);
+        }
+    }
+}
+
+#[test]
 fn ranks_that_share_cores_take_fewer_rounds() {
     for (size, crowded, rounds) in [(4, false, 8), (4, true, 2), (8, true, 4), (16, true, 8)] {
         let members = members(&vec![0; size], crowded, &LINES);
@@ -290,6 +302,17 @@ fn a_part_that_several_ranks_want_starts_on_the_stage() {
         let members = members(&vec![0; size], false, &TUNING);
         on_boards(&mut boards(&COUNTING, &members), &members, call_of);
         assert_eq!(READ_COUNT.take() > 0, is_read, "{size} ranks");
+    }
+}
+
+#[test]
+fn an_all_to_all_that_outruns_the_cache_starts_on_the_stage() {
+    // Each of four ranks gives three parts and gets three.
+    const TUNING: Tuning = Tuning { cache_bytes: 4 * 6 * 700, ..READS };
+    for (crowded, len, is_read) in [(true, 700, true), (true, 701, false), (false, 1400, true), (false, 1401, false)] {
+        let members = members(&[0; 4], crowded, &TUNING);
+        on_boards(&mut boards(&COUNTING, &members), &members, |me| me.all_to_all(vec![vec![1u8; len]; 4]).unwrap());
+        assert_eq!(READ_COUNT.take() > 0, is_read, "{len} bytes");
     }
 }
 

@@ -30,6 +30,7 @@ pub const TINY: Tuning = Tuning {
     share_bytes: 8,
     shortest_read_bytes: usize::MAX,
     sharing_ranks: usize::MAX,
+    cache_bytes: usize::MAX,
 };
 
 pub fn members(hosts: &[usize], crowded: bool, tuning: &'static Tuning) -> Vec<Member> {

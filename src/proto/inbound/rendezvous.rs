@@ -5,6 +5,7 @@ use slotmap::Key;
 use super::message::{Allocation, Claim, Message, Place, Stage};
 use super::receive::{Filter, Lent, RecvState, RecvTarget};
 use super::state::{Inbound, Task};
+use crate::memory::CACHE_BYTES;
 use crate::memory::Storage;
 use crate::proto::connection::Connections;
 use crate::proto::fault::Fault;
@@ -13,9 +14,6 @@ use crate::proto::link::Links;
 use crate::proto::output::Notice;
 use crate::proto::wire::{CHANNEL_OFFERS, Envelope, Frame, MAX_CALL_OFFERS, MAX_OFFERS, Offer, Refusal, Remote};
 use crate::proto::wire::{Version, ZeroCopy, context};
-
-/// About what a core can count on of the last cache.
-const CACHE_BYTES: usize = 16 << 20;
 
 impl Inbound {
     pub fn on_offer(
