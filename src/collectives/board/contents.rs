@@ -225,19 +225,25 @@ impl Fold<'_> {
     }
 
     /// Overwrites `result` with the combination of the vectors of `ranks`, of which there is at least one.
+    ///
+    /// If this rank is among them, `result` must hold its vector. Its slot would be slow to read, since the cache lines have
+    /// gone to the others. That swaps some operands, which changes no [`Kernel`]'s bits.
     fn combine(&self, result: &mut [u8], ranks: Range<usize>) -> Result<()> {
         let middle = if ranks.len() > 2 { self.grouping.split(&ranks, self.size) } else { ranks.start + 1 };
-        match middle - ranks.start {
-            1 => result.copy_from_slice(self.operand(ranks.start, result.len())?),
-            _ => self.combine(result, ranks.start..middle)?,
+        let (left, right) = (ranks.start..middle, middle..ranks.end);
+        let (first, second) = if right.contains(&self.board.rank) { (right, left) } else { (left, right) };
+        match first.len() {
+            1 if first.start == self.board.rank => {}
+            1 => result.copy_from_slice(self.operand(first.start, result.len())?),
+            _ => self.combine(result, first)?,
         }
-        match ranks.end - middle {
+        match second.len() {
             0 => {}
-            1 => (self.kernel)(result, self.operand(middle, result.len())?),
+            1 => (self.kernel)(result, self.operand(second.start, result.len())?),
             _ => {
-                let mut right = vec![0; result.len()];
-                self.combine(&mut right, middle..ranks.end)?;
-                (self.kernel)(result, &right);
+                let mut rest = vec![0; result.len()];
+                self.combine(&mut rest, second)?;
+                (self.kernel)(result, &rest);
             }
         }
         Ok(())
