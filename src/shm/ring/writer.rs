@@ -240,12 +240,10 @@ impl Writer {
     /// one by one on the way of later records.
     #[inline(always)]
     fn claim_ahead(&mut self) {
-        let lines = match (WORD + self.last_len).div_ceil(LINE) {
-            _ if self.last_len >= LONG_RUN_BYTES => 1,
+        let lines = match self.last_len {
+            LONG_RUN_BYTES.. => 1,
             _ if self.unanswered == STREAM_RECORDS => STREAM_LINES,
-            // The next record's other lines are left to `handle_answer`.
-            lines @ ..=EARLY_LINES => lines.min(2),
-            lines => lines,
+            len => (WORD + len).div_ceil(LINE),
         };
         for _ in 0..lines.min((self.free() / LINE).saturating_sub(1)) {
             self.zeroed = self.zeroed.wrapping_add(LINE as u64);
