@@ -43,3 +43,28 @@ fn a_sleep_that_ends_at_once_is_no_turn_for_the_tasks_that_were_woken() {
         Runtime::stop();
     });
 }
+
+#[test]
+fn a_listener_sleeps_in_place_of_a_yield_unless_that_sleep_ends_at_once() {
+    for has_more_traffic in [false, true] {
+        crate::check(0, move || {
+            let kernel = Machine::new(false);
+            let reactor =
+                Shared::new(Core::new(kernel.clone()), kernel.clone(), Drivers::TaskAndThread, Spinning::Never);
+            let (reactor, traffic) = (Arc::new(reactor), Arc::new(Traffic(kernel.clone(), AtomicUsize::new(0))));
+            let waker = if has_more_traffic { Waker::from(traffic) } else { Waker::noop().clone() };
+            Runtime::start(true);
+            assert!(reactor.wait(&mut Context::from_waker(&waker), &mut Receive(0), |_, _| ()).is_pending());
+            // Another task is ready each time, so that a sleep without an event gives up the thread.
+            for message in [None, Some(0)] {
+                message.into_iter().for_each(|message| kernel.deliver(message));
+                kernel.unpark();
+                assert!(Runtime::current().unwrap().run_one());
+            }
+            // Only a link that is armed rings the doorbell.
+            kernel.deliver(1);
+            assert_eq!(kernel.answer_doorbell(), !has_more_traffic);
+            Runtime::stop();
+        });
+    }
+}

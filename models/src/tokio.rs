@@ -52,6 +52,10 @@ impl Listen for Machine {
     }
 
     fn mute(&mut self) {}
+
+    fn beats_yield(&self) -> bool {
+        true
+    }
 }
 
 /// Its budget never runs out.

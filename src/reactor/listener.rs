@@ -12,6 +12,7 @@ use futures::future::{Either, select};
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
+use tokio::runtime::Handle;
 use tokio::sync::Notify;
 
 use super::drive::Listen;
@@ -23,6 +24,7 @@ pub struct Listener {
     valve: AsyncFd<OwnedFd>,
     poller: Arc<OwnedFd>,
     is_open: bool,
+    has_other_threads: bool,
     rouse: Arc<Notify>,
 }
 
@@ -34,7 +36,8 @@ impl Listener {
         // SAFETY: the descriptor is owned, and so stays open and the same for as long as it is registered.
         let register = || unsafe { AsyncFd::register_with_interest(valve, Interest::READABLE) };
         let valve = catch_quietly(register).ok_or(io::ErrorKind::Unsupported)??;
-        Ok(Listener { valve, poller, is_open: false, rouse })
+        let has_other_threads = Handle::current().metrics().num_workers() > 1;
+        Ok(Listener { valve, poller, is_open: false, has_other_threads, rouse })
     }
 
     fn set_valve(&mut self, is_open: bool) {
@@ -64,6 +67,10 @@ impl Listen for Listener {
         if self.is_open {
             self.set_valve(false);
         }
+    }
+
+    fn beats_yield(&self) -> bool {
+        self.has_other_threads
     }
 }
 

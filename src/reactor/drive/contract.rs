@@ -242,6 +242,9 @@ pub trait Listen {
 
     /// Spares the runtime the links' events until the next [`Listen::listen`].
     fn mute(&mut self);
+
+    /// Whether it is cheaper than a yield, for which a runtime with several threads wakes another of them.
+    fn beats_yield(&self) -> bool;
 }
 
 /// All that lies outside the worker.

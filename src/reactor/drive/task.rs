@@ -1,6 +1,8 @@
 //! The driver task: spins between the other tasks of the caller's runtime, and then arms the links. It sleeps on them
 //! if it may and its runtime has an I/O driver, and otherwise ends. It never needs that runtime's timer.
 
+use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::Arc;
 
 use super::contract::{Driven, Listen, Platform};
@@ -36,23 +38,33 @@ enum Next {
     End,
 }
 
+/// What the task has done before a turn.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Last {
+    Yield,
+    Sleep,
+    /// A sleep that left the thread to other tasks, on a runtime where that [is cheaper](Listen::beats_yield) than a yield.
+    SleepAsYield,
+}
+
 pub fn spawn<C: Driven, P: Platform>(runtime: &P::Runtime, shared: Arc<Shared<C, P>>, may_listen: bool) {
     let duty = Duty(Some(shared));
     P::spawn(runtime, async move {
         let mut duty = duty;
         let shared = duty.0.as_deref().expect("the duty has just begun");
-        let (mut listener, mut has_slept) = (may_listen.then(|| shared.platform().listener()).flatten(), false);
+        let (mut listener, mut last) = (may_listen.then(|| shared.platform().listener()).flatten(), Last::Yield);
         loop {
-            match (turn(shared, listener.is_some(), has_slept), &mut listener) {
+            match (turn(shared, listener.is_some(), last), &mut listener) {
                 (Ok(Next::Listen), Some(listening)) => {
-                    if !listening.listen().await {
+                    let (is_running, has_waited) = tell_if_waited(listening.listen()).await;
+                    last = if has_waited && listening.beats_yield() { Last::SleepAsYield } else { Last::Sleep };
+                    if !is_running {
                         listener = None;
                     }
-                    has_slept = true;
                 }
                 (Ok(Next::Yield), listener) => {
                     // Not after the first turn, since the task that it has woken comes first.
-                    if !std::mem::take(&mut has_slept) {
+                    if std::mem::replace(&mut last, Last::Yield) == Last::Yield {
                         listener.iter_mut().for_each(Listen::mute);
                     }
                     shared.make_way();
@@ -65,7 +77,18 @@ pub fn spawn<C: Driven, P: Platform>(runtime: &P::Runtime, shared: Arc<Shared<C,
     });
 }
 
-fn turn<C: Driven, P: Platform>(shared: &Shared<C, P>, can_listen: bool, has_slept: bool) -> Result<Next, Poisoned> {
+/// Gives the output of `future`, and whether it was ever pending.
+async fn tell_if_waited<T>(future: impl Future<Output = T>) -> (T, bool) {
+    let (mut future, mut polls) = (pin!(future), 0u64);
+    let output = poll_fn(|cx| {
+        polls += 1;
+        future.as_mut().poll(cx)
+    });
+    (output.await, polls > 1)
+}
+
+fn turn<C: Driven, P: Platform>(shared: &Shared<C, P>, can_listen: bool, last: Last) -> Result<Next, Poisoned> {
+    let has_slept = last != Last::Yield;
     let mut locked = shared.lock()?;
     let state = locked.state();
     match state.progress.handle_task_turn(has_slept) {
@@ -107,13 +130,19 @@ fn turn<C: Driven, P: Platform>(shared: &Shared<C, P>, can_listen: bool, has_sle
             break;
         }
     }
-    if has_slept {
-        return Ok(Next::Yield);
-    }
+    // After a sleep, the task that was woken comes first. If this one sleeps meanwhile, that task's next call rouses it.
+    let may_sleep = match last {
+        Last::Yield => !moved,
+        Last::Sleep => false,
+        Last::SleepAsYield => state.core.woken() <= 1,
+    };
     // Where spinning does not pay, there is no need for the clock, nor to offer the core just before giving it up.
-    if !moved && let Some(next) = sleep_if_spent(shared, state, can_listen) {
+    if may_sleep && let Some(next) = sleep_if_spent(shared, state, can_listen) {
         shared.count_tick();
         return Ok(next);
+    }
+    if has_slept {
+        return Ok(Next::Yield);
     }
     if moved {
         shared.keep_time(state);
