@@ -6,23 +6,23 @@ use std::os::unix::net::UnixStream;
 
 use super::{HotLinks, Link};
 use crate::fuzzing::Input;
+use crate::memory::LAPS_BYTES;
 use crate::transport::Transport;
-
-/// Where the controls and the two rings start.
-const PARTS: [usize; 3] = [0, 64 << 10, 1088 << 10];
 
 /// Whatever is in the segment, reads and writes stay within it, and none panics.
 pub fn ring(data: &[u8]) {
     static BODY: [u8; 40_000] = [0xff; 40_000];
     let (socket, _other_end) = UnixStream::pair().unwrap();
-    let (mut link, memfd) = Link::create(socket, PARTS[2] - PARTS[1]).unwrap();
-    let (memfd, mut input) = (File::from(memfd), Input(data));
-    let incoming =
-        link.segment.start().addr().get() + PARTS[2]..=link.segment.start().addr().get() + link.segment.len();
+    let ring_bytes = LAPS_BYTES[data.len() % LAPS_BYTES.len()];
+    let (mut link, memfd) = Link::create(socket, ring_bytes).unwrap();
+    let (memfd, mut input, len) = (File::from(memfd), Input(data), link.segment.len());
+    // Where the controls and the two rings start.
+    let parts = [0, len - 2 * ring_bytes, len - ring_bytes];
+    let incoming = link.segment.start().addr().get() + parts[2]..=link.segment.start().addr().get() + len;
     while !input.0.is_empty() {
         match input.byte() % 8 {
             part @ 0..3 => {
-                let at = PARTS[usize::from(part)] + 64 * input.len(16_383);
+                let at = parts[usize::from(part)] + 64 * input.len(ring_bytes / 64 - 1);
                 memfd.write_all_at(input.take(8), at as u64).unwrap();
             }
             3 | 4 => {

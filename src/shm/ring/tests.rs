@@ -20,7 +20,7 @@ fn ring_from(ring_bytes: usize, origin: u64) -> (Segment, Writer, Reader) {
 }
 
 proptest! {
-    #![proptest_config(crate::proto::seeded(40))]
+    #![proptest_config(crate::proto::seeded(80))]
 
     #[test]
     fn bytes_arrive_in_order_while_positions_wrap(
