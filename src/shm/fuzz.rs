@@ -13,16 +13,20 @@ use crate::transport::Transport;
 pub fn ring(data: &[u8]) {
     static BODY: [u8; 40_000] = [0xff; 40_000];
     let (socket, _other_end) = UnixStream::pair().unwrap();
-    let ring_bytes = LAPS_BYTES[data.len() % LAPS_BYTES.len()];
+    let mut input = Input(data);
+    let ring_bytes = LAPS_BYTES[usize::from(input.byte()) % LAPS_BYTES.len()];
     let (mut link, memfd) = Link::create(socket, ring_bytes).unwrap();
-    let (memfd, mut input, len) = (File::from(memfd), Input(data), link.segment.len());
+    let (memfd, len) = (File::from(memfd), link.segment.len());
     // Where the controls and the two rings start.
     let parts = [0, len - 2 * ring_bytes, len - ring_bytes];
     let incoming = link.segment.start().addr().get() + parts[2]..=link.segment.start().addr().get() + len;
     while !input.0.is_empty() {
         match input.byte() % 8 {
             part @ 0..3 => {
-                let at = parts[usize::from(part)] + 64 * input.len(ring_bytes / 64 - 1);
+                // Mostly near either end, where the reader starts and where it wraps around.
+                let (from_end, last) = (input.byte() & 1 == 1, ring_bytes / 64 - 1);
+                let line = input.len(last);
+                let at = parts[usize::from(part)] + 64 * if from_end { last - line } else { line };
                 memfd.write_all_at(input.take(8), at as u64).unwrap();
             }
             3 | 4 => {
