@@ -118,3 +118,12 @@ async fn an_event_from_before_ends_the_listening_whether_or_not_it_was_muted() {
         assert_eq!(tokio::time::timeout(Duration::from_secs(60), listener.listen()).await, Ok(true));
     }
 }
+
+#[test]
+fn listening_beats_a_yield_only_on_a_runtime_of_several_threads() {
+    for (threads, beats_yield) in [(1, false), (2, true)] {
+        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_io().build().unwrap();
+        let (_inside, poller) = (runtime.enter(), crate::transport::Poller::new().unwrap());
+        assert_eq!(Listener::new(poller.descriptor(), Arc::default()).unwrap().beats_yield(), beats_yield);
+    }
+}

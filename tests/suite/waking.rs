@@ -67,7 +67,37 @@ fn worker_goes_on_while_the_runtime_that_listens_is_blocked(variant: Variant) {
     });
 }
 
-over_transports!(runtime_with_an_io_driver_is_woken_directly, worker_goes_on_while_the_runtime_that_listens_is_blocked);
+/// There the listener sleeps on while the task that it has woken runs, so that task's next call has to rouse it.
+fn tasks_on_a_runtime_of_several_threads_get_all_answers_without_spinning(variant: Variant) {
+    Job::new(2).variant(variant).env("TAGWIRE_SPIN", "never").run_blocking(|_| {
+        let exchange = |world: Group, tag: u64| async move {
+            for round in 0..MESSAGES {
+                let (other, len) = (1 - world.rank(), [0, 100, 100_000][round % 3]);
+                if world.rank() == 0 {
+                    tokio::time::sleep(Duration::from_millis(tag)).await;
+                    world.send(other, tag, pattern(round, len)).await.unwrap();
+                }
+                let message = world.recv(other, tag).await.unwrap();
+                assert_pattern(&message, round, len);
+                if world.rank() == 1 {
+                    world.send(other, tag, pattern(round, len)).await.unwrap();
+                }
+            }
+        };
+        Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap().block_on(async {
+            let world = tagwire::init().await.unwrap();
+            let tasks = (1..4).map(|tag| tokio::spawn(exchange(world.clone(), tag)));
+            futures::future::try_join_all(tasks).await.unwrap();
+            world.close().await.unwrap();
+        });
+    });
+}
+
+over_transports!(
+    runtime_with_an_io_driver_is_woken_directly,
+    worker_goes_on_while_the_runtime_that_listens_is_blocked,
+    tasks_on_a_runtime_of_several_threads_get_all_answers_without_spinning
+);
 
 #[test]
 fn runtime_without_an_io_driver_is_woken_by_the_thread_and_the_panic_hook_hears_nothing() {
