@@ -27,7 +27,7 @@ const TUNING: Tuning = Tuning {
     share_bytes: 256,
     shortest_read_bytes: 100,
     sharing_ranks: 4,
-    cache_bytes: usize::MAX,
+    cache_bytes: 8000,
 };
 
 pub struct Run {

@@ -12,7 +12,7 @@
 
 use std::time::Duration;
 
-/// The calls from one trial to the next. A trial meets a cold stage, and so may cost as much as forty calls.
+/// The calls from one trial to the next, at least.
 const PERIOD: usize = 2048;
 /// The first trial waits for so many, since the first calls meet page faults.
 const WARM_UP: usize = 8;

@@ -97,6 +97,8 @@ pub(super) struct Board {
     /// How often this call has taken pieces, and the round that had the first.
     pieces: usize,
     first_round: usize,
+    /// The parts that this call brings here are best written past the cache.
+    pub outruns_cache: bool,
     way: Way,
     choice: Choice,
     copier: Copier,
@@ -155,6 +157,7 @@ impl Board {
             longest: 0,
             pieces: 0,
             first_round: 0,
+            outruns_cache: false,
             way: Way::default(),
             choice: Choice::new(Copier::SETTLING_LAPS * stage_bytes / member.tuning.shortest_read_bytes),
             copier: Copier::new(stage_bytes),

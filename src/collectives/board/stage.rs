@@ -35,7 +35,7 @@ pub(super) fn share_bytes(member: &Member, bytes_for_each: usize) -> usize {
     (widening * member.tuning.share_bytes).min(bytes_for_each / 2)
 }
 
-/// With parts that are all longer than this, a broadcast, all-gather or all-to-all touches more than the cache would keep.
+/// With parts that average more than this, a broadcast, all-gather or all-to-all touches more than the cache would keep.
 pub(super) fn longest_cached(call: &Call, member: &Member) -> usize {
     let parts_of_rank = match (call.parts_for_each(), &call.parts) {
         (Some(_), _) => 2 * (member.size() - 1),
@@ -185,8 +185,14 @@ impl Board {
     /// Says whether the result is whole.
     pub(super) fn take_copies(&mut self, call: &mut Call, member: &Member) -> Result<bool> {
         let (root, is_broadcast, mut is_whole) = (call.root(), call.signature.is(Kind::Broadcast), true);
-        let longest_cached = longest_cached(call, member);
-        for distance in (0..member.size()).filter(|&distance| !is_broadcast || member.behind(distance) == root) {
+        let givers = (0..member.size()).filter(|&distance| !is_broadcast || member.behind(distance) == root);
+        if self.pieces == 0 {
+            let pieces = givers.clone().filter(|&distance| distance > 0).flat_map(|at| self.piece(at, call, member));
+            let (count, total) =
+                pieces.fold((0, 0), |(count, total), piece| (count + 1, piece.left.saturating_add(total)));
+            self.outruns_cache = total > longest_cached(call, member).saturating_mul(count);
+        }
+        for distance in givers {
             let from = member.behind(distance);
             let Piece { source, left, is_last } = self.piece(distance, call, member).ok_or_else(|| malformed(from))?;
             is_whole &= is_last;
@@ -203,7 +209,7 @@ impl Board {
             }
             let way = if let Source::Board(_) = source { Way::Stage } else { Way::Addresses };
             match source {
-                Source::Board(bytes) if len > longest_cached => result.extend_past_cache(bytes),
+                Source::Board(bytes) if self.outruns_cache && !bytes.is_empty() => result.extend_past_cache(bytes),
                 Source::Board(bytes) => result.extend(bytes),
                 Source::Remote { len: 0, .. } => {}
                 Source::Remote { origin, address, len } => {

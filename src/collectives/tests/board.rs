@@ -201,15 +201,33 @@ fn pieces_of_any_length_are_found_on_every_lap_of_the_stage() {
     }
 }
 
+const SMALL_CACHE: Tuning = Tuning { cache_bytes: 16 << 10, ..LINES };
+
 #[test]
 fn results_on_either_side_of_the_cache_s_size_are_whole() {
-    const TUNING: Tuning = Tuning { cache_bytes: 16 << 10, ..LINES };
-    for (size, crowded) in [(2, false), (5, false), (5, true)] {
-        let members = members(&vec![0; size], crowded, &TUNING);
+    // The longest parts that the cache keeps: of a broadcast, an all-gather and an all-to-all.
+    for (size, crowded, edges) in
+        [(2, false, [8192, 4096, 4096]), (5, false, [8192, 1638, 1024]), (5, true, [3276, 655, 409])]
+    {
+        let members = members(&vec![0; size], crowded, &SMALL_CACHE);
         let mut boards = boards(&NamedSegments, &members);
         for (kind, len) in (0..3).flat_map(|kind| (400..9000).step_by(311).map(move |len| (kind, len))) {
             staged_call(&mut boards, &members, kind, len);
+            let receiver = &boards[(len + 1) % size];
+            assert_eq!(receiver.outruns_cache, len > edges[kind], "{size} ranks, kind {kind}, {len} bytes");
         }
+    }
+}
+
+#[test]
+fn one_long_part_among_empty_ones_stays_in_the_cache() {
+    let members = members(&[0; 5], true, &SMALL_CACHE);
+    let mut boards = boards(&NamedSegments, &members);
+    for (len, outruns_cache) in [(4 * 409, false), (4 * 409 + 1, true)] {
+        let parts =
+            |me: &Member| Vec::from_iter((0..5).map(|to| vec![7u8; if to == (me.rank + 1) % 5 { len } else { 0 }]));
+        on_boards(&mut boards, &members, |me| me.all_to_all(parts(me)).unwrap());
+        assert!(boards.iter().all(|board| board.outruns_cache == outruns_cache), "{len} bytes");
     }
 }
 
